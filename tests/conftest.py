@@ -81,4 +81,4 @@ def caplog(caplog, monkeypatch):
 @pytest.fixture
 def no_workers(monkeypatch):
     """Grading happens in this process."""
-    monkeypatch.setattr("retain_grpo.offline.grading.ProcessPool", InProcess)
+    monkeypatch.setattr("retain_grpo.grading.workers.ProcessPool", InProcess)

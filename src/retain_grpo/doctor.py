@@ -14,9 +14,9 @@ from retain_grpo.core.rewards import RewardScale
 from retain_grpo.data.keys import PromptIdentity
 from retain_grpo.data.prompts import PromptTable
 from retain_grpo.data.scorers import unscorable_sources
-from retain_grpo.offline.training_data import is_chat, training_rows
 from retain_grpo.store.provenance import uses_builtin_scorer
 from retain_grpo.store.starting_bank import count_covered, open_bank
+from retain_grpo.tables.training_data import is_chat, training_rows
 from retain_grpo.training import seams
 from retain_grpo.training.options import PLUGIN_MODULE
 from retain_grpo.util.errors import RetainError

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retain_grpo import RetainError
-from retain_grpo.offline.answers import Answer, find_answer
-from retain_grpo.offline.equivalence import is_text_only, matches
-from retain_grpo.offline.golds import accepted_answers, without_delimiters
-from retain_grpo.offline.reasoning import tag_left_open
+from retain_grpo.grading.answers import Answer, find_answer
+from retain_grpo.grading.equivalence import is_text_only, matches
+from retain_grpo.grading.golds import accepted_answers, without_delimiters
+from retain_grpo.grading.reasoning import tag_left_open
 
 TAGS = [
     ("<think>", "</think>"),

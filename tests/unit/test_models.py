@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from retain_grpo import RetainError
-from retain_grpo.offline.models import locate_model
-from retain_grpo.offline.rollouts import GenerationSettings, RolloutGenerator
+from retain_grpo.evaluation.models import locate_model
+from retain_grpo.evaluation.rollouts import GenerationSettings, RolloutGenerator
 
 
 def make(folder, *files):
@@ -71,6 +71,6 @@ def test_the_fsdp_merger_trusts_remote_code_only_if_the_user_does(tiny, tmp_path
         return subprocess.CompletedProcess(command, 0)
 
     generator = RolloutGenerator(GenerationSettings(str(tmp_path), trust_remote_code=trusted))
-    monkeypatch.setattr("retain_grpo.offline.models.subprocess.run", merge)
+    monkeypatch.setattr("retain_grpo.evaluation.models.subprocess.run", merge)
     with generator.running():
         assert [(each.backend, each.trust_remote_code) for each in merges] == [("fsdp", trusted)]

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from retain_grpo.core.passk import pass_at_k
-from retain_grpo.offline.forgetting import find_falls
-from retain_grpo.offline.intervals import rate_interval
-from retain_grpo.offline.metrics import majority
+from retain_grpo.evaluation.metrics import majority
+from retain_grpo.runs.forgetting import find_falls
+from retain_grpo.util.intervals import rate_interval
 
 
 def test_pass_at_k_of_two_in_eight():

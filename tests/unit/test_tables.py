@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retain_grpo import RetainError
-from retain_grpo.offline import tables
-from retain_grpo.offline.cells import MAX_NESTING, structure_in
-from retain_grpo.offline.tables import read_rows
+from retain_grpo.tables import rows as tables
+from retain_grpo.tables.cells import MAX_NESTING, structure_in
+from retain_grpo.tables.rows import read_rows
 from support.paths import INPUTS
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]

@@ -7,7 +7,7 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 
-from retain_grpo.offline.pipeline import Run
+from retain_grpo.evaluation.pipeline import Run
 from support.scripted import write_prompts
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from retain_grpo.offline.intervals import margin_of_error
+from retain_grpo.util.intervals import margin_of_error
 from retain_grpo.util.table import Table
 
 Run = dict[str, Any]

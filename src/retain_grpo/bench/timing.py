@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from retain_grpo.offline.intervals import margin_of_error
+from retain_grpo.util.intervals import margin_of_error
 
 
 @dataclass(frozen=True)

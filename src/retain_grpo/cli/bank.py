@@ -17,7 +17,7 @@ def add_to(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    from retain_grpo.offline.bank_view import BankView
+    from retain_grpo.inspection.bank_view import BankView
 
     limit = whole_number("--limit", args.limit, 0) or None
     view = BankView.open(args.path)

@@ -16,7 +16,7 @@ from retain_grpo.util.files import check_writable
 from retain_grpo.util.table import Table, printable
 
 if TYPE_CHECKING:
-    from retain_grpo.offline.problems import Problem
+    from retain_grpo.tables.problems import Problem
 
 _LISTED_PROBLEMS = 10
 _MAX_TOKENS = 2048
@@ -52,7 +52,7 @@ def add_to(commands: Any) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    from retain_grpo.offline.checkpoints import is_run
+    from retain_grpo.evaluation.checkpoints import is_run
 
     if (args.model_dir or args.datasets) if args.generations else not (args.model_dir and args.datasets):
         raise RetainError("Give --model_dir and --datasets, or --generations alone.")
@@ -71,11 +71,11 @@ def _evaluate(args: argparse.Namespace) -> None:
 
 
 def _evaluate_saved(args: argparse.Namespace, ks: list[int]) -> dict[str, Any]:
-    from retain_grpo.offline.console import warn
-    from retain_grpo.offline.evaluate import evaluate_saved
-    from retain_grpo.offline.graders import MATH_VERIFY
-    from retain_grpo.offline.rollouts import GenerationSettings
-    from retain_grpo.offline.saved import SavedResponses
+    from retain_grpo.evaluation.evaluate import evaluate_saved
+    from retain_grpo.evaluation.rollouts import GenerationSettings
+    from retain_grpo.evaluation.saved import SavedResponses
+    from retain_grpo.grading.graders import MATH_VERIFY
+    from retain_grpo.util.console import warn
 
     unset = {"n": args.n, "max_tokens": _MAX_TOKENS, "trust_remote_code": False}
     idle = [field.name for field in fields(GenerationSettings) if getattr(args, field.name) != unset.get(field.name)]
@@ -92,7 +92,7 @@ def _evaluate_saved(args: argparse.Namespace, ks: list[int]) -> dict[str, Any]:
 
 
 def _evaluate_model(args: argparse.Namespace, ks: list[int]) -> dict[str, Any]:
-    from retain_grpo.offline.evaluate import evaluate_model
+    from retain_grpo.evaluation.evaluate import evaluate_model
 
     settings = flags.generation_settings(args)
     paths, datasets = _read_datasets(args)
@@ -103,9 +103,9 @@ def _evaluate_model(args: argparse.Namespace, ks: list[int]) -> dict[str, Any]:
 
 
 def _evaluate_run(args: argparse.Namespace, ks: list[int]) -> None:
-    from retain_grpo.offline.checkpoints import choose_checkpoints, evaluate_checkpoints
-    from retain_grpo.offline.compare import compare
-    from retain_grpo.offline.evaluate import read_evaluation
+    from retain_grpo.evaluation.checkpoints import choose_checkpoints, evaluate_checkpoints
+    from retain_grpo.evaluation.compare import compare
+    from retain_grpo.evaluation.evaluate import read_evaluation
 
     settings = flags.generation_settings(args)
     run = Path(args.model_dir).expanduser()
@@ -122,8 +122,8 @@ def _evaluate_run(args: argparse.Namespace, ks: list[int]) -> None:
 
 def _read_datasets(args: argparse.Namespace) -> "tuple[dict[str, Path], dict[str, list[Problem]]]":
     """Each dataset's file, and its problems."""
-    from retain_grpo.offline.problems import locate_datasets
-    from retain_grpo.offline.reader import read_problems
+    from retain_grpo.evaluation.reader import read_problems
+    from retain_grpo.tables.problems import locate_datasets
 
     if args.response_column is not None:
         raise RetainError("--response_column goes with --generations.")
@@ -173,7 +173,7 @@ def _show_evaluation(name: str, dataset: dict[str, Any]) -> None:
 
 
 def _compare(args: argparse.Namespace) -> None:
-    from retain_grpo.offline.compare import compare
+    from retain_grpo.evaluation.compare import compare
 
     results = compare(args.evaluations, args.fdr)
     if args.json:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from retain_grpo.core.settings import parse_reward_range
 from retain_grpo.core.success import SuccessRule
-from retain_grpo.offline.console import warn
+from retain_grpo.util.console import warn
 
 if TYPE_CHECKING:
-    from retain_grpo.offline.columns import ColumnSettings
-    from retain_grpo.offline.grading import GradingPool
-    from retain_grpo.offline.rollouts import GenerationSettings
+    from retain_grpo.evaluation.rollouts import GenerationSettings
+    from retain_grpo.grading.workers import GradingPool
+    from retain_grpo.tables.columns import ColumnSettings
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -77,7 +77,7 @@ def add_column_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def column_settings(args: argparse.Namespace) -> "ColumnSettings":
-    from retain_grpo.offline.columns import ColumnSettings
+    from retain_grpo.tables.columns import ColumnSettings
 
     return ColumnSettings(**{field.name: getattr(args, field.name, None) for field in fields(ColumnSettings)})
 
@@ -95,7 +95,7 @@ def success_rule(args: argparse.Namespace) -> SuccessRule:
 
 
 def generation_settings(args: argparse.Namespace) -> "GenerationSettings":
-    from retain_grpo.offline.rollouts import GenerationSettings
+    from retain_grpo.evaluation.rollouts import GenerationSettings
 
     given = {field.name: getattr(args, field.name, None) for field in fields(GenerationSettings)}
     if args.repeatable is None:
@@ -104,8 +104,8 @@ def generation_settings(args: argparse.Namespace) -> "GenerationSettings":
 
 
 def grading_pool(args: argparse.Namespace) -> "GradingPool":
-    from retain_grpo.offline.graders import Grader
-    from retain_grpo.offline.grading import GradingPool
+    from retain_grpo.grading.graders import Grader
+    from retain_grpo.grading.workers import GradingPool
 
     if args.reward_fn is None and args.reward_fn_name != "compute_score":
         warn("--reward_fn_name does nothing without --reward_fn.")

@@ -10,10 +10,10 @@ from typing import Any
 
 from retain_grpo.cli import flags
 from retain_grpo.core.settings import parse_reward_range, whole_number
-from retain_grpo.offline.console import warn
-from retain_grpo.offline.kept import browse
+from retain_grpo.inspection import browse
 from retain_grpo.store import edits
 from retain_grpo.store.scorer import changes, describe_scorer
+from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_writable
 
@@ -92,7 +92,7 @@ def _open(folder: Path, args: argparse.Namespace) -> tuple[browse.Decoder, list[
 
 
 def _problems(args: argparse.Namespace) -> dict[str, Any]:
-    from retain_grpo.offline.precompute import training_problems
+    from retain_grpo.evaluation.precompute import training_problems
 
     return {problem.id: problem for problem in training_problems(args.train_file, args.prompt_key)}
 
@@ -146,7 +146,7 @@ def _delete(args: argparse.Namespace) -> None:
 
 
 def _regrade(args: argparse.Namespace) -> None:
-    from retain_grpo.offline.kept.regrade import regrade
+    from retain_grpo.inspection.regrade import regrade
 
     folder = edits.find_checkpoint(args.path)
     with _editing(folder, args):
@@ -175,7 +175,7 @@ def _regrade(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from retain_grpo.offline.kept.export import check_suffix, export, fits_messages
+    from retain_grpo.inspection.export import check_suffix, export, fits_messages
 
     check_suffix(args.output)
     check_writable(args.output, inputs=args.train_file or ())

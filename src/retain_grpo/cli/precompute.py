@@ -52,7 +52,7 @@ def add_to(commands: Any) -> None:
 
 
 def _precompute(args: argparse.Namespace) -> None:
-    from retain_grpo.offline.precompute import precompute
+    from retain_grpo.evaluation.precompute import precompute
 
     check_writable(args.output, inputs=args.train_file)
     settings = flags.generation_settings(args)
@@ -70,7 +70,7 @@ def _precompute(args: argparse.Namespace) -> None:
 
 
 def _merge(args: argparse.Namespace) -> None:
-    from retain_grpo.offline.precompute import merge_shards
+    from retain_grpo.evaluation.precompute import merge_shards
 
     bank = merge_shards(args.shards)
     bank.save(args.output)
@@ -79,7 +79,7 @@ def _merge(args: argparse.Namespace) -> None:
 
 
 def _convert(args: argparse.Namespace) -> None:
-    from retain_grpo.offline.convert import convert
+    from retain_grpo.evaluation.convert import convert
 
     check_writable(args.output, inputs=[args.input])
     columns = flags.column_settings(args)

@@ -22,7 +22,6 @@ from tqdm import tqdm
 
 from retain_grpo.core.rewards import REWARD_TOLERANCE, UNIT_RANGE
 from retain_grpo.core.success import SuccessRule
-from retain_grpo.offline.cells import Row
 from retain_grpo.report.prompt_set import (
     TRAINING,
     UNKNOWN_SOURCE,
@@ -32,6 +31,7 @@ from retain_grpo.report.prompt_set import (
     by_prompt,
     plain_prompts,
 )
+from retain_grpo.tables.cells import Row
 from retain_grpo.util.errors import RetainError
 
 MAX_LINE_BYTES = 64 << 20

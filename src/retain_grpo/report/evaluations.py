@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from retain_grpo.offline import evaluate
+from retain_grpo.evaluation import evaluate
 from retain_grpo.report.dumps import encodable
 from retain_grpo.report.prompt_set import PromptSet, by_prompt, plain_prompts
 from retain_grpo.util.errors import RetainError

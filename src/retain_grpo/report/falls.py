@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy import special, stats
 
-from retain_grpo.offline.forgetting import FALSE_DISCOVERY_RATE, find_falls
+from retain_grpo.runs.forgetting import FALSE_DISCOVERY_RATE, find_falls
 from retain_grpo.util.types import Bools, Floats, Ints
 
 SHAPES = ("late", "gradual", "sudden")

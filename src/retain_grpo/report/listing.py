@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from retain_grpo.offline.cells import Row
 from retain_grpo.report.falls import SHAPES
 from retain_grpo.report.prompt_set import TRAINING, PromptSet
 from retain_grpo.report.runs import Run
+from retain_grpo.tables.cells import Row
 
 MAX_PROMPTS = 20_000
 MAX_PROMPT_CHARACTERS = 20_000

@@ -20,7 +20,7 @@ from retain_grpo.bench.stages.policy import Policy
 from retain_grpo.bench.stages.results import FORMAT, VERSION, Record
 from retain_grpo.bench.stages.stage import Recipe, Stage
 from retain_grpo.bench.stages.tasks import PAIRS, STOP, Split, draw_split
-from retain_grpo.offline.models import ModelSource, locate_model
+from retain_grpo.evaluation.models import ModelSource, locate_model
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import atomic_writer, check_writable, read_json, write_json
 

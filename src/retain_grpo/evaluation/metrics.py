@@ -1,0 +1,107 @@
+"""From graded responses to a dataset's figures."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from retain_grpo.core.passk import pass_at_k
+from retain_grpo.evaluation.pipeline import Record
+from retain_grpo.grading.workers import TIMEOUT
+from retain_grpo.util.intervals import rate_interval
+
+_MOST_SUBSETS = 200
+_PREVIEW_CHARACTERS = 200
+
+
+@dataclass
+class _Problem:
+    preview: str
+    right: list[bool] = field(default_factory=list)
+    votes: list[int | None] = field(default_factory=list)  # hashes of answers: no response text is kept
+
+
+class DatasetMetrics:
+    """Takes the records of one dataset, and keeps only what its figures need."""
+
+    def __init__(self) -> None:
+        self.first_error: str | None = None
+        self._problems: dict[str, _Problem] = {}
+        self._text_golds: dict[str, str] = {}
+        self._counts: Counter[str] = Counter()
+        self._lengths: dict[str, Counter[int]] = {"tokens": Counter(), "characters": Counter()}
+
+    def add(self, record: Record) -> None:
+        problem = self._problems.setdefault(record["id"], _Problem(record["problem"][:_PREVIEW_CHARACTERS]))
+        columns = (record[name] for name in ("successes", "answers", "failures", "truncated"))
+        for right, answer, failure, cut in zip(*columns, strict=True):
+            problem.right.append(right)
+            # All right answers are one answer, however they are spelt.
+            problem.votes.append(0 if right else None if answer is None else hash(answer) | 1)
+            if failure is None:
+                self._counts["right" if right else "truncated" if cut else "wrong"] += 1
+                self._counts["no_answer"] += answer is None and not right
+            elif failure == TIMEOUT:
+                self._counts["timeouts"] += 1
+            else:
+                self._counts["grader_errors"] += 1
+                self.first_error = self.first_error or failure
+            self._counts["reached_token_limit"] += bool(cut)
+        if record["gold_is_text"]:
+            self._text_golds[record["id"]] = str(record["ground_truth"])[:_PREVIEW_CHARACTERS]
+        self._lengths["tokens"].update(length for length in record["tokens"] if length is not None)
+        self._lengths["characters"].update(map(len, record["responses"]))
+
+    def summary(self, ks: Sequence[int]) -> dict[str, Any]:
+        """The dataset's entry in an evaluation file."""
+        problems = self._problems
+        n, c = np.array([(len(problem.right), sum(problem.right)) for problem in problems.values()]).T
+        rates = {k: pass_at_k(n, c, k) for k in ks}
+        outcomes = ("right", "wrong", "truncated", "timeouts", "grader_errors", "reached_token_limit", "no_answer")
+        return {
+            "n_problems": len(problems),
+            "pass_at_k": {f"pass@{k}": float(rates[k].mean()) for k in ks},
+            "pass_at_k_interval": {f"pass@{k}": rate_interval(rates[k]) for k in ks},
+            "majority_at_k": {
+                f"maj@{k}": float(np.mean([majority(p.votes, k) for p in problems.values()])) for k in ks
+            },
+            "never_correct": int((c == 0).sum()),
+            "always_correct": int((c == n).sum()),
+            "responses": {"total": int(n.sum()), **{name: self._counts[name] for name in outcomes}},
+            "response_length": {unit: _spread(counts) for unit, counts in self._lengths.items() if counts},
+            "golds_compared_as_text": self._text_golds,
+            "per_problem": [
+                {"id": id_, "problem": problem.preview, "n": len(problem.right), "c": sum(problem.right)}
+                for id_, problem in problems.items()
+            ],
+        }
+
+
+def majority(votes: Sequence[int | None], k: int) -> float:
+    """The chance that vote 0 wins among k of `votes`. Ties are split, and None abstains."""
+    if k == 1 or 0 not in votes:
+        return votes.count(0) / len(votes)
+    subsets: Any = combinations(range(len(votes)), k)
+    if math.comb(len(votes), k) > _MOST_SUBSETS:
+        subsets = np.random.default_rng(0).random((_MOST_SUBSETS, len(votes))).argsort(axis=1)[:, :k].tolist()
+    wins = []
+    for subset in subsets:
+        counts = Counter(votes[position] for position in subset if votes[position] is not None)
+        leaders = [vote for vote, count in counts.items() if count == max(counts.values())]
+        wins.append(1 / len(leaders) if 0 in leaders else 0.0)
+    return float(np.mean(wins))
+
+
+def _spread(counts: Counter[int]) -> dict[str, float]:
+    lengths, times = np.array(sorted(counts.items())).T
+    median, p95 = lengths[np.searchsorted(times.cumsum(), np.array([0.5, 0.95]) * times.sum())]
+    return {
+        "mean": float(np.average(lengths, weights=times)),
+        "median": int(median),
+        "p95": int(p95),
+        "max": int(lengths[-1]),
+    }

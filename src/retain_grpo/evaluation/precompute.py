@@ -1,0 +1,149 @@
+"""Makes the bank that pre-init would make, outside training, and merges the shards of one."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from retain_grpo.core.bank import PromptMemoryBank
+from retain_grpo.core.groups import update_bank
+from retain_grpo.core.rewards import Rewards, RewardScale
+from retain_grpo.data.keys import Columns
+from retain_grpo.evaluation.pipeline import Run
+from retain_grpo.evaluation.rollouts import GenerationSettings, RolloutGenerator
+from retain_grpo.evaluation.success_check import SuccessCheck
+from retain_grpo.grading.gold_check import describe_failing, failing_golds
+from retain_grpo.grading.graders import MATH_VERIFY, VERL
+from retain_grpo.grading.workers import GradingPool
+from retain_grpo.store.provenance import differences, digest
+from retain_grpo.tables.cells import Row
+from retain_grpo.tables.problems import Problem
+from retain_grpo.tables.training_data import is_chat, training_rows
+from retain_grpo.util.console import warn
+from retain_grpo.util.errors import RetainError
+
+_GOLDS_CHECKED = 200
+_LONGEST_GOLD = 200
+
+
+@dataclass(frozen=True)
+class Precomputed:
+    bank: PromptMemoryBank
+    never_solved: int  # prompts in the bank with no success. Their mean need not be 0, since a reward may be shaped
+
+
+def precompute(
+    settings: GenerationSettings,
+    train_files: Sequence[Path],
+    pool: GradingPool,
+    output: Path,
+    *,
+    prompt_key: str = "prompt",
+    reward_range: tuple[float, float] | None = None,
+    shard: tuple[int, int] = (0, 1),
+) -> Precomputed:
+    """Sample and score each training prompt of the shard, and save the bank at `output`."""
+    bank = PromptMemoryBank(settings.n, reward_range=reward_range)
+    everything = training_problems(train_files, prompt_key)
+    problems = everything[shard[0] :: shard[1]]
+    pool.check_sources(problems, "The training data")
+    _warn_of_failing_golds(pool, problems)
+    generator = RolloutGenerator(settings)
+    if overlong := {problem.id for problem in generator.overlong(problems)}:
+        warn(f"{len(overlong)} prompts fill the context of {generator.context} tokens, and are left out.")
+        problems = [problem for problem in problems if problem.id not in overlong]
+    bank.measured_with = generator.measured_with(pool.grader.describe(), bank.settings.reward_range)
+    if shard[1] > 1:
+        bank.measured_with |= {"shard": list(shard), "data": digest([problem.id for problem in everything])}
+
+    scale = RewardScale(bank.settings.reward_range, pool.grader.source == VERL)
+    failures: Counter[str] = Counter()
+    successes = SuccessCheck(pool)
+    solved = 0
+    run = Run(output, generator, pool, {"train": problems})
+    for done, record in enumerate(run.records(), start=1):
+        rewards = Rewards.of([record["id"]] * settings.n, record["scores"], scale.range_of(record["data_source"]))
+        if scale.declared is None:
+            rewards.check_default_range()
+        update_bank(bank, rewards)
+        successes.add(record)
+        solved += any(record["successes"])
+        failures.update(filter(None, record["failures"]))
+        if not len(bank) and done >= min(settings.batch_size, len(problems)):
+            raise RetainError(
+                f"The reward function failed on every response so far, mostly with {failures.most_common()[0][0]}."
+            )
+    if failures:
+        warn(
+            f"{failures.total()} responses could not be scored, mostly with {failures.most_common()[0][0]}. They are "
+            f"left out of the means, and {len(problems) - len(bank)} prompts are left out of the bank."
+        )
+    successes.warn()
+    bank.save(output)
+    run.finish()
+    return Precomputed(bank, len(bank) - solved)
+
+
+def _warn_of_failing_golds(pool: GradingPool, problems: list[Problem]) -> None:
+    """Only a warning: training would score these prompts in the same way, and the bank must match it."""
+    if pool.grader.source not in (MATH_VERIFY, VERL):
+        return
+    # Long ground truths are unit tests and the like, which are no answers.
+    short = [problem for problem in problems if len(str(problem.ground_truth)) <= _LONGEST_GOLD]
+    sample = short[:: len(short) // _GOLDS_CHECKED + 1]
+    failing = failing_golds(pool, sample)
+    if failing:
+        warn(f"In a sample of the training data, {describe_failing(failing, len(sample))}. Training cannot solve them.")
+
+
+def training_problems(paths: Sequence[Path], prompt_key: str) -> list[Problem]:
+    problems: dict[str, Problem] = {}
+    for place, row, identity in training_rows(paths, prompt_key):
+        messages = row[prompt_key]
+        reward_model = row.get("reward_model")
+        if not is_chat(messages) or not isinstance(reward_model, dict) or "ground_truth" not in reward_model:
+            raise RetainError(
+                f"{place}: training needs chat messages in {prompt_key}, and reward_model.ground_truth. "
+                "See `retain-grpo convert`."
+            )
+        if _has_media(row, messages):
+            raise RetainError(f"{place}: precompute takes text prompts only. Use algorithm.pre_init_memory_bank.")
+        problem = Problem(
+            identity.key,
+            identity.preview,
+            reward_model["ground_truth"],
+            messages,
+            identity.data_source,
+            row.get("extra_info") or {},
+        )
+        problems.setdefault(identity.key, problem)
+    return list(problems.values())
+
+
+def _has_media(row: Row, messages: list[Any]) -> bool:
+    contents = [turn["content"] for turn in messages]
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    in_messages = any(isinstance(part, dict) and part.get("type", "text") != "text" for part in parts)
+    return in_messages or any(row.get(name) for name in Columns().media)
+
+
+def merge_shards(paths: Sequence[Path]) -> PromptMemoryBank:
+    banks = {path: PromptMemoryBank.load(path) for path in paths}
+    shards = {path: bank.measured_with.pop("shard", None) for path, bank in banks.items()}
+    merged = banks[paths[0]]
+    for path, bank in banks.items():
+        if shards[path] is None:
+            raise RetainError(f"{path} is not a shard: it was made without --shard.")
+        if changed := differences(bank.measured_with, merged.measured_with):
+            raise RetainError(
+                f"{path} and {paths[0]} are not shards of one bank. They differ in {changed[0].partition(':')[0]}."
+            )
+    total = shards[paths[0]][1]
+    if sorted(shards.values()) != [[index, total] for index in range(total)]:
+        found = ", ".join(f"{index}/{count}" for index, count in sorted(shards.values()))
+        raise RetainError(f"Merging needs each of the shards 0/{total} to {total - 1}/{total} once. Got {found}.")
+    for bank in list(banks.values())[1:]:
+        merged.absorb(bank)
+    del merged.measured_with["data"]
+    return merged

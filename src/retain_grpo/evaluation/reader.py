@@ -1,0 +1,206 @@
+"""Problems from a verl parquet file, or from a table with the usual column names."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from retain_grpo.grading.golds import boxed_values, gold_in_cell, shows_decimal_points, without_delimiters
+from retain_grpo.store.provenance import digest
+from retain_grpo.tables.cells import Row, column_name, folded, structure_in
+from retain_grpo.tables.choices import Naming, Options, options_in
+from retain_grpo.tables.columns import (
+    ColumnSettings,
+    Prompt,
+    first_column,
+    holds_text,
+    is_empty,
+    media_columns,
+    prompt_from_template,
+    prompt_in,
+)
+from retain_grpo.tables.delimited import DELIMITER
+from retain_grpo.tables.problems import Problem
+from retain_grpo.tables.rows import read_rows
+from retain_grpo.util.console import warn
+from retain_grpo.util.errors import RetainError
+
+
+@dataclass(frozen=True)
+class _Gold:
+    value: Any
+    as_written: Any  # ids are made from this, so that stored evaluations keep theirs
+    column: str
+
+
+def read_problems(path: Path, settings: ColumnSettings | None = None) -> list[Problem]:
+    """Each problem once, however often the file repeats it. The prompts are fit to give to a model."""
+    reader = ProblemReader(path, settings or ColumnSettings())
+    problems = {}
+    for place, row in reader.rows():
+        problem = reader.problem(place, row)
+        try:
+            json.dumps([problem.text, problem.messages], ensure_ascii=False, default=str).encode()
+        except UnicodeEncodeError:
+            raise RetainError(f"{place}: the prompt holds half of a character (a lone surrogate). Remove it.") from None
+        problems[problem.id] = problem
+    if not problems:
+        raise RetainError(f"{path} holds no problems.")
+    reader.warn()
+    prompts = Counter(problem.text for problem in problems.values())
+    if repeated := [text for text, count in prompts.items() if count > 1]:
+        warn(
+            f"{path}: {len(repeated)} prompts each have several gold answers, such as {repeated[0][:60]!r}. "
+            "If part of the problem is in another column, give --prompt_template."
+        )
+    return list(problems.values())
+
+
+class ProblemReader:
+    """Turns a file's rows into problems, and notes what the user should know about how they were read.
+
+    With `has_responses`, the prompts only tell the problems apart, so they may have images. The responses may
+    have been asked for an option's text and not its letter, so `accepts_option_text` makes either of them right.
+    """
+
+    def __init__(
+        self, path: Path, settings: ColumnSettings, has_responses: bool = False, accepts_option_text: bool = False
+    ) -> None:
+        self._path = path
+        self._settings = settings
+        self._has_responses = has_responses
+        self._accepts_option_text = accepts_option_text
+        self._unused_columns: dict[str, None] = {}
+        self._joined_golds: list[str] = []
+
+    def rows(self) -> Iterator[tuple[str, Row]]:
+        return read_rows(self._path, self._settings.is_header)
+
+    def problem(self, place: str, raw: Row, response_column: str = "") -> Problem:
+        try:
+            return self._problem(raw, response_column)
+        except RetainError as error:
+            raise RetainError(f"{place}: {error}") from None
+
+    def warn(self) -> None:
+        """Call once, after the last row."""
+        if self._unused_columns:
+            warn(
+                f"{self._path}: these text columns are not used: {', '.join(self._unused_columns)}. If a prompt "
+                "needs one, give --prompt_template; if one holds the answer, give --answer_column."
+            )
+        if self._joined_golds:
+            warn(
+                f"{self._path}: {len(self._joined_golds)} solutions box several values, and all of them make the gold "
+                f"answer, such as {self._joined_golds[0][:80]}. If that is wrong, give --answer_column."
+            )
+
+    def _problem(self, raw: Row, response_column: str) -> Problem:
+        row = folded(raw)
+        media = media_columns(row)
+        options = options_in(row)
+        prompt = self._prompt(row, options)
+        signs_of_media = [*media, *re.findall(r"<(?:image|video|audio)(?:[ _]?\d)?>", prompt.text)]
+        if signs_of_media and not self._has_responses and self._settings.prompt_template is None:
+            raise RetainError(
+                f"the offline tools take text prompts only, and this row has {signs_of_media[0]}. "
+                "If the text is enough without it, name the text's columns with --prompt_template."
+            )
+        if DELIMITER in raw and prompt.text.lower().rstrip(":") in ("total", "sum", "grand total"):
+            raise RetainError("this looks like a spreadsheet's row of totals. Remove it.")
+        shows_options = options is not None and set(options.columns) <= set(prompt.columns)
+        gold = self._gold(row, options if shows_options else None, raw.get(DELIMITER))
+
+        used = {*prompt.columns, gold.column, response_column, "data_source", column_name(DELIMITER)}
+        extra_info = structure_in(row.get("extra_info"))
+        if isinstance(extra_info, dict):
+            used.add("extra_info")
+        else:
+            extra_info = {}
+        if gold.column == "reward_model":
+            used.add("ability")  # verl's own column, which verl does not read either
+        for name, value in raw.items():
+            if name not in self._unused_columns and column_name(name) not in used and holds_text(value):
+                self._unused_columns[str(name)] = None
+
+        identity = [prompt.text, gold.as_written, *(row[name] for name in media)]
+        source = str(row.get("data_source") or "")
+        return Problem(digest(identity, 8), prompt.text, gold.value, prompt.messages, source, extra_info)
+
+    def _prompt(self, row: Row, options: Options | None) -> Prompt:
+        settings = self._settings
+        if settings.prompt_template is not None:
+            return prompt_from_template(row, settings, options)
+        names = settings.questions
+        if settings.question_column is None:
+            if "prompt" in row and isinstance(structure_in(row.get("reward_model")), dict):
+                names = ["prompt"]
+            elif "instruction" in row and is_empty(row.get("input")):  # an instruction may need no input
+                names = [name for name in names if name != "input"]
+        return prompt_in(row, first_column(row, names, "--question_column"), options)
+
+    def _gold(self, row: Row, options: Options | None, delimiter: str | None) -> _Gold:
+        """verl's own ground truths are left as they are, since a reward function expects them so."""
+        reward_model = structure_in(row.get("reward_model"))
+        in_verl_form = isinstance(reward_model, dict) and reward_model.get("ground_truth") is not None
+        if in_verl_form and self._settings.answer_column is None:
+            return _Gold(reward_model["ground_truth"], reward_model["ground_truth"], "reward_model")
+        column = first_column(row, self._settings.answers, "--answer_column")
+        cell = row[column]
+        if column == "gts":
+            return _Gold(cell, cell, column)
+        if options is not None:
+            letter = options.letters(cell)[self._naming]
+            if self._accepts_option_text:
+                return _Gold(options.ways_to_name(letter), letter, column)
+            if not self._has_responses:
+                return _Gold(letter, letter, column)
+            # A function that grades saved responses was written for the gold answers as the file has them.
+        # OlympiadBench's flag for a list whose items are all needed.
+        if row.get("is_multiple_answer") is True and isinstance(cell, list) and len(cell) > 1:
+            cell = ", ".join(map(str, cell))
+        written = gold_in_cell(cell, column, delimiter, delimiter == ";" and self._points_may_group)
+        if isinstance(cell, str) and len(boxed_values(cell)) > 1:
+            self._joined_golds.append(written)
+        return _Gold(_undelimited(written), written, column)
+
+    @cached_property
+    def _points_may_group(self) -> bool:
+        """Spreadsheets put semicolons between cells where the decimal mark is a comma. Other answers may settle it."""
+        rows = (folded(raw) for _, raw in self.rows())
+        return not any(shows_decimal_points(row.get(name)) for row in rows for name in self._settings.answers)
+
+    @cached_property
+    def _naming(self) -> Naming:
+        """The whole file decides, since in one row the gold answer 2 may be a position or an option's text."""
+        fitting: list[Naming] | None = None
+        for place, raw in self.rows():
+            row = folded(raw)
+            options = options_in(row)
+            gold = next((row[name] for name in self._settings.answers if name in row), None)
+            if options is None or is_empty(gold):
+                continue
+            namings = list(options.letters(gold))
+            fitting = namings if fitting is None else [naming for naming in fitting if naming in namings]
+            if not fitting:
+                raise RetainError(
+                    f"the gold answers do not all name one option in one way: see {str(gold)[:60]!r} in {place}. "
+                    "Write each as its option's letter, or leave the options out with --prompt_template."
+                )
+        assert fitting, "it is asked for by a row that has options and a gold answer"
+        if len(fitting) > 1 and fitting[0] is not Naming.LABEL:
+            warn(
+                f"{self._path}: each gold answer is taken to name an option by {fitting[0].value}. "
+                f"If it is by {fitting[1].value}, write the answers as letters."
+            )
+        return fitting[0]
+
+
+def _undelimited(gold: Any) -> Any:
+    if isinstance(gold, list):
+        return list(map(_undelimited, gold))
+    return without_delimiters(gold) if isinstance(gold, str) else gold

@@ -1,0 +1,230 @@
+"""Problems in, response texts out, with the token ids and the sampling that training would use."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib.util import find_spec
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+from retain_grpo.core.settings import non_negative, whole_number
+from retain_grpo.evaluation.models import ModelSource, locate_model
+from retain_grpo.generation.interface import Engine, Request, Sampling, derive_seed
+from retain_grpo.grading.answers import BOXED_INSTRUCTION
+from retain_grpo.grading.reasoning import marks_reasoning, tag_left_open
+from retain_grpo.store import provenance
+from retain_grpo.tables.problems import Problem
+from retain_grpo.util.errors import RetainError
+
+
+@dataclass(frozen=True)
+class GenerationSettings:
+    """Named as the command-line flags are."""
+
+    model_dir: str
+    n: int = 8
+    max_tokens: int = 512
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    seed: int = 0
+    repeatable: bool = False
+    batch_size: int = 64
+    backend: str = "auto"
+    tp: int = 1
+    gpu_mem: float = 0.85
+    max_model_len: int | None = None
+    max_prompt_length: int | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    engine_kwargs: dict[str, Any] = field(default_factory=dict)
+    instruction: str = BOXED_INSTRUCTION
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("n", "max_tokens", "batch_size", "tp", "max_model_len", "max_prompt_length"):
+            if getattr(self, name) is not None:
+                whole_number(f"--{name}", getattr(self, name), 1)
+        non_negative("--temperature", self.temperature)
+        for name in ("top_p", "gpu_mem"):
+            if not 0 < getattr(self, name) <= 1:
+                raise RetainError(f"--{name} must be above 0 and at most 1, not {getattr(self, name)}.")
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.temperature, self.top_p, self.top_k)
+
+
+@dataclass(frozen=True)
+class Response:
+    text: str
+    tokens: int | None = None
+    truncated: bool | None = None
+
+
+class RolloutGenerator:
+    """Making one reads only the tokenizer and the config. The weights load in `running`.
+
+    Training gives a reward function its text with no special tokens. `keeps_reasoning_tags` is for our own grader,
+    which must see where the reasoning ends.
+    """
+
+    def __init__(self, settings: GenerationSettings, keeps_reasoning_tags: bool = False) -> None:
+        self.settings = settings
+        self._keeps_reasoning_tags = keeps_reasoning_tags
+        self._source = locate_model(settings.model_dir, settings.trust_remote_code)
+        self.backend = _choose_backend(settings)
+        self.repeatable = settings.repeatable or self.backend == "transformers"
+        from transformers import AutoConfig, AutoTokenizer
+
+        trust = {"trust_remote_code": settings.trust_remote_code}
+        try:
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(self._source.tokenizer, **trust)
+            self._config = AutoConfig.from_pretrained(self._source.weights, **trust)
+        except (OSError, ValueError) as error:
+            raise RetainError(f"Cannot load the model {settings.model_dir}: {str(error).splitlines()[0]}") from None
+        if template := settings.chat_template:
+            self._tokenizer.chat_template = template if "{" in template else Path(template).read_text(encoding="utf-8")
+        if not self._tokenizer.chat_template:
+            raise RetainError(
+                f"{settings.model_dir} has no chat template. Give the one used in training with --chat_template."
+            )
+        own_limit = getattr(self._config.get_text_config(), "max_position_embeddings", None)
+        self.context = min(filter(None, (settings.max_model_len, own_limit, 2**31)))
+        self._render = self._renderer()
+        self._longest_prompt = 1
+
+    def _renderer(self) -> Any:
+        arguments = self.settings.chat_template_kwargs
+        try:
+            from verl.utils.tokenizer import continuous_token_wiring as wiring
+        except ImportError:
+            wiring = None
+        # No verl, or one up to 0.9.0, which by default renders prompts in this way.
+        if not wiring or "hf_model_type" not in signature(wiring.create_continuous_token_builder).parameters:
+            return lambda messages: self._tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=True, return_dict=False, **arguments
+            )
+        wiring.logger.setLevel(logging.ERROR)
+        try:
+            builder = wiring.create_continuous_token_builder(
+                self._tokenizer, hf_model_type=self._config.model_type, chat_template_kwargs=arguments
+            )
+        except ValueError:  # a vision-language model, given text alone
+            builder = wiring.create_continuous_token_builder(self._tokenizer, chat_template_kwargs=arguments)
+        return builder.build_initial_tokens
+
+    def prompt_ids(self, problem: Problem) -> tuple[int, ...]:
+        try:
+            ids = self._render(problem.conversation(self.settings.instruction))
+        except Exception as error:
+            raise RetainError(f"The chat template failed on {problem.text[:60]!r}: {error}") from None
+        if not ids:
+            raise RetainError(f"The chat template made no tokens of {problem.text[:60]!r}.")
+        return tuple(ids[-(self.settings.max_prompt_length or len(ids)) :])  # verl cuts from the left
+
+    def rendered_prompt(self, problem: Problem) -> str:
+        """The prompt as the model sees it."""
+        return self._tokenizer.decode(self.prompt_ids(problem))
+
+    def tag_left_open(self, problem: Problem) -> str:
+        """The reasoning tag that the chat template ends the prompt with, if it does and tags are kept."""
+        return tag_left_open(self.rendered_prompt(problem)) if self._keeps_reasoning_tags else ""
+
+    def overlong(self, problems: Sequence[Problem]) -> list[Problem]:
+        """Those that leave no room for a response. Call this on all problems before `running`."""
+        lengths = [len(self.prompt_ids(problem)) for problem in problems]
+        self._longest_prompt = max([self._longest_prompt, *lengths])
+        return [problem for problem, length in zip(problems, lengths, strict=True) if length >= self.context]
+
+    def measured_with(self, reward_function: str, reward_range: tuple[float, float] | None) -> dict[str, Any]:
+        return provenance.describe(
+            model=self._source.identity,
+            chat_template=[self._tokenizer.chat_template, self.settings.chat_template_kwargs],
+            n=self.settings.n,
+            sampling=self.settings.sampling,
+            response_length=self.settings.max_tokens,
+            reward_function=reward_function,
+            reward_range=reward_range,
+        )
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            source = stack.enter_context(self._source.loadable(self.settings.trust_remote_code))
+            self._engine = self._vllm(source) if self.backend == "vllm" else self._transformers(source)
+            stack.callback(delattr, self, "_engine")
+            yield
+
+    def generate(self, problems: Sequence[Problem]) -> list[list[Response]]:
+        requests = []
+        for problem in problems:
+            ids = self.prompt_ids(problem)
+            seeds = tuple(derive_seed(self.settings.seed, problem.id, sample) for sample in range(self.settings.n))
+            requests.append(Request(ids, seeds, min(self.settings.max_tokens, self.context - len(ids))))
+        return [
+            [Response(self.decode(sample.token_ids), len(sample.token_ids), sample.truncated) for sample in group]
+            for group in self._engine.generate(requests, self.settings.sampling)
+        ]
+
+    def decode(self, token_ids: list[int]) -> str:
+        """A response as its grader gets it."""
+        if not self._keeps_reasoning_tags:
+            return self._tokenizer.decode(token_ids, skip_special_tokens=True)
+        return self._tokenizer.decode([token for token in token_ids if token not in self._hidden_ids])
+
+    @cached_property
+    def _hidden_ids(self) -> set[int]:
+        added = {id_ for id_, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+        special = added | set(self._tokenizer.all_special_ids)
+        return {id_ for id_ in special if not marks_reasoning(self._tokenizer.decode([id_]))}
+
+    def _vllm(self, source: ModelSource) -> Engine:
+        # Asking torch whether there is a GPU has made this process unsafe to fork, which is vLLM's default.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        from retain_grpo.generation.vllm_engine import VllmEngine
+
+        arguments = {
+            "tokenizer": source.tokenizer,
+            "tensor_parallel_size": self.settings.tp,
+            "gpu_memory_utilization": self.settings.gpu_mem,
+            "max_model_len": min(self.context, self._longest_prompt + self.settings.max_tokens),
+            "trust_remote_code": self.settings.trust_remote_code,
+            # The fast sampler draws from this one, and vLLM's default would give every evaluation the same noise.
+            "seed": derive_seed(self.settings.seed) % 2**31,
+        }
+        arguments |= self.settings.engine_kwargs
+        return VllmEngine(source.weights, source.adapter, source.adapter_rank, self.repeatable, **arguments)
+
+    def _transformers(self, source: ModelSource) -> Engine:
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        from retain_grpo.generation.transformers_engine import TransformersEngine, stop_token_ids
+
+        on_gpu = torch.cuda.is_available()
+        arguments = {"dtype": "auto" if on_gpu else "float32", "trust_remote_code": self.settings.trust_remote_code}
+        model = AutoModelForCausalLM.from_pretrained(source.weights, **arguments | self.settings.engine_kwargs)
+        if source.adapter is not None:
+            from peft import PeftModel
+
+            model = PeftModel.from_pretrained(model, source.adapter)
+        return TransformersEngine(model.cuda() if on_gpu else model, stop_token_ids(model, self._tokenizer))
+
+
+def _choose_backend(settings: GenerationSettings) -> str:
+    import torch
+
+    has_vllm = find_spec("vllm") is not None
+    backend = settings.backend
+    if backend == "auto":
+        backend = "vllm" if has_vllm and torch.cuda.is_available() else "transformers"
+    if backend == "vllm" and not has_vllm:
+        raise RetainError("vLLM is not installed. Install the `vllm` extra, or use --backend transformers.")
+    if backend == "transformers" and settings.tp > 1:
+        raise RetainError("--tp above 1 needs vLLM and GPUs. Use --tp 1.")
+    return backend

@@ -1,0 +1,238 @@
+"""Finds the final answer in a response. It never looks at the gold answer."""
+
+import re
+from dataclasses import dataclass
+
+from retain_grpo.grading.reasoning import after_reasoning
+
+# How a response may state its answer, and the instruction that asks for each way.
+ANSWER_FORMS = {
+    "\\boxed{{{}}}": "Reason step by step, and put the final answer in \\boxed{}.",
+    "#### {}": 'Reason step by step, and end with a line of the form "#### <number>".',
+    "Answer: {}": 'Reason step by step, and end with a line of the form "Answer: <answer>".',
+    "<answer>{}</answer>": "Put the final answer between <answer> and </answer>.",
+    "{}": "Give only the final answer.",
+}
+BOXED_INSTRUCTION = next(iter(ANSWER_FORMS.values()))
+
+_NUMBER = r"-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:[eE][+-]?\d+)?(?:/\d+)?"
+# What stands after a number and belongs to its value.
+_MAGNITUDE = r"(?:[eE][+-]?\d+| ?\\?%| (?:percent|dozen|hundred|thousand|[mb]illion|trillion)\b)"
+# "#### 2. Add the parts" and "#### 2.1 Setup" are Markdown headings, and no answers.
+_HASHED = re.compile(r"####[ \t]*(?!\d+[.)] +\S|\d+\.\d+ +[A-Z].*\n\s*\S)\$?([-.]?[\d\\(].*|[A-J](?=\.?\s*$))")
+# After a number, these show that it is only the start of the answer: 2\sqrt{2}, 2x, 2 + i, 41 or 42.
+_GOES_ON = re.compile(
+    rf"{_MAGNITUDE}|[a-z]\b|[(!]| \d{{3}}\b|\s*(?:[\\^×]|[-+*/] *(?:[\d\\]|[a-z]\b)|(?:or|and|,|x) *-?\d)"
+)
+
+_BRACES = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\boxed +(?P<unbraced>[^\s${}]+)(?![^\s$])|\\.|[{}]")
+_BLANK = re.compile(
+    r"(?:[\s{}~.$?_]|\\[ ,;:!_]|\\(?:[hv]?phantom|hspace)\{[^{}]*\}"
+    r"|\\(?:text[a-z]*|math[a-z]+|underline|q?quad|[lc]?dots))*"
+)
+_BETWEEN_FORMULAS = re.compile(r"[\s$]|\\[][(),; ]|\\q?quad")
+_LONGEST_JOINT = 40
+# With one of these between them, the earlier box was a step on the way, or a slip.
+_LEADS_ON = re.compile(r"\b(?:so|then|thus|hence|therefore|giv(?:es|ing)|which|finally|actually|wait)\b")
+
+_ANSWER_OPENS = r"<(?:final[_ ])?answer>|<\|begin_of_box\|>"
+_ANSWER_CLOSES = r"</(?:final[_ ])?answer>|<\|end_of_box\|>"
+_TAGGED = re.compile(
+    rf"(?:{_ANSWER_OPENS})((?:(?!{_ANSWER_OPENS}|{_ANSWER_CLOSES}).)*)(?:{_ANSWER_CLOSES})", re.IGNORECASE | re.DOTALL
+)
+# A sampler that stops at the closing tag leaves it out.
+_TAG_LEFT_OPEN = re.compile(rf"(?:{_ANSWER_OPENS})\s*(?!tags?\b)([^\s<][^\n<]{{0,100}})$", re.IGNORECASE)
+_JSON_FIELD = re.compile(rf'"(?:final_)?answer" ?: ?(?:"([^"\n]+)"|({_NUMBER}))', re.IGNORECASE)
+# Other tools save responses with the tokenizer's end token.
+_END_TOKEN = re.compile(
+    r"<[|\uff5c](?:im_end|eot_id|return|end(?!_of_box)[\w\u2581]*)[|\uff5c]>|</s>|<end_of_turn>|<eos>"
+)
+_OPENS_WITH_AN_OPTION = re.compile(r"^\**\(?([A-J])[.)]\** ", re.MULTILINE)
+_NAMES_AN_OPTION = re.compile(r"\b(?:[Oo]ption|[Cc]hoice) \**\(?([A-J])\b|(?<![\w}])\(([A-J])\)")
+_LABEL = re.compile(r"(?:\banswer|答案)[* ]{0,3}[:\uff1a]|^[#* ]{0,8}(?:final )?answer[* ]{0,3}$", re.I | re.MULTILINE)
+_PHRASE = re.compile(r"\b(?:answer|correct option|correct choice) is\b:?", re.IGNORECASE)
+_DISPLAY_MATH = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
+# Where a stated answer ends and its explanation begins.
+_EXPLANATION = re.compile(
+    r"(?<!\b[A-Za-z])\. +(?=[A-Z(])|[,;] +(?!or\b|and\b)(?=[a-z]{2,} )| (?:because|since|which|as)\b"
+    r"|(?<=\d) \((?!or\b)(?=[a-z.]{2,} )"
+)
+_OPENS_WITH_A_WORD = re.compile(r"(?!(?:sqrt|sin|cos|tan|log|ln|exp|pi)\b)[A-Za-z']{2,}[,:]? (?![-+*/=^])")
+_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2,}")
+_LONGEST_ANSWER = 2000
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`text` is all that the response states. `value` is the mathematics in it: less, if `text` is a sentence."""
+
+    text: str
+    value: str
+
+
+@dataclass(frozen=True)
+class Box:
+    content: str
+    start: int
+    end: int
+
+
+def find_answer(response: str) -> Answer | None:
+    """The marked answer, or else what math-verify picks out of the prose. None if there is neither."""
+    visible = _visible(response)
+    text = _explicit_answer(visible)
+    if text is not None:
+        return Answer(text, text)
+    text = _labelled_answer(visible)
+    if text is None:
+        phrase = _following(_PHRASE, visible)
+        # "Let me check that the answer is right" states nothing, so the whole response is searched after all.
+        if phrase is not None and _OPENS_WITH_A_WORD.match(f"{phrase} "):
+            return Answer(phrase, _math_in_prose(phrase) or _math_in_prose(visible) or phrase)
+        text = phrase or _bare_answer(visible)
+    if text is None:
+        value = _math_in_prose(visible)
+        text = _option_in_prose(visible) or value
+        return None if text is None else Answer(text, value or text)
+    is_sentence = _OPENS_WITH_A_WORD.match(text)
+    return Answer(text, (is_sentence and _math_in_prose(text)) or text)
+
+
+def marked_answer(response: str) -> str | None:
+    """The answer that a response sets apart: in a box or a tag, or after #### or `Answer:`."""
+    visible = _visible(response)
+    return _explicit_answer(visible) or _labelled_answer(visible)
+
+
+def likely_answer(response: str) -> str | None:
+    """A quick guess, for majority votes under a reward function, which reports no answer of its own."""
+    visible = _visible(response)
+    return marked_answer(visible) or (re.findall(_NUMBER, visible) or [visible])[-1] or None
+
+
+def boxes(text: str) -> list[Box]:
+    """The closed boxes that hold something, in order. Of nested boxes, the inner ones."""
+    found: list[Box] = []
+    open_braces: list[re.Match[str]] = []
+    for token in _BRACES.finditer(text):
+        if token["unbraced"]:
+            found.append(Box(token["unbraced"].rstrip(".,"), token.start(), token.end()))
+        elif token["box"] or token[0] == "{":
+            open_braces.append(token)
+        elif token[0] == "}" and open_braces:
+            opening = open_braces.pop()
+            holds_a_box = found and found[-1].start > opening.start()
+            if opening["box"] and not holds_a_box and not _BLANK.fullmatch(text, opening.end(), token.start()):
+                found.append(Box(text[opening.end() : token.start()].strip(), opening.start(), token.end()))
+    return found
+
+
+def hashed_answer(text: str) -> str | None:
+    """GSM8K's form: what follows ####. Words after a number are left out, unless they change its value."""
+    lines = _HASHED.findall(text)
+    if not lines:
+        return None
+    number = re.match(_NUMBER, lines[-1])
+    if number is None or _GOES_ON.match(lines[-1], number.end()):
+        return lines[-1].strip().removesuffix("$")
+    return number[0].replace(",", "")
+
+
+def plain_number(answer: str) -> str:
+    """073, 73.0 and 1,000 as verl's scorers, which compare text, expect them. Other answers are unchanged."""
+    whole = re.fullmatch(r"(-?(?:\d+|[1-9]\d{0,2}(?:,\d{3})+))(?:\.0+)?", answer)
+    return str(int(whole[1].replace(",", ""))) if whole and len(answer) < 100 else answer
+
+
+def _visible(response: str) -> str:
+    return _END_TOKEN.sub("", after_reasoning(response)).strip()
+
+
+def _explicit_answer(visible: str) -> str | None:
+    """A box or ####. If there is an <answer> tag, only what stands inside it counts."""
+    scope = _tag_content(visible) or visible
+    return _final_boxes(scope) or hashed_answer(scope)
+
+
+def _labelled_answer(visible: str) -> str | None:
+    """What stands in an answer tag, in the `answer` field of a JSON object, or after `Answer:`."""
+    content = _tag_content(visible)
+    if content is not None:
+        return _following(_LABEL, content) or _following(_PHRASE, content) or content
+    if fields := _JSON_FIELD.findall(visible):
+        return "".join(fields[-1]).replace("\\\\", "\\")
+    left_open = _TAG_LEFT_OPEN.search(visible)
+    return _following(_LABEL, visible) or (left_open[1] if left_open else None)
+
+
+def _final_boxes(text: str) -> str | None:
+    """The last box, and those listed with it. So both roots of an equation count, and a hedge is wrong."""
+    found = boxes(text)
+    if not found:
+        return None
+    first = len(found) - 1
+    while first > 0 and _joins(text[found[first - 1].end : found[first].start]):
+        first -= 1
+    return ", ".join(dict.fromkeys(box.content for box in found[first:]))
+
+
+def _joins(gap: str) -> bool:
+    words = _BETWEEN_FORMULAS.sub(" ", gap).strip()
+    in_one_sentence = len(words) <= _LONGEST_JOINT and not re.search(r"[.!?:]", words) and not _LEADS_ON.search(words)
+    return not words or (in_one_sentence and re.search(r"[,;]|\b(?:and|or)\b", words) is not None)
+
+
+def _tag_content(visible: str) -> str | None:
+    contents = [content.strip() for content in _TAGGED.findall(visible) if not _BLANK.fullmatch(content)]
+    return contents[-1] if contents else None
+
+
+def _following(marker: re.Pattern[str], text: str) -> str | None:
+    """The line or displayed formula after the last `marker` that has one, less any explanation."""
+    for found in reversed(list(marker.finditer(text))):
+        rest = text[found.end() : found.end() + _LONGEST_ANSWER].lstrip("*: \t\r\n")
+        display = _DISPLAY_MATH.match(rest)
+        if display:
+            return display[0]
+        line, _, later_lines = rest.partition("\n")
+        if line.rstrip().endswith(":"):  # "The roots are:" leads to the next line
+            line = f"{line} {' '.join(later_lines.split())}"
+        line = _PHRASE.split(line)[-1]
+        stated = _EXPLANATION.split(line, maxsplit=1)[0]
+        if line.count("**") > 1:  # bold type. One pair of stars alone may be a power
+            stated = stated.replace("**", "")
+        stated = stated.strip("`_ \t\r").rstrip(".*`_ ")
+        if stated:
+            return stated
+    return None
+
+
+def _bare_answer(visible: str) -> str | None:
+    """A response that is nothing but its answer: `B`, `5\\sqrt{2}`, `3 million`, `Paris`."""
+    is_short = 0 < len(visible) <= 100 and "\n" not in visible
+    has_working = "=" in visible.partition("=")[2] or re.search(r"[.,;] +[A-Za-z]{2}", visible)
+    if not is_short or has_working or len(_WORD.findall(visible)) > 2:
+        return None
+    return visible
+
+
+def _option_in_prose(text: str) -> str | None:
+    """The one option that opens the response, as in "C. Paris is", or that its last line names."""
+    listed = _OPENS_WITH_AN_OPTION.findall(text)
+    if len(listed) == 1 and _OPENS_WITH_AN_OPTION.match(text):
+        return f"({listed[0]})"
+    named = {"".join(groups) for groups in _NAMES_AN_OPTION.findall(text.rpartition("\n")[2])}
+    return f"({named.pop()})" if len(named) == 1 else None
+
+
+def _math_in_prose(text: str) -> str | None:
+    from math_verify import ExprExtractionConfig, parse
+
+    from retain_grpo.grading.expressions import latex_config
+
+    found = parse(text, [latex_config(), ExprExtractionConfig()], extraction_mode="first_match", parsing_timeout=0)
+    if not found or not isinstance(found[-1], str):
+        return None
+    # math-verify stops at the digits of "6.2e6" and "3 million".
+    spellings = re.findall(rf"(?<![\w.]){re.escape(found[-1])}(?!\.?\d){_MAGNITUDE}?", text)
+    return spellings[-1] if spellings else found[-1]

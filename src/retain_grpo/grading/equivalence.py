@@ -1,0 +1,195 @@
+"""Whether an answer is the gold answer. Letters, words, units and percentages are settled here; the rest is maths."""
+
+import re
+from itertools import product
+
+from retain_grpo.grading.answers import Answer
+from retain_grpo.grading.expressions import parse_latex, same_expression
+from retain_grpo.grading.units import quantities, units_agree, with_currency_in_words
+
+# The typographic minus, and full-width digits and marks.
+PLAIN_DIGITS = {0x2212: "-"} | {code: chr(code - 0xFEE0) for code in range(0xFF0B, 0xFF1A)}
+
+_MATH_DELIMITERS = re.compile(r"\\\\|(\\?\$|\\[][()]|\\displaystyle|\\!|\\(?:left|right)(?![a-zA-Z.]))")
+_SPACE = re.compile(r"\\\\|(\\[ ,;:]|\\q?quad|\\thinspace|~)")
+_GROUPED_DIGITS = re.compile(r"(?<![\d.^_a-z])\d{1,3}(?:(?: |\{,\} ?)\d{3})+(?!\d)")
+_GROUPED_DECIMALS = re.compile(r"(?<=\d)\.(?:\d{3} )+\d{1,3}(?!\d)")
+_E_NOTATION = re.compile(
+    r"(?<![\w.])(\d+\.?\d*|\.\d+)(?:[eE]|\\(?:text|mathrm)\{[eE]\})([+-]?\d+(?![\d.])|\{[+-]?\d+\})"
+)
+_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+# Mathematics as it is typed in plain text, and its LaTeX.
+_PLAIN_TEXT_FORMS = (
+    (r"(?<=\d) ?[x×] ?(?=10 ?\^)", r" \\times "),
+    (r"(?<=[\w)])\*\*(?=[-\w(])", "^"),
+    (r"(?<=\d)\.(?=/)", ""),
+    (r"\b(?:np|math)\.(?=[a-z]+)", r"\\"),
+    (r"\^(-\d+)", r"^{\1}"),
+    (r"\^\((-?\d+)\)", r"^{\1}"),
+    (r"√(?:(\d+|[a-z])|\(([^()]*)\))", r"\\sqrt{\1\2}"),
+    (r"^\\(?:text|textbf|mathrm)\{ ?(-?[\d.,]*\d) ([^{}\d]+)\}$", r"\1\\text{ \2}"),
+    (r"(?<=\d) ?\\text\{ ?k\}$", r"\\text{ thousand}"),
+)
+_PERCENT = re.compile(r" ?(?:\\text\{ ?(?:\\?%|per ?cent) ?\}|\\?%|\uff05|\(\\?%\)|\bper ?cent\b)")
+_ORDINAL_ENDING = re.compile(r"(?<=\d)\^\{?(?:\\[a-z]+\{)?(?:st|nd|rd|th)\}+$")
+_STYLE = re.compile(r"\\(?:text(?:bf|it|rm|sf|tt)?|math(?:bf|it|rm|sf)|mbox)(?![a-z])|[{}]")
+
+_LABELLED = re.compile(r"(?i:option |choice )?(?:[(\[] ?([A-Za-z]) ?[)\]]|([A-Za-z])(?:[.):,]| |$))[.:]? ?(.*)")
+_LEADING_LABEL = re.compile(r"(?:\\[a-z]+\{ ?\([A-E]\) ?\}|\([A-E]\) |[A-E][.)] (?![a-z]{3})) ?(?=\S)")
+_ANOTHER_OPTION = re.compile(
+    r"^(?:or |and |[,/&] ?)*[A-J](?:$|,| (?!(?!or |and )[a-z]))|^(?:or|and) [A-J]\b"
+    r"|(?:^|[ ,/])\(?[A-J]\)|(?<![A-Z] )\bor [A-J]\b"
+)
+# Letters in a row, whose order is the answer: "Q, R, P", "A-C-B" and "H2O".
+_SEQUENCE = re.compile(r"[A-Z](?:, ?[A-Z])+|[a-z](?:, ?[a-z]){2,}|[A-Z](?:-[A-Z]){2,}|[A-Z][A-Za-z]*\d[A-Za-z\d]*")
+_WORDS = re.compile(r"(?:[^\W\d_]|[ '])+")
+_SEVERAL_LETTERS = re.compile(r"(?<![\\\w])[^\W\d_]{2,}")
+_WORDS_IN_A_SENTENCE = 5
+
+
+def matches(gold: str, answer: Answer) -> bool:
+    """Compare one accepted answer with what a response stated."""
+    gold_value = _tidy(with_currency_in_words(gold))
+    gold = _tidy(gold)
+    text = _tidy(answer.text)
+    if _spelling(gold) == _spelling(text):
+        return True
+    letter = _option_letter(gold)
+    if letter is not None:
+        stated = _stated_letter(text)
+        if stated is not None:
+            return stated == letter
+    if _SEQUENCE.fullmatch(_unstyled(gold)):
+        return _members(gold) == _members(_unlabelled(text))
+    if _is_word(gold) and (_SEVERAL_LETTERS.search(text) or re.fullmatch(r"[\w ,<>]+", _unstyled(text))):
+        return _letters(gold) == _letters(_unlabelled(text))
+    return _same_value(_unlabelled(gold_value), _unlabelled(_tidy(with_currency_in_words(answer.value))))
+
+
+def is_text_only(gold: str) -> bool:
+    """Whether `gold` is neither mathematics that parses nor a few words, so that only its own spelling matches it."""
+    gold = _tidy(with_currency_in_words(gold))
+    if len(_SEVERAL_LETTERS.findall(re.sub(r"\\(?:begin|end)\{\w+\}", "", gold))) >= _WORDS_IN_A_SENTENCE:
+        return True
+    if _is_word(gold) or _option_letter(gold) or re.fullmatch(r"-?\d+(?:\.\d+)?", gold):
+        return False
+    readings = quantities(_as_fractions(_spelt_out(_unlabelled(gold))))
+    return all(parse_latex(reading.latex) is None for reading in readings)
+
+
+def vote_for(answer: Answer) -> str:
+    """One spelling for a majority vote, so that `\\dfrac{1}{2}` and `\\frac12` add up."""
+    value = _tidy(answer.value)
+    if _is_word(value):
+        return _letters(value)
+    parsed = parse_latex(quantities(_as_fractions(_spelt_out(value)))[0].latex)
+    return value if parsed is None else str(parsed)
+
+
+def _tidy(text: str) -> str:
+    """Without what only sets the type: delimiters, LaTeX's spacing and a closing full stop."""
+    # Both patterns step over \\, which ends a row of a matrix.
+    text = _MATH_DELIMITERS.sub(lambda found: "" if found[1] else found[0], text.translate(PLAIN_DIGITS))
+    text = _SPACE.sub(lambda found: " " if found[1] else found[0], text)
+    return " ".join(text.split()).rstrip(".\u3002 ").removeprefix("**").removesuffix("**")
+
+
+def _spelling(text: str) -> str:
+    """A space matters only between digits: 2 1/2 is not 21/2."""
+    unwrapped = re.sub(r"^\\text(?:bf|rm|it)?\{([^{}]*)\}$", r"\1", text)
+    return re.sub(r"(?<!\d) | (?!\d)", "", unwrapped)
+
+
+def _unstyled(text: str) -> str:
+    return " ".join(_STYLE.sub(" ", text).split())
+
+
+def _unlabelled(text: str) -> str:
+    """9, of "(C) 9"."""
+    label = _LEADING_LABEL.match(text)
+    return text[label.end() :] if label else text
+
+
+def _option_letter(gold: str) -> str | None:
+    if _LEADING_LABEL.match(gold):
+        return _stated_letter(gold)
+    alone = re.fullmatch(r"\(? ?([A-Za-j]) ?\)?", _unstyled(gold))
+    return alone[1].upper() if alone else None
+
+
+def _stated_letter(text: str) -> str | None:
+    """The option that `text` picks, with or without that option's text. Empty if it picks several."""
+    plain = _unstyled(text)
+    labelled = _LABELLED.fullmatch(plain)
+    if labelled is None:
+        return None
+    letter = labelled[1] or labelled[2]
+    rest = labelled[3]
+    if _ANOTHER_OPTION.search(rest) and not re.match(r"(?i)both|neither|only", rest):
+        return ""
+    # With no mark after it, the letter may open a formula or a sentence: "C + 1", "A gas".
+    unmarked = plain.startswith(f"{letter} ")
+    opens_a_formula = letter.islower() or re.match(r"[+*/=^_<>\\]|- ?[A-Z\d]$", rest)
+    opens_a_sentence = letter in "AI" and re.match(r"(?!is )[a-z]", rest)
+    return None if unmarked and (opens_a_formula or opens_a_sentence) else letter.upper()
+
+
+def _is_word(gold: str) -> bool:
+    """A word or an ordering, in which the order of the letters matters. Two small letters, as in xy, are a product."""
+    plain = _unstyled(gold)
+    if not _WORDS.fullmatch(plain) or not _SEVERAL_LETTERS.search(plain) or re.search(r"\b(?:and|or)\b", plain):
+        return False
+    return plain != gold or plain in ("no", "on") or not re.fullmatch("[a-z]{2}", plain)
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"[ ,>'\"*]", "", _unstyled(text)).casefold()
+
+
+def _members(sequence: str) -> str:
+    return _letters(re.sub(r"\\(?:to|rightarrow)|\band\b|[-→()_]", " ", sequence))
+
+
+def _spelt_out(text: str) -> str:
+    """Numbers in the forms that math-verify's parser reads."""
+    text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda found: f"^{{{found[0].translate(_SUPERSCRIPTS)}}}", text)
+    for typed, latex in _PLAIN_TEXT_FORMS:
+        text = re.sub(typed, latex, text)
+    text = _GROUPED_DIGITS.sub(lambda found: re.sub(r"\D", "", found[0]), text)
+    text = _GROUPED_DECIMALS.sub(lambda found: found[0].replace(" ", ""), text)
+    text = _E_NOTATION.sub(_with_a_power_of_ten, text)
+    text = _ORDINAL_ENDING.sub("", text)
+    text = re.sub(r"\\(?:mathrm|text)\{([ei])\}", r" \1", text)
+    text = re.sub(r"(?:\^\\circ|\^\{\\circ\}|°) ?(?:\\(?:text|mathrm)\{ ?([CF])\}|([CF]))$", r"\\text{\1\2}", text)
+    return _PERCENT.sub("%", text).strip()
+
+
+def _with_a_power_of_ten(number: re.Match[str]) -> str:
+    """In brackets, unless it opens the text: 1/2e3 divides by the whole number."""
+    latex = rf"{number[1].rstrip('.')}\times 10^{{{int(number[2].strip('{}'))}}}"
+    return latex if number.string[: number.start()] in ("", "+", "-") else f"({latex})"
+
+
+def _as_fractions(text: str) -> str:
+    """math-verify cannot parse a percent sign under the version of antlr that Hydra pins."""
+    mixed_number = re.sub(r"(\d+) ?(\\[dt]?frac\{\d+\}\{\d+\})%", r"(\1+\2)%", text)
+    return mixed_number.replace("%", r"\times 10^{-2}")
+
+
+def _same_value(gold: str, answer: str) -> bool:
+    gold = _spelt_out(gold)
+    answer = _spelt_out(answer)
+    if _same_quantity(_as_fractions(gold), _as_fractions(answer)):
+        return True
+    # To "what percent?", 25 is as right as 25%.
+    only_one_has_the_sign = ("%" in gold) != ("%" in answer)
+    return only_one_has_the_sign and _same_quantity(gold.replace("%", ""), answer.replace("%", ""))
+
+
+def _same_quantity(gold: str, answer: str) -> bool:
+    for wanted, given in product(quantities(gold), quantities(answer)):
+        if not units_agree(wanted.units, given.units):
+            continue
+        if _spelling(wanted.latex) == _spelling(given.latex) or same_expression(wanted.latex, given.latex):
+            return True
+    return False

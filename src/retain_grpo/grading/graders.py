@@ -1,0 +1,134 @@
+"""The three graders. They run inside the worker processes of `grading`, which supplies the time limit."""
+
+import asyncio
+import importlib
+import importlib.util
+import inspect
+import logging
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from retain_grpo.grading.answers import find_answer, likely_answer, marked_answer, plain_number
+from retain_grpo.grading.equivalence import is_text_only, matches, vote_for
+from retain_grpo.grading.golds import accepted_answers
+from retain_grpo.store.provenance import describe_arguments, describe_function
+from retain_grpo.tables.problems import Problem
+from retain_grpo.util.errors import RetainError
+
+MATH_VERIFY = "math_verify"
+VERL = "verl"
+_LONGEST_VOTE = 200
+
+
+@dataclass(frozen=True)
+class Scored:
+    """What a grader says of one response."""
+
+    score: float
+    answer: str | None  # what the response votes for; None if it states nothing
+    returned: Mapping[str, Any] = field(default_factory=dict)  # a reward function's dict, if it gave one
+    gold_is_text: bool = False  # math-verify could not read the gold answer, and compared spellings
+
+
+@dataclass(frozen=True)
+class Grader:
+    """`source` is math_verify, verl, or a file (or pkg://module) that defines `function` as verl would call it.
+
+    `reward_kwargs` are those of verl's `reward.custom_reward_function`.
+    """
+
+    source: str = MATH_VERIFY
+    function: str = "compute_score"
+    reward_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.reward_kwargs and self.source in (MATH_VERIFY, VERL):
+            raise RetainError("--reward_kwargs go to a function of your own, as in verl. Give it with --reward_fn.")
+
+    def describe(self) -> str:
+        """In the words that a training run with the same reward function would use."""
+        if self.source in (MATH_VERIFY, VERL):
+            return self.source
+        return ", ".join([describe_function(self.source, self.function), *describe_arguments(self.reward_kwargs, {})])
+
+    def load(self) -> None:
+        """Import what grading needs now, so that no time limit counts it."""
+        if self.source == MATH_VERIFY:
+            logging.getLogger("math_verify").setLevel(logging.ERROR)
+            _verify_math("\\boxed{\\frac{x}{2} + \\sqrt{2}}", "\\sqrt{8} / 2 + x / 2 + 1")
+            return
+        function = _reward_function(self.source, self.function)
+        try:
+            inspect.signature(function, follow_wrapped=False).bind(**self._arguments(Problem("", "", ""), ""))
+        except TypeError as error:
+            raise RetainError(
+                f"{self.function} in {self.source} cannot be called as verl calls it: {error}. It gets data_source, "
+                "solution_str, ground_truth, extra_info and whatever --reward_kwargs holds, all by name."
+            ) from None
+        except ValueError:  # compiled functions may have no signature to check
+            pass
+
+    def grade(self, problem: Problem, response: str) -> Scored:
+        if self.source == MATH_VERIFY:
+            return _verify_math(response, problem.ground_truth)
+        result = _reward_function(self.source, self.function)(**self._arguments(problem, response))
+        if inspect.iscoroutine(result):
+            result = _event_loop().run_until_complete(result)
+        # verl's scorers all look for a marked answer. What a user's function looks for is unknown.
+        answer = marked_answer(response) if self.source == VERL else likely_answer(response)
+        vote = answer and plain_number(answer[:_LONGEST_VOTE])
+        if isinstance(result, dict):
+            return Scored(float(result["score"]), vote, result)
+        return Scored(float(result), vote)
+
+    def _arguments(self, problem: Problem, response: str) -> dict[str, Any]:
+        # verl's reward manager adds these two entries. A prompt and one response make two turns.
+        extra_info = {**problem.extra_info, "num_turns": 2, "rollout_reward_scores": {}}
+        return {
+            "data_source": problem.data_source,
+            "solution_str": response,
+            "ground_truth": problem.ground_truth,
+            "extra_info": extra_info,
+            **self.reward_kwargs,
+        }
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, as in verl: an async function may keep a client or a semaphore that is tied to it."""
+    return asyncio.new_event_loop()
+
+
+@cache
+def _reward_function(source: str, name: str) -> Callable[..., Any]:
+    if source == VERL:
+        from verl.utils.reward_score import default_compute_score
+
+        return default_compute_score
+    try:
+        if source.startswith("pkg://"):
+            module = importlib.import_module(source.removeprefix("pkg://").replace("/", "."))
+        else:
+            path = Path(source.removeprefix("file://")).expanduser()
+            spec: Any = importlib.util.spec_from_file_location("retain_grpo_user_reward", path)
+            if spec is None or not path.is_file():
+                raise FileNotFoundError("no such Python file")
+            module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+        return getattr(module, name)
+    except Exception as error:
+        raise RetainError(f"Cannot load the function {name} from {source}: {error!r}") from None
+
+
+def _verify_math(response: str, ground_truth: Any) -> Scored:
+    golds = accepted_answers(ground_truth)
+    gold_is_text = all(map(is_text_only, golds))
+    answer = find_answer(response)
+    if answer is None:
+        return Scored(0.0, None, gold_is_text=gold_is_text)
+    right = any(matches(gold, answer) for gold in golds)
+    return Scored(float(right), vote_for(answer)[:_LONGEST_VOTE], gold_is_text=gold_is_text)

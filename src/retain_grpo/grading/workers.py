@@ -1,0 +1,129 @@
+"""Grades in worker processes, so that a time limit can really end a grading, from any thread."""
+
+import math
+import multiprocessing
+import os
+import sys
+from collections.abc import Sequence
+from concurrent.futures import TimeoutError as FutureTimeout
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pebble import ProcessExpired, ProcessPool
+
+from retain_grpo.core.rewards import REWARD_TOLERANCE
+from retain_grpo.core.settings import non_negative, whole_number
+from retain_grpo.core.success import SuccessRule
+from retain_grpo.grading.graders import MATH_VERIFY, VERL, Grader
+from retain_grpo.tables.problems import Problem
+from retain_grpo.util.errors import RetainError
+
+TIMEOUT = "timeout"
+# Raise this when a change to the grading can change a score. Stored results name the rules that made them.
+RULES_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Grade:
+    """One response's grading. A failure has no score, and is never a success."""
+
+    score: float | None
+    answer: str | None = None
+    failure: str | None = None  # TIMEOUT, or the error
+    success: bool = False
+    verdict: bool | None = None  # what the reward function itself said under the success key
+    gold_is_text: bool = False
+
+
+def _load(grader: Grader) -> None:
+    os.dup2(2, 1)  # what a reward function prints must not mix with our results
+    if sys.platform == "linux":  # as in training: verl's scorers time themselves with functions that do not pickle
+        multiprocessing.set_start_method("fork", force=True)
+    grader.load()
+
+
+def _grade(grader: Grader, rule: SuccessRule, full_reward: float, problem: Problem, response: str) -> Grade:
+    try:
+        scored = grader.grade(problem, response)
+        success = rule.is_success(scored.score, scored.returned, full_reward)
+    except BaseException as error:  # sys.exit() in a reward function must not end the command
+        return Grade(None, failure=repr(error)[:300])
+    if not math.isfinite(scored.score):
+        return Grade(None, failure=f"the score is {scored.score}")
+    return Grade(scored.score, scored.answer, None, success, rule.verdict(scored.returned), scored.gold_is_text)
+
+
+class GradingPool:
+    """The limit counts from when a worker takes a response up: waiting and start-up are not counted.
+
+    `full_reward` is the top of the reward range, if the user declared one.
+    """
+
+    def __init__(
+        self,
+        grader: Grader,
+        workers: int | None = None,
+        timeout: float = 10.0,
+        full_reward: float | None = None,
+        rule: SuccessRule | None = None,
+    ) -> None:
+        if not non_negative("--grader_timeout", timeout):
+            raise RetainError("--grader_timeout must be above 0.")
+        workers = min(8, os.cpu_count() or 1) if workers is None else whole_number("--grader_workers", workers, 1)
+        if grader.source != MATH_VERIFY:
+            grader.load()  # here too, where its error can be shown
+        self.grader = grader
+        self.timeout = timeout
+        self.rule = rule or SuccessRule()
+        self.full_reward = 1.0 if full_reward is None else full_reward
+        self._knows_the_scale = full_reward is not None or self.rule.success_threshold is not None
+        context: Any = multiprocessing.get_context("spawn")
+        self._pool = ProcessPool(workers, initializer=_load, initargs=[grader], context=context)
+
+    def __enter__(self) -> "GradingPool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.stop()
+        self._pool.join()
+
+    def judged_by(self) -> dict[str, Any]:
+        """All that decides a success, besides the grader."""
+        return {"rules": RULES_VERSION, "full_reward": self.full_reward, **asdict(self.rule)}
+
+    def check_scale(self, score: float | None, verdict: bool | None) -> None:
+        """With no verdict, a score of 1 is taken to be right. A higher one shows that guess to be unsafe."""
+        if score is not None and verdict is None and not self._knows_the_scale and score > 1 + REWARD_TOLERANCE:
+            raise RetainError(
+                f"The grader gave a score of {score:g}. Say which score is right with --reward_range LO HI or "
+                f"--success_threshold, or return `{self.rule.success_key or 'acc'}` from the reward function."
+            )
+
+    def grade(self, responses: Sequence[tuple[Problem, str]]) -> list[Grade]:
+        """One grade for each (problem, text), in order. A text that a problem repeats is graded once."""
+        jobs = {}
+        for problem, text in responses:
+            # Two rows with one problem id may differ in their extra_info.
+            if (id(problem), text) not in jobs:
+                arguments = [self.grader, self.rule, self.full_reward, problem, text]
+                jobs[id(problem), text] = self._pool.schedule(_grade, arguments, timeout=self.timeout)
+        return [_outcome(jobs[id(problem), text]) for problem, text in responses]
+
+    def check_sources(self, problems: Sequence[Problem], name: str) -> None:
+        if self.grader.source == VERL:
+            from retain_grpo.data.scorers import unscorable_sources
+
+            if unknown := unscorable_sources(problem.data_source for problem in problems):
+                raise RetainError(
+                    f"{name}: verl's scorer does not know data_source {unknown}. Give your own with --reward_fn FILE, "
+                    "or set the source with `retain-grpo convert` or with eval's --data_source."
+                )
+
+
+def _outcome(job: Any) -> Grade:
+    try:
+        return job.result()
+    except FutureTimeout:
+        return Grade(None, failure=TIMEOUT)
+    except ProcessExpired as error:  # a crash, or the kernel's answer to running out of memory
+        return Grade(None, failure=f"the grader's process ended with status {error.exitcode}")

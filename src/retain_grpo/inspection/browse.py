@@ -1,0 +1,156 @@
+"""Kept responses as text: decoding, choosing, counting and listing."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from retain_grpo.core.kept import UNKNOWN_STEP, KeptResponses
+from retain_grpo.data.keys import source_of
+from retain_grpo.store.edits import Opened
+from retain_grpo.store.provenance import describe_tokenizer
+from retain_grpo.util.console import shortened
+from retain_grpo.util.errors import RetainError
+from retain_grpo.util.table import Table, printable
+from retain_grpo.util.types import PromptKey
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_SHOWN_CHARACTERS = 300
+
+
+@dataclass
+class Decoder:
+    """Loads the run's tokenizer at first use. `named` is the user's choice of one."""
+
+    opened: Opened
+    named: str | None = None
+    trust_remote_code: bool = False
+
+    def prompt(self, key: PromptKey, as_given: bool = False) -> str:
+        """With `as_given`, the chat template's special tokens stay in."""
+        return str(self._tokenizer.decode(self.opened.kept[key].prompt_ids.tolist(), skip_special_tokens=not as_given))
+
+    def response(self, key: PromptKey) -> str:
+        """The text that the reward function saw."""
+        return str(self._tokenizer.decode(self.opened.kept[key].response_ids.tolist(), skip_special_tokens=True))
+
+    @cached_property
+    def _tokenizer(self) -> "PreTrainedTokenizerBase":
+        from transformers import AutoTokenizer
+
+        name = self.named or self._recorded_tokenizer()
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=self.trust_remote_code)
+        except (OSError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise RetainError(f"Cannot load the tokenizer {name!r}: {cause} Name the run's with --tokenizer.") from None
+        if self.opened.state.tokenizer not in (None, describe_tokenizer(tokenizer)):
+            raise RetainError(f"{name} is not the tokenizer that this run used. Name that one with --tokenizer.")
+        return tokenizer
+
+    def _recorded_tokenizer(self) -> str:
+        saved_by_verl = self.opened.folder / "actor" / "huggingface"
+        if (saved_by_verl / "tokenizer_config.json").is_file():
+            return str(saved_by_verl)
+        model = str(self.opened.bank.measured_with.get("model", ""))  # all that version 1 has
+        return self.opened.state.tokenizer_path or model.partition(" (weights ")[0]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A response must pass every filter that is given."""
+
+    keys: Sequence[str] = ()
+    sources: Sequence[str] = ()
+    pattern: re.Pattern[str] | None = None  # searched for in the response
+    prompt_pattern: re.Pattern[str] | None = None
+
+    @property
+    def is_everything(self) -> bool:
+        return not (self.keys or self.sources or self.pattern or self.prompt_pattern)
+
+    def of(self, kept: KeptResponses, decoder: Decoder) -> list[str]:
+        """Raises RetainError for a key or source that has no kept response, since that is probably a typing error."""
+        if unknown := [key for key in self.keys if key not in kept]:
+            raise RetainError(f"No response is kept under the key {unknown[0]!r}. `list` shows the keys.")
+        sources = {source_of(str(key)) for key in kept}
+        if unknown := [source for source in self.sources if source not in sources]:
+            raise RetainError(f"No response is kept for the source {unknown[0]!r}. There are: {sorted(sources)}.")
+        return [
+            key
+            for key in map(str, dict.fromkeys(self.keys) or kept)
+            if (not self.sources or source_of(key) in self.sources)
+            and (self.prompt_pattern is None or self.prompt_pattern.search(decoder.prompt(key)))
+            and (self.pattern is None or self.pattern.search(decoder.response(key)))
+        ]
+
+
+def counts_by_source(kept: KeptResponses) -> Table:
+    by_source = defaultdict(list)
+    for key in kept:
+        by_source[source_of(str(key))].append(key)
+    rows = [
+        [
+            source,
+            f"{len(keys)}",
+            f"{sum(kept[key].nbytes for key in keys) / 2**20:.1f}",
+            _mean((len(kept[key].response_ids) for key in keys), ".0f"),
+            _mean((kept[key].reward for key in keys), ".3f"),
+            _mean((kept.slip.get(key, math.nan) for key in keys), ".3f"),
+        ]
+        for source, keys in sorted(by_source.items())
+    ]
+    return Table(["Source", "Responses", "MB", "Mean tokens", "Mean reward", "Mean slip"], rows)
+
+
+def counts_by_scorer(kept: KeptResponses) -> dict[str, int]:
+    counts: dict[str, int] = defaultdict(int)
+    for key in kept:
+        parts = (f"{name}={value}" for name, value in (kept[key].scored_by or {}).items() if value is not None)
+        counts[printable("; ".join(parts)) or "a reward that was not recorded"] += 1
+    return counts
+
+
+def sort_keys(kept: KeptResponses, keys: list[str], by: str) -> list[str]:
+    """The highest `step`, `reward`, `slip` or `tokens` first, and unknown values last."""
+
+    def value_of(key: str) -> float:
+        value = kept.slip.get(key, math.nan) if by == "slip" else getattr(kept[key], by)
+        return -math.inf if math.isnan(value) else value
+
+    return sorted(keys, key=value_of, reverse=True)
+
+
+def listing(kept: KeptResponses, keys: Iterable[str], decoder: Decoder, whole: bool) -> Iterator[str]:
+    """A few lines on each response, safe to print. Unless `whole`, long texts lose their middle."""
+    for key in keys:
+        response = kept[key]
+        facts = [
+            f"step {'-' if response.step == UNKNOWN_STEP else response.step}",
+            f"reward {_mean([response.reward], 'g')}",
+            f"slip {_mean([kept.slip.get(key, math.nan)], '.3f')}",
+            f"{len(response.response_ids)} tokens",
+        ]
+        if response.loss_mask is not None:
+            facts.append(f"{np.count_nonzero(~response.loss_mask)} of them not the policy's")
+        prompt = _shown(decoder.prompt(key), whole)
+        answer = _shown(decoder.response(key), whole)
+        yield f"{printable(key)}\n  {', '.join(facts)}\n  prompt:   {prompt}\n  response: {answer}\n"
+
+
+def _shown(text: str, whole: bool) -> str:
+    if whole:
+        return "\n            ".join(map(printable, text.split("\n")))
+    return printable(shortened(text, _SHOWN_CHARACTERS))
+
+
+def _mean(values: Iterable[float], style: str) -> str:
+    known = [value for value in values if not math.isnan(value)]
+    return format(sum(known) / len(known), style) if known else "-"

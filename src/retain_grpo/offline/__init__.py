@@ -1,1 +1,0 @@
-"""Tools that need no trainer: read prompts, generate, grade, and compare."""

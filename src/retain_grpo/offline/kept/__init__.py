@@ -1,1 +1,0 @@
-"""What `retain-grpo kept` does with a checkpoint's kept responses."""

@@ -1,0 +1,1 @@
+"""A finished run as tables: verl's dumps and our history."""

@@ -1,0 +1,74 @@
+"""A problem, and where the files of the usual benchmarks are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from retain_grpo.tables.rows import SUFFIXES
+from retain_grpo.util.errors import RetainError
+
+# The names under which each benchmark's public files go.
+BENCHMARKS = {
+    "math500": ("math500", "math_500", "math-500"),
+    "gsm8k": ("gsm8k",),
+    "aime2024": ("aime2024", "aime24", "aime_2024"),
+    "aime2025": ("aime2025", "aime25", "aime_2025"),
+    "amc": ("amc", "amc23", "amc2023"),
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`id` pairs the problem across evaluations. The last two fields are passed to a reward function."""
+
+    id: str
+    text: str
+    ground_truth: Any
+    messages: list[dict[str, Any]] | None = None  # None for a bare question, which still needs its instruction
+    data_source: str = ""
+    extra_info: dict[str, Any] = field(default_factory=dict)
+
+    def conversation(self, instruction: str) -> list[dict[str, Any]]:
+        content = f"{self.text}\n\n{instruction}" if instruction else self.text
+        return self.messages or [{"role": "user", "content": content}]
+
+    def with_default_source(self, data_source: str) -> "Problem":
+        return self if self.data_source else replace(self, data_source=data_source)
+
+    def transcript(self) -> str:
+        """The prompt for a person to read."""
+        if self.messages is None:
+            return self.text
+        return "\n".join(f"{turn.get('role')}: {turn['content']}" for turn in self.messages)
+
+
+def locate_datasets(names: Sequence[str], data_dir: Path) -> dict[str, Path]:
+    """Each name is a file, `label=file`, or a benchmark under `data_dir`."""
+    located: dict[str, Path] = {}
+    for name in names:
+        if Path(name).is_file():
+            label = Path(name).stem
+            path = Path(name)
+        elif "=" in name:
+            label = name.partition("=")[0]
+            path = Path(name.partition("=")[2]).expanduser()
+        else:
+            label = name
+            path = _find_benchmark(name, data_dir)
+        if label in located:
+            raise RetainError(f"Two datasets are named {label!r}. Name one yourself: --datasets other={path}")
+        located[label] = path
+    return located
+
+
+def _find_benchmark(name: str, data_dir: Path) -> Path:
+    if name.lower() not in BENCHMARKS:
+        raise RetainError(f"The dataset {name!r} is neither a file nor one of {', '.join(BENCHMARKS)}.")
+    stems = [stem for alias in BENCHMARKS[name.lower()] for stem in (alias, f"{alias}_test", f"{alias}/test")]
+    for path in (data_dir / f"{stem}{suffix}" for suffix in SUFFIXES for stem in stems):
+        if path.is_file():
+            return path
+    raise RetainError(
+        f"Found no {name}.parquet, {name}_test.jsonl, {name}/test.parquet or the like in {data_dir}. Set --data_dir."
+    )
