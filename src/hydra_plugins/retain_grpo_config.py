@@ -34,7 +34,7 @@ class TrainerConfigSource(FileConfigSource):
         return config_path.removesuffix(".yaml") in _TRAINER_CONFIGS and super().is_config(config_path)
 
     def load_config(self, config_path: str) -> ConfigResult:
-        from retain_grpo.training.options import DEFAULTS
+        from retain_grpo.training.config.options import DEFAULTS
 
         result = super().load_config(config_path)
         config: Any = result.config

@@ -17,8 +17,8 @@ from retain_grpo.data.scorers import unscorable_sources
 from retain_grpo.store.provenance import uses_builtin_scorer
 from retain_grpo.store.starting_bank import count_covered, open_bank
 from retain_grpo.tables.training_data import is_chat, training_rows
-from retain_grpo.training import seams
-from retain_grpo.training.options import PLUGIN_MODULE
+from retain_grpo.training.config import seams
+from retain_grpo.training.config.options import PLUGIN_MODULE
 from retain_grpo.util.errors import RetainError
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ def _examine_seams(report: dict[str, Any]) -> None:
 
 
 def _examine_command(report: dict[str, Any], command: Sequence[str]) -> "DictConfig | None":
-    from retain_grpo.training.preview import preview
+    from retain_grpo.training.config.preview import preview
 
     run = preview(command)
     report["command"] = run.features

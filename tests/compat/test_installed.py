@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import verl
 
-from retain_grpo.training.seams import TESTED_RELEASES
+from retain_grpo.training.config.seams import TESTED_RELEASES
 from support.paths import ROOT
 from support.runs import output_of
 

@@ -10,9 +10,9 @@ from verl.utils import hf_processor
 
 from retain_grpo import RetainError
 from retain_grpo.core.kept import KeptResponse, KeptResponses
-from retain_grpo.training.actor_batch import AddedRow
 from retain_grpo.training.adapters.padded import padded_rows
-from retain_grpo.training.media import Media
+from retain_grpo.training.step.actor_batch import AddedRow
+from retain_grpo.training.step.media import Media
 from support import vision
 
 

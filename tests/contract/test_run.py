@@ -17,8 +17,8 @@ from retain_grpo import PromptMemoryBank, RetainError, ema_advantages
 from retain_grpo.core.rewards import RewardScale
 from retain_grpo.data.keys import identify
 from retain_grpo.report.runs import RunFiles, read_runs
-from retain_grpo.training.adapters.protocol import RowSummary
 from retain_grpo.training.sampler import DegradationAwareSampler
+from retain_grpo.training.step.protocol import RowSummary
 from support.launches import ANCHORS, END, GRPO, OLD, N, numbered
 from support.scripted import row, write_rows
 

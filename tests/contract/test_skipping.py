@@ -15,10 +15,10 @@ from verl.workers.utils.losses import ppo_loss
 from retain_grpo import RetainError
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.plan import Replay, StepPlan
-from retain_grpo.training.actor_batch import AddedRow, BatchShape, RealRows, lay_out
-from retain_grpo.training.checks import checked_options
-from retain_grpo.training.options import Options
-from retain_grpo.training.skipping import EXACT_LOSSES, LOSS_WITHOUT_MASKED_ROWS, Skipping
+from retain_grpo.training.config.checks import checked_options
+from retain_grpo.training.config.options import Options
+from retain_grpo.training.config.skipping import EXACT_LOSSES, LOSS_WITHOUT_MASKED_ROWS, Skipping
+from retain_grpo.training.step.actor_batch import AddedRow, BatchShape, RealRows, lay_out
 
 MODES = ["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 SHAPE = BatchShape(ranks=2, mini_batch=12, update_multiple=2, scoring_multiple=2)

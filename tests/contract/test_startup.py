@@ -15,10 +15,10 @@ from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY
 
 from retain_grpo import RetainError
 from retain_grpo.core.presets import ANCHOR_PRESET, RETAIN_PRESET
-from retain_grpo.training.checks import advice
+from retain_grpo.training.config.checks import advice
+from retain_grpo.training.config.options import PRESENCE_RESOLVER, Options, uses_memory
+from retain_grpo.training.config.unit import measure_unit
 from retain_grpo.training.dispatch import RetainTrainerMixin
-from retain_grpo.training.estimator import measure_unit
-from retain_grpo.training.options import PRESENCE_RESOLVER, Options, uses_memory
 
 EMA = ("algorithm.adv_estimator=ema_grpo", "actor_rollout_ref.rollout.n=8")
 

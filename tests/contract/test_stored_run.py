@@ -11,7 +11,7 @@ from verl.trainer.ppo import reward as verl_reward
 from retain_grpo import RetainError
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.data.keys import identify
-from retain_grpo.training.rescoring import _as_rollout
+from retain_grpo.training.launch.rescoring import _as_rollout
 from support.checkpoints import stored
 from support.launches import ANCHORS, END, GRPO, OLD, N
 from support.locks import held_elsewhere

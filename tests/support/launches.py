@@ -12,9 +12,9 @@ from retain_grpo.core.baseline import ema_terms
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.data.keys import identify
 from retain_grpo.data.prompts import KEY_COLUMN
-from retain_grpo.training.checks import checked_options
-from retain_grpo.training.rollouts import Rollouts
+from retain_grpo.training.config.checks import checked_options
 from retain_grpo.training.run import MemoryRun
+from retain_grpo.training.step.rollouts import Rollouts
 from support.scripted import row
 
 N = 4

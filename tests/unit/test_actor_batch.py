@@ -9,7 +9,14 @@ from hypothesis import strategies as st
 
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.plan import Replay, StepPlan
-from retain_grpo.training.actor_batch import AddedRow, BatchShape, RealRows, lay_out, real_rows_to_score, rows_to_score
+from retain_grpo.training.step.actor_batch import (
+    AddedRow,
+    BatchShape,
+    RealRows,
+    lay_out,
+    real_rows_to_score,
+    rows_to_score,
+)
 
 
 def response_of(number):

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retain_grpo.training.in_flight import in_flight
+from retain_grpo.training.launch.in_flight import in_flight
 
 
 @given(chunks=st.integers(0, 12), at_once=st.integers(1, 5))

@@ -17,7 +17,7 @@ from retain_grpo.evaluation.evaluate import read_evaluation
 from retain_grpo.report.runs import RunFiles, read_runs
 from retain_grpo.store import checkpoint, history
 from retain_grpo.store.journal import Journal
-from retain_grpo.training import pre_init_journal as pre_init
+from retain_grpo.training.launch import pre_init_journal as pre_init
 from support.checkpoints import stored
 from support.paths import RELEASED_RUN, SAMPLES
 from support.scripted import row

@@ -29,7 +29,7 @@ from retain_grpo.core.settings import MemorySettings
 from retain_grpo.demo.task import PRODUCTS
 from retain_grpo.generation.interface import Request, Sampling
 from retain_grpo.generation.transformers_engine import TransformersEngine, stop_token_ids
-from retain_grpo.training.estimator import EmaEstimator
+from retain_grpo.training.step.estimator import EmaEstimator
 from retain_grpo.util.errors import RetainError
 
 FORMAT = "retain-grpo-speed"

@@ -13,7 +13,7 @@ from retain_grpo.core.plan import BatchSize, plan_step
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.core.units import GroupUnits
-from retain_grpo.training.in_flight import CHUNKS_IN_FLIGHT, in_flight
+from retain_grpo.training.launch.in_flight import CHUNKS_IN_FLIGHT, in_flight
 from retain_grpo.util.types import Ints
 
 _BATCH = 1024

@@ -5,7 +5,7 @@ from typing import Any
 
 from verl.trainer.config import AlgoConfig
 
-from retain_grpo.training.options import DEFAULTS
+from retain_grpo.training.config.options import DEFAULTS
 
 RetainAlgoConfig = make_dataclass(
     "RetainAlgoConfig", [(key, Any, field(default=value)) for key, value in DEFAULTS.items()], bases=(AlgoConfig,)

@@ -7,7 +7,7 @@ the stock class.
 from functools import cache
 from typing import Any
 
-from retain_grpo.training.options import uses_memory
+from retain_grpo.training.config.options import uses_memory
 from retain_grpo.util.errors import RetainError
 
 _RAY_TRAINER = "verl.trainer.ppo.ray_trainer.RayPPOTrainer"

@@ -9,9 +9,9 @@ from typing import Any
 
 from wrapt import when_imported
 
+from retain_grpo.training.config.options import ESTIMATOR, PRESENCE_RESOLVER
 from retain_grpo.training.dispatch import choose_trainer
-from retain_grpo.training.options import ESTIMATOR, PRESENCE_RESOLVER
-from retain_grpo.training.plain_rewards import with_plain_rewards
+from retain_grpo.training.step.plain_rewards import with_plain_rewards
 
 
 def _adapt(module: Any, trainer: str) -> None:
@@ -27,7 +27,7 @@ def _announce_presence(omegaconf: Any) -> None:
 
 @when_imported("verl.trainer.ppo.core_algos")
 def _register_estimator(core_algos: Any) -> None:
-    estimator = import_module("retain_grpo.training.estimator")
+    estimator = import_module("retain_grpo.training.step.estimator")
     core_algos.register_adv_est(ESTIMATOR)(estimator.refuse_without_a_bank)
 
 

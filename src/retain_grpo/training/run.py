@@ -26,23 +26,24 @@ from retain_grpo.core.units import EmaUnits, GroupUnits, Units
 from retain_grpo.data.prompts import Dataset
 from retain_grpo.store import checkpoint, provenance
 from retain_grpo.store.history import History, PromptList
-from retain_grpo.training import metrics
-from retain_grpo.training.actor_batch import AddedRow, RealRows, lay_out, rows_to_score
-from retain_grpo.training.adapters.protocol import ActorStep, Generate, Metrics
-from retain_grpo.training.alerts import Alerts
-from retain_grpo.training.checks import advice, check_kept_lengths, filters_groups
-from retain_grpo.training.estimator import EmaEstimator, measure_unit
-from retain_grpo.training.media import Media
-from retain_grpo.training.options import Options
-from retain_grpo.training.origin import restore
-from retain_grpo.training.pre_init import PreInit
-from retain_grpo.training.rescoring import Rescorer
-from retain_grpo.training.rollouts import RolloutJudge, RolloutRows, Rollouts
-from retain_grpo.training.run_data import RunData
+from retain_grpo.training.config.checks import advice, check_kept_lengths, filters_groups
+from retain_grpo.training.config.options import Options
+from retain_grpo.training.config.run_data import RunData
+from retain_grpo.training.config.skipping import LOSS_WITHOUT_MASKED_ROWS, Skipping
+from retain_grpo.training.config.unit import measure_unit
+from retain_grpo.training.launch.origin import restore
+from retain_grpo.training.launch.pre_init import PreInit
+from retain_grpo.training.launch.rescoring import Rescorer
+from retain_grpo.training.launch.storage import RunStorage
 from retain_grpo.training.sampler import OnDemandLoader, PromptQueue
-from retain_grpo.training.skipping import LOSS_WITHOUT_MASKED_ROWS, Skipping
-from retain_grpo.training.stopwatch import Stopwatch
-from retain_grpo.training.storage import RunStorage
+from retain_grpo.training.step import metrics
+from retain_grpo.training.step.actor_batch import AddedRow, RealRows, lay_out, rows_to_score
+from retain_grpo.training.step.alerts import Alerts
+from retain_grpo.training.step.estimator import EmaEstimator
+from retain_grpo.training.step.media import Media
+from retain_grpo.training.step.protocol import ActorStep, Generate, Metrics
+from retain_grpo.training.step.rollouts import RolloutJudge, RolloutRows, Rollouts
+from retain_grpo.training.step.stopwatch import Stopwatch
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
 from retain_grpo.util.types import Bools, Floats

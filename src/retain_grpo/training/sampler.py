@@ -15,7 +15,7 @@ from retain_grpo.util.errors import RetainError
 from retain_grpo.util.types import PromptKey
 
 if TYPE_CHECKING:
-    from retain_grpo.training.run_data import RunData
+    from retain_grpo.training.config.run_data import RunData
 
 
 class PromptQueue:

@@ -11,7 +11,7 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, open_dict
 
-from retain_grpo.training.options import (
+from retain_grpo.training.config.options import (
     KEYS_THAT_IMPLY_MEMORY,
     PLUGIN_MODULE,
     PRESENCE_RESOLVER,
@@ -86,7 +86,7 @@ def _check_backend(config: DictConfig) -> None:
 
 
 def _check_memory(config: DictConfig) -> None:
-    from retain_grpo.training.checks import checked_options
+    from retain_grpo.training.config.checks import checked_options
 
     if config.hydra.job.name == "main_ppo_sync":
         raise RetainError("The memory does not support verl 0.8.0's main_ppo_sync. Run verl.trainer.main_ppo.")

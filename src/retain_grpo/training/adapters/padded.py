@@ -12,9 +12,9 @@ from verl import DataProto
 
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.data.prompts import KEY_COLUMN
-from retain_grpo.training.actor_batch import AddedRow
-from retain_grpo.training.media import Media
-from retain_grpo.training.rollouts import Rollouts
+from retain_grpo.training.step.actor_batch import AddedRow
+from retain_grpo.training.step.media import Media
+from retain_grpo.training.step.rollouts import Rollouts
 
 
 def read_rollouts(batch: DataProto, scores: str) -> Rollouts:

@@ -23,9 +23,9 @@ from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.data.keys import Columns, identify
 from retain_grpo.data.prompts import KEY_COLUMN
-from retain_grpo.training.actor_batch import AddedRow
-from retain_grpo.training.media import Media
-from retain_grpo.training.rollouts import Rollouts
+from retain_grpo.training.step.actor_batch import AddedRow
+from retain_grpo.training.step.media import Media
+from retain_grpo.training.step.rollouts import Rollouts
 from retain_grpo.util.types import Bools, Floats, Ints
 
 PARTITION = "train"

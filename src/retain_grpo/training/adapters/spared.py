@@ -11,9 +11,9 @@ import numpy as np
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_corr_metrics_from_logprobs
 
-from retain_grpo.training.actor_batch import BatchShape, real_rows_to_score
 from retain_grpo.training.adapters import queue
-from retain_grpo.training.adapters.protocol import Metrics
+from retain_grpo.training.step.actor_batch import BatchShape, real_rows_to_score
+from retain_grpo.training.step.protocol import Metrics
 from retain_grpo.util.types import Bools
 
 ForwardPass = Callable[[KVBatchMeta, Metrics], KVBatchMeta]

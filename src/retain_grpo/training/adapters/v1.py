@@ -14,15 +14,16 @@ from verl import DataProto
 from verl.utils import tensordict_utils
 
 from retain_grpo.data.prompts import columns_of
-from retain_grpo.training.actor_batch import ActorLayout, AddedRow, BatchShape
 from retain_grpo.training.adapters import queue
 from retain_grpo.training.adapters.hooks import adjusting_updates, data_parallel_ranks, wrapping_function
-from retain_grpo.training.adapters.protocol import DatasetRow, Metrics, RowSummary
 from retain_grpo.training.adapters.spared import ForwardPass, SparedRows
-from retain_grpo.training.checks import checked_options, filters_groups
-from retain_grpo.training.in_flight import CHUNKS_IN_FLIGHT, in_flight
-from retain_grpo.training.rollouts import RolloutRows, Rollouts
+from retain_grpo.training.config.checks import checked_options, filters_groups
+from retain_grpo.training.config.run_data import DatasetRow
+from retain_grpo.training.launch.in_flight import CHUNKS_IN_FLIGHT, in_flight
 from retain_grpo.training.run import MemoryRun
+from retain_grpo.training.step.actor_batch import ActorLayout, AddedRow, BatchShape
+from retain_grpo.training.step.protocol import Metrics, RowSummary
+from retain_grpo.training.step.rollouts import RolloutRows, Rollouts
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.types import Floats
 

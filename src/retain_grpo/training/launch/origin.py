@@ -12,8 +12,8 @@ from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.rewards import RewardScale
 from retain_grpo.store import checkpoint, provenance
 from retain_grpo.store.starting_bank import count_covered, open_bank
-from retain_grpo.training.options import Options
-from retain_grpo.training.run_data import RunData
+from retain_grpo.training.config.options import Options
+from retain_grpo.training.config.run_data import RunData
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
 

@@ -16,10 +16,10 @@ from omegaconf import DictConfig
 
 from retain_grpo.core.kept import KeptResponse, KeptResponses, Scorer
 from retain_grpo.store.scorer import changes
-from retain_grpo.training.options import Options
-from retain_grpo.training.rollouts import RolloutJudge, Rollouts
-from retain_grpo.training.run_data import RunData
-from retain_grpo.training.storage import only_validates
+from retain_grpo.training.config.options import Options
+from retain_grpo.training.config.run_data import RunData
+from retain_grpo.training.launch.storage import only_validates
+from retain_grpo.training.step.rollouts import RolloutJudge, Rollouts
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
 

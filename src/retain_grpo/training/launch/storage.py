@@ -13,8 +13,8 @@ from retain_grpo.store import provenance
 from retain_grpo.store.run_folder import CheckpointWriter, lock_run
 from retain_grpo.store.scorer import describe_scorer
 from retain_grpo.store.state_file import State
-from retain_grpo.training.options import Options
-from retain_grpo.training.origin import Origin
+from retain_grpo.training.config.options import Options
+from retain_grpo.training.launch.origin import Origin
 from retain_grpo.util.log import logger
 
 if TYPE_CHECKING:

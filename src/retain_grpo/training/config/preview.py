@@ -19,9 +19,9 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from retain_grpo.training.checks import advice
-from retain_grpo.training.options import Options, uses_memory
-from retain_grpo.training.skipping import Skipping
+from retain_grpo.training.config.checks import advice
+from retain_grpo.training.config.options import Options, uses_memory
+from retain_grpo.training.config.skipping import Skipping
 from retain_grpo.util.errors import RetainError
 
 _MAIN_PPO = re.compile(r"(.*/)?verl[./]trainer[./]main_ppo(\.py)?")

@@ -7,7 +7,7 @@ from pathlib import Path
 from retain_grpo.core.memory import FetchResponses, Observation, PromptMemory
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.success import SuccessRule
-from retain_grpo.training.pre_init_journal import PreInitJournal, Ranges
+from retain_grpo.training.launch.pre_init_journal import PreInitJournal, Ranges
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
 

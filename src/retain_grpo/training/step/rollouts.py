@@ -12,8 +12,8 @@ from retain_grpo.core.memory import FetchResponses
 from retain_grpo.core.rewards import Rewards, RewardScale
 from retain_grpo.data.keys import source_of
 from retain_grpo.store.provenance import uses_builtin_scorer
-from retain_grpo.training.options import Options
-from retain_grpo.training.verl_config import value_of
+from retain_grpo.training.config.options import Options
+from retain_grpo.training.config.verl_config import value_of
 from retain_grpo.util.types import Floats, PromptKey
 
 # For each rollout, its rows in verl's batch. An agent run may have several, and its last holds the reward.

@@ -7,8 +7,8 @@ from typing import Any
 from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.success import SuccessRule
-from retain_grpo.training.metrics import Values
-from retain_grpo.training.options import Options
+from retain_grpo.training.config.options import Options
+from retain_grpo.training.step.metrics import Values
 from retain_grpo.util.log import logger
 
 MASTERED_BATCH_WARNING = 0.75

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from retain_grpo.training.options import uses_memory
+from retain_grpo.training.config.options import uses_memory
 
 
 def with_plain_rewards(load_reward_manager: Callable[..., Any]) -> Callable[..., Any]:

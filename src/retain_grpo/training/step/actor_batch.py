@@ -15,8 +15,8 @@ from omegaconf import DictConfig
 
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.plan import Replay, StepPlan
-from retain_grpo.training.rollouts import RolloutRows
-from retain_grpo.training.verl_config import value_of
+from retain_grpo.training.config.verl_config import value_of
+from retain_grpo.training.step.rollouts import RolloutRows
 from retain_grpo.util.types import Bools, Floats, Ints
 
 # The length of verl's own padding rows, which every model and parallel layout accepts.

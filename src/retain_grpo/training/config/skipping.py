@@ -7,8 +7,8 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from retain_grpo.training.options import Options
-from retain_grpo.training.verl_config import value_of
+from retain_grpo.training.config.options import Options
+from retain_grpo.training.config.verl_config import value_of
 from retain_grpo.util.errors import RetainError
 
 # verl's losses that are a sum over rows, each in proportion to its advantage. A contract test holds each to that.

@@ -12,8 +12,8 @@ from retain_grpo.core.bank import is_mastered
 from retain_grpo.core.groups import Groups
 from retain_grpo.core.memory import Observation, PromptMemory
 from retain_grpo.core.plan import BatchSize, StepPlan
-from retain_grpo.training.adapters.protocol import RowSummary
-from retain_grpo.training.rollouts import RolloutRows
+from retain_grpo.training.step.protocol import RowSummary
+from retain_grpo.training.step.rollouts import RolloutRows
 from retain_grpo.util.types import PromptKey
 
 Values = dict[str, float]

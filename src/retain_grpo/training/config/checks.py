@@ -10,10 +10,10 @@ from retain_grpo.core.kept import KeptResponses
 from retain_grpo.data.prompts import KeyedDataset
 from retain_grpo.data.scorers import unscorable_sources
 from retain_grpo.store.provenance import uses_builtin_scorer
-from retain_grpo.training import seams
-from retain_grpo.training.options import DEFAULTS, EMA_ONLY_KEYS, Options, changed_keys, reasons_for_memory
-from retain_grpo.training.skipping import LEGACY_WORKERS_KEY, Skipping, routing_replay_keys, uses_legacy_workers
-from retain_grpo.training.verl_config import value_of
+from retain_grpo.training.config import seams
+from retain_grpo.training.config.options import DEFAULTS, EMA_ONLY_KEYS, Options, changed_keys, reasons_for_memory
+from retain_grpo.training.config.skipping import LEGACY_WORKERS_KEY, Skipping, routing_replay_keys, uses_legacy_workers
+from retain_grpo.training.config.verl_config import value_of
 from retain_grpo.util.errors import RetainError
 
 _REPLAY = "rescue, rehearsal and anchors"
@@ -119,7 +119,7 @@ def _conflicts(config: DictConfig, options: Options, v1: bool) -> Iterator[str]:
 
 
 def _replay_conflicts(config: DictConfig, options: Options) -> Iterator[str]:
-    from retain_grpo.training.estimator import why_no_unit
+    from retain_grpo.training.config.unit import why_no_unit
 
     if uses_legacy_workers(config):
         yield f"verl's legacy workers cannot take the rows that {_REPLAY} add. Set {LEGACY_WORKERS_KEY}=disable."

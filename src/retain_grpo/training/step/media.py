@@ -12,10 +12,10 @@ import torch
 from omegaconf import DictConfig
 
 from retain_grpo.core.kept import KeptResponse, KeptResponses
-from retain_grpo.training import seams
-from retain_grpo.training.actor_batch import AddedRow
-from retain_grpo.training.rollouts import Rollouts
-from retain_grpo.training.run_data import RunData
+from retain_grpo.training.config import seams
+from retain_grpo.training.config.run_data import RunData
+from retain_grpo.training.step.actor_batch import AddedRow
+from retain_grpo.training.step.rollouts import Rollouts
 from retain_grpo.util.errors import RetainError
 
 if TYPE_CHECKING:

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from retain_grpo.training.actor_batch import ActorLayout, AddedRow, BatchShape
-from retain_grpo.training.rollouts import RolloutRows, Rollouts
+from retain_grpo.training.config.run_data import DatasetRow
+from retain_grpo.training.step.actor_batch import ActorLayout, AddedRow, BatchShape
+from retain_grpo.training.step.rollouts import RolloutRows, Rollouts
 from retain_grpo.util.types import Bools, Floats, Ints
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
 
 Metrics = dict[str, Any]
-DatasetRow = dict[str, Any]
 # Samples and scores `rollout.n` responses to each row, with no gradient, and yields them chunk by chunk, in order.
 # A chunk's tokens can be fetched until the next is asked for.
 Generate = Callable[[Iterable[list[DatasetRow]]], Iterator[Rollouts]]

@@ -1,18 +1,19 @@
 """The prompts of a run: those that it trains on, and those that it protects."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
 from retain_grpo.data.keys import PromptIdentity
 from retain_grpo.data.prompts import Dataset, KeyedDataset, PromptTable
-from retain_grpo.training.adapters.protocol import DatasetRow
-from retain_grpo.training.checks import check_dataset
-from retain_grpo.training.options import Options
+from retain_grpo.training.config.checks import check_dataset
+from retain_grpo.training.config.options import Options
 from retain_grpo.util.errors import RetainError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+DatasetRow = dict[str, Any]
 
 
 class RunData:

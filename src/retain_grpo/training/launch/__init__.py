@@ -1,0 +1,1 @@
+"""What happens before step 1: restoring the memory, scoring kept responses again, and pre-init."""

@@ -1,0 +1,1 @@
+"""What happens in a step: judging the rollouts, laying out the actor's batch, metrics and warnings."""

@@ -1,0 +1,58 @@
+"""Serves `ema_grpo` through verl's estimator registry."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from retain_grpo.core.baseline import EmaTerms
+from retain_grpo.training.config.options import ESTIMATOR
+from retain_grpo.training.step.rollouts import RolloutRows
+from retain_grpo.util.errors import RetainError
+
+
+def refuse_without_a_bank(**_: Any) -> NoReturn:
+    """What the registry holds for `ema_grpo`, except while one of our trainers computes advantages."""
+    raise RetainError(
+        "ema_grpo was called by a trainer that keeps no bank. Use verl.trainer.main_ppo or RetainTrainerMixin; "
+        "in a loop of your own, call retain_grpo.ema_advantages."
+    )
+
+
+@dataclass(frozen=True)
+class EmaEstimator:
+    """`ema_grpo` for one batch. verl hands an estimator no prompt keys, so the bank's part is worked out beforehand."""
+
+    terms: EmaTerms
+    rows: RolloutRows
+
+    def __call__(
+        self, token_level_rewards: torch.Tensor, response_mask: torch.Tensor, config: Any = None, **_: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Advantages and returns, both (rows, tokens) like the arguments."""
+        last_rows = [rows[-1] for rows in self.rows]
+        penalties = np.zeros(len(self.terms.reward))  # groups that verl dropped follow those of the batch
+        if config is not None and config.get("use_kl_in_reward"):
+            penalised = token_level_rewards.sum(dim=-1, dtype=torch.float64).cpu().numpy()[last_rows]
+            penalties[: len(last_rows)] = self.terms.reward[: len(last_rows)] - penalised
+        per_rollout = self.terms.advantages(penalties)[: len(last_rows)]
+        per_row = np.zeros(len(response_mask))  # padding belongs to no rollout
+        per_row[[row for rows in self.rows for row in rows]] = per_rollout.repeat([len(rows) for rows in self.rows])
+        # In place: multiplying by an integer mask would allocate a tensor of this size twice.
+        advantages = response_mask.to(token_level_rewards.dtype, copy=True)
+        advantages.mul_(torch.from_numpy(per_row).to(advantages)[:, None])
+        return advantages, advantages
+
+    @contextmanager
+    def registered(self) -> Iterator[None]:
+        """Be verl's `ema_grpo` for as long as the block runs."""
+        from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY
+
+        ADV_ESTIMATOR_REGISTRY[ESTIMATOR] = self
+        try:
+            yield
+        finally:
+            ADV_ESTIMATOR_REGISTRY[ESTIMATOR] = refuse_without_a_bank
