@@ -4,12 +4,13 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 from retain_grpo import RetainError, __version__
-from retain_grpo.cli import bank, bench, demo, doctor, evaluate, kept, precompute, report
 
-_COMMANDS = (demo, doctor, precompute, evaluate, report, kept, bank, bench)
+# The modules of this package that define commands. Each has `add_to(commands)`.
+_MODULES = ("demo", "doctor", "precompute", "evaluate", "report", "kept", "bank", "bench")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,11 +25,14 @@ def _exit_on_signal(number: int, _frame: Any) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command that `arguments` name, by default those of the process, and return its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
     parser = _Parser(prog="retain-grpo", description="A per-prompt memory for GRPO in verl, and its tools.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in _COMMANDS:
-        command.add_to(commands)
+    # A command with a module of its own loads no other. So `bench` runs where only torch and scipy are installed.
+    for module in [name for name in _MODULES if name in arguments[:1]] or _MODULES:
+        import_module(f"retain_grpo.cli.{module}").add_to(commands)
     args = parser.parse_args(arguments)
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
