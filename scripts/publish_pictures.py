@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from retain_grpo.bench.browser import chromium
+from retain_grpo.bench.report.browser import chromium
 from retain_grpo.report.page import write_report
 
 DEMO = Path("runs/demo")

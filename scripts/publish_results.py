@@ -9,14 +9,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter
 
-from retain_grpo.bench import report, summary, training
-from retain_grpo.bench.arms import Arm, arms_of, by_label, default_baseline
-from retain_grpo.bench.methods import METHODS
-from retain_grpo.bench.rate_search import default_rates, grids_to_extend
-from retain_grpo.bench.retention_results import read_results
-from retain_grpo.bench.retention_tables import accuracy_table, cost_table
-from retain_grpo.bench.summary import Run, points
-from retain_grpo.bench.tasks import TASKS
+from retain_grpo.bench.common import summary
+from retain_grpo.bench.common.arms import Arm, arms_of, by_label, default_baseline
+from retain_grpo.bench.common.methods import METHODS
+from retain_grpo.bench.common.results import read_results
+from retain_grpo.bench.common.summary import Run, points
+from retain_grpo.bench.report import run as report
+from retain_grpo.bench.retention.rate_search import default_rates, grids_to_extend
+from retain_grpo.bench.retention.tables import accuracy_table, cost_table
+from retain_grpo.bench.retention.tasks import TASKS
+from retain_grpo.bench.training import one_stage as training
 from retain_grpo.util.files import read_json, write_json, write_text
 from retain_grpo.util.table import Table
 
@@ -121,7 +123,7 @@ def _frontier(root: Path) -> Figure:
 
 
 def main(root: Path, rates_only: bool) -> None:
-    write_json(root / "src/retain_grpo/bench/tuned_rates.json", best_rates(root))
+    write_json(root / "src/retain_grpo/bench/retention/tuned_rates.json", best_rates(root))
     for task in TASKS:
         for method in grids_to_extend(task, retention_arms(root, f"search_{task}")):
             print(f"On {task}, the default rate of {method} lies on the edge of its grid.", file=sys.stderr)

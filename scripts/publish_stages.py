@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from publish_results import publish_tables
-from retain_grpo.bench.stages import summary
+from retain_grpo.bench.stages import tables as summary
 from retain_grpo.bench.stages.results import Arm, Record, arms, pairs, read_results
 from retain_grpo.bench.stages.tasks import PAIRS
 from retain_grpo.util.files import atomic_writer, read_json

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from retain_grpo.bench.browser import chromium
+from retain_grpo.bench.report.browser import chromium
 from retain_grpo.cli.main import main
 from support.reports import (
     FORMULA,

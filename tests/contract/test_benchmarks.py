@@ -8,15 +8,15 @@ import pytest
 import torch
 
 import publish_results as publish
-from retain_grpo.bench import training
-from retain_grpo.bench.arena import Arena, BudgetSpent, Snapshot
-from retain_grpo.bench.methods import METHODS, settings_of
-from retain_grpo.bench.policy import END
-from retain_grpo.bench.pretraining import prepare
-from retain_grpo.bench.replay_peers import shaped_weight
-from retain_grpo.bench.retention import RunOptions, run_one, tuned_rates
-from retain_grpo.bench.retention_results import RunSpec, read_results
-from retain_grpo.bench.tasks import TASKS
+from retain_grpo.bench.common.methods import METHODS, settings_of
+from retain_grpo.bench.common.results import RunSpec, read_results
+from retain_grpo.bench.common.trainer import Arena, BudgetSpent, Snapshot
+from retain_grpo.bench.common.transformer import END
+from retain_grpo.bench.retention.pretraining import prepare
+from retain_grpo.bench.retention.replay_peers import shaped_weight
+from retain_grpo.bench.retention.run import RunOptions, run_one, tuned_rates
+from retain_grpo.bench.retention.tasks import TASKS
+from retain_grpo.bench.training import one_stage as training
 from retain_grpo.core.presets import ANCHOR_PRESET
 from support.paths import ROOT
 

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from retain_grpo.bench.arms import arms_of
-from retain_grpo.bench.rate_search import default_rates, grids_to_extend
-from retain_grpo.bench.retention_results import read_results
-from retain_grpo.bench.retention_tables import accuracy_table, cost_table
+from retain_grpo.bench.common.arms import arms_of
+from retain_grpo.bench.common.results import read_results
+from retain_grpo.bench.retention.rate_search import default_rates, grids_to_extend
+from retain_grpo.bench.retention.tables import accuracy_table, cost_table
 from support.paths import SAMPLES
 
 RELEASED = SAMPLES / "v1" / "retention.json"

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 
+from retain_grpo.bench.stages.language_model import MasterAdamW, Policy, Row
 from retain_grpo.bench.stages.methods import DEFAULT_SETTINGS, Method
-from retain_grpo.bench.stages.policy import MasterAdamW, Policy, Row
 from retain_grpo.bench.stages.stage import AddedRow, KlLoss, Recipe, Rollouts, Stage
 from retain_grpo.bench.stages.tasks import TASKS, Problem, draw_split
 from retain_grpo.demo.tiny_model import TinyModel

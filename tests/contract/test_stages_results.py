@@ -7,7 +7,7 @@ import publish_stages
 import pytest
 
 from retain_grpo import RetainError
-from retain_grpo.bench.stages import summary
+from retain_grpo.bench.stages import tables as summary
 from retain_grpo.bench.stages.methods import DEFAULT_SETTINGS
 from retain_grpo.bench.stages.results import arms, read_results
 from retain_grpo.bench.stages.stage import Recipe

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from retain_grpo.bench.report_falls import Scenario, as_visits, measure
+from retain_grpo.bench.report.falls import Scenario, as_visits, measure
 from retain_grpo.report.falls import SHAPES, search_falls
 
 

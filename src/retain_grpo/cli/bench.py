@@ -59,9 +59,9 @@ def _add_comparison_flags(parser: argparse.ArgumentParser, tasks: str, seeds: in
 
 def _retention(args: argparse.Namespace) -> None:
     check_writable(args.output)
-    from retain_grpo.bench.arms import arms_of, default_baseline
-    from retain_grpo.bench.retention import RunOptions, plan_runs, run_retention
-    from retain_grpo.bench.retention_tables import accuracy_table, cost_table
+    from retain_grpo.bench.common.arms import arms_of, default_baseline
+    from retain_grpo.bench.retention.run import RunOptions, plan_runs, run_retention
+    from retain_grpo.bench.retention.tables import accuracy_table, cost_table
 
     plan = plan_runs(args.task, args.methods, args.seeds, args.lr, args.n)
     options = RunOptions(args.epochs, args.jobs, args.resume, args.policies)
@@ -71,7 +71,7 @@ def _retention(args: argparse.Namespace) -> None:
 
 def _training(args: argparse.Namespace) -> None:
     check_writable(args.output)
-    from retain_grpo.bench.training import run_training, training_table
+    from retain_grpo.bench.training.one_stage import run_training, training_table
 
     work = args.output.with_name(f".{args.output.name}.work")
     results = run_training(args.task, args.methods, args.seeds, args.epochs, work, args.lr)
@@ -81,7 +81,7 @@ def _training(args: argparse.Namespace) -> None:
 
 def _baseline(args: argparse.Namespace) -> None:
     from retain_grpo.bench.baseline import run_baseline
-    from retain_grpo.bench.summary import baseline_table
+    from retain_grpo.bench.common.summary import baseline_table
 
     results = run_baseline()
     print(baseline_table(results).as_markdown())
@@ -92,8 +92,8 @@ def _baseline(args: argparse.Namespace) -> None:
 def _speed(args: argparse.Namespace) -> None:
     if args.output:
         check_writable(args.output)
-    from retain_grpo.bench.speed import run_speed
-    from retain_grpo.bench.summary import speed_table
+    from retain_grpo.bench.common.summary import speed_table
+    from retain_grpo.bench.speed.run import run_speed
 
     results = run_speed(args.only, args.earlier_source)
     if args.output:
@@ -104,7 +104,7 @@ def _speed(args: argparse.Namespace) -> None:
 def _report(args: argparse.Namespace) -> None:
     if args.output:
         check_writable(args.output)
-    from retain_grpo.bench.report import costs_table, falls_table, run_report
+    from retain_grpo.bench.report.run import costs_table, falls_table, run_report
 
     results = run_report(args.only, args.prompts, args.epochs)
     if args.output:

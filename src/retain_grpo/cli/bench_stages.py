@@ -47,7 +47,7 @@ def _stages(args: argparse.Namespace) -> None:
         changes["lr"] = non_negative("--lr", args.lr)
     check_writable(args.output)
 
-    from retain_grpo.bench.stages import summary
+    from retain_grpo.bench.stages import tables as summary
     from retain_grpo.bench.stages.methods import DEFAULT_SETTINGS, Method
     from retain_grpo.bench.stages.run import MODEL, Benchmark
     from retain_grpo.bench.stages.stage import Recipe
@@ -76,8 +76,8 @@ def _training_stages(args: argparse.Namespace) -> None:
     changes: dict[str, Any] = {} if args.lr is None else {"lr": non_negative("--lr", args.lr)}
     check_writable(args.output)
 
-    from retain_grpo.bench.stages.summary import outcome_table
-    from retain_grpo.bench.stages.through_main_ppo import PAIR, Recipe, run_through_main_ppo
+    from retain_grpo.bench.stages.tables import outcome_table
+    from retain_grpo.bench.training.two_stages import PAIR, Recipe, run_through_main_ppo
 
     work = args.output.with_name(f".{args.output.name}.work")
     results = run_through_main_ppo(args.methods, seed, Recipe(**changes), work)

@@ -8,7 +8,7 @@ from itertools import count, islice
 
 import numpy as np
 
-from retain_grpo.bench.stages.policy import Policy, Row
+from retain_grpo.bench.stages.language_model import Policy, Row
 from retain_grpo.bench.stages.stage import AddedRow, KlLoss, Recipe, Rollouts, Stage, grpo_advantages
 from retain_grpo.core.anchors import draw_anchors
 from retain_grpo.core.bank import PromptMemoryBank

@@ -15,8 +15,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
+from retain_grpo.bench.stages.language_model import Policy
 from retain_grpo.bench.stages.methods import Method
-from retain_grpo.bench.stages.policy import Policy
 from retain_grpo.bench.stages.results import FORMAT, VERSION, Record
 from retain_grpo.bench.stages.stage import Recipe, Stage
 from retain_grpo.bench.stages.tasks import PAIRS, STOP, Split, draw_split

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from verl.trainer.ppo.core_algos import get_adv_estimator_fn, kl_penalty
 
-from retain_grpo.bench.stages.policy import MasterAdamW, Policy, Row
+from retain_grpo.bench.stages.language_model import MasterAdamW, Policy, Row
 from retain_grpo.bench.stages.tasks import Problem
 from retain_grpo.util.types import Floats
 

@@ -11,11 +11,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
-from retain_grpo.bench import main_ppo_runs as runs
-from retain_grpo.bench.stages import exact_reward
-from retain_grpo.bench.stages.policy import Policy
+from retain_grpo.bench.common import main_ppo as runs
+from retain_grpo.bench.stages.language_model import Policy
 from retain_grpo.bench.stages.results import Record
 from retain_grpo.bench.stages.tasks import PAIRS, STOP, Problem, draw_split
+from retain_grpo.bench.training import exact_reward
 from retain_grpo.cpu.launch import QuickLauncher
 from retain_grpo.demo.command import spell
 from retain_grpo.demo.task import write_prompts

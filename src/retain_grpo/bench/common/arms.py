@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from retain_grpo.bench.retention_results import label
-from retain_grpo.bench.summary import Run
+from retain_grpo.bench.common.results import label
+from retain_grpo.bench.common.summary import Run
 
 
 @dataclass(frozen=True)

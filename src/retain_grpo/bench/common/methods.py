@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from retain_grpo.bench import peers, replay_peers
-from retain_grpo.bench.arena import Arena, Rollouts
-from retain_grpo.bench.policy import END, response_mask
+from retain_grpo.bench.common.trainer import Arena, Rollouts
+from retain_grpo.bench.common.transformer import END, response_mask
+from retain_grpo.bench.retention import peers, replay_peers
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.baseline import ema_terms
 from retain_grpo.core.kept import KeptResponse

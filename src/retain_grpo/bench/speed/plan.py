@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from retain_grpo.bench.timing import Measurement, median_ms
+from retain_grpo.bench.speed.timing import Measurement, median_ms
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.memory import PromptMemory

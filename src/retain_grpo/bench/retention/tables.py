@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from retain_grpo.bench.arms import Arm
-from retain_grpo.bench.summary import points
+from retain_grpo.bench.common.arms import Arm
+from retain_grpo.bench.common.summary import points
 from retain_grpo.util.table import Table
 
 Cell = Callable[[Arm, Arm], str]  # from an arm and the baseline; empty if the figure was not measured

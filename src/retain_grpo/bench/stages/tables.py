@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from retain_grpo.bench.common.summary import points
 from retain_grpo.bench.stages.results import Arm, Record, arms
-from retain_grpo.bench.summary import points
 from retain_grpo.util.table import Table
 from retain_grpo.util.types import Floats
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from retain_grpo.bench.decoder import Decoder
-from retain_grpo.bench.policy import response_mask
-from retain_grpo.bench.pretraining import Start
-from retain_grpo.bench.retention_results import DEFAULT_N
-from retain_grpo.bench.tasks import TRAINING_PROMPTS
+from retain_grpo.bench.common.decoder import Decoder
+from retain_grpo.bench.common.results import DEFAULT_N
+from retain_grpo.bench.common.transformer import response_mask
+from retain_grpo.bench.retention.pretraining import Start
+from retain_grpo.bench.retention.tasks import TRAINING_PROMPTS
 from retain_grpo.util.types import Bools, Floats, Ints
 
 STEP_ROLLOUTS = 256

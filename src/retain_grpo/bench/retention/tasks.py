@@ -7,8 +7,8 @@ from itertools import product
 
 import numpy as np
 
-from retain_grpo.bench.decoder import Decoder
-from retain_grpo.bench.policy import END, Policy, response_mask, row_codes
+from retain_grpo.bench.common.decoder import Decoder
+from retain_grpo.bench.common.transformer import END, Policy, response_mask, row_codes
 from retain_grpo.util.types import Floats, Ints
 
 TRAINING_PROMPTS = 512

@@ -4,10 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from retain_grpo.bench.arena import Arena, Rollouts
-from retain_grpo.bench.peers import groups_of, grpo_advantages, shuffled, take
-from retain_grpo.bench.policy import response_mask
-from retain_grpo.bench.tasks import TRAINING_PROMPTS
+from retain_grpo.bench.common.trainer import Arena, Rollouts
+from retain_grpo.bench.common.transformer import response_mask
+from retain_grpo.bench.retention.peers import groups_of, grpo_advantages, shuffled, take
+from retain_grpo.bench.retention.tasks import TRAINING_PROMPTS
 from retain_grpo.util.types import Bools, Floats, Ints
 
 _RLEP_REPLAYS = 2  # in each group

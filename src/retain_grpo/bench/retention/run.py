@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from retain_grpo.bench.arena import Arena, BudgetSpent
-from retain_grpo.bench.methods import METHODS, settings_of
-from retain_grpo.bench.pretraining import prepare
-from retain_grpo.bench.retention_results import DEFAULT_N, RunSpec, label, read_results, write_results
-from retain_grpo.bench.summary import Run
-from retain_grpo.bench.tasks import TASKS
+from retain_grpo.bench.common.methods import METHODS, settings_of
+from retain_grpo.bench.common.results import DEFAULT_N, RunSpec, label, read_results, write_results
+from retain_grpo.bench.common.summary import Run
+from retain_grpo.bench.common.trainer import Arena, BudgetSpent
+from retain_grpo.bench.retention.pretraining import prepare
+from retain_grpo.bench.retention.tasks import TASKS
 from retain_grpo.core.settings import non_negative, whole_number
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_writable
@@ -45,7 +45,7 @@ class RunOptions:
 
 def tuned_rates() -> dict[str, dict[str, float]]:
     """Task -> a method's `label` -> its default rate, which the search seeds chose."""
-    return json.loads(files("retain_grpo.bench").joinpath("tuned_rates.json").read_text())
+    return json.loads(files("retain_grpo.bench.retention").joinpath("tuned_rates.json").read_text())
 
 
 def plan_runs(

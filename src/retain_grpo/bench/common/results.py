@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from retain_grpo.bench.summary import Run
+from retain_grpo.bench.common.summary import Run
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_format, read_json, write_json
 

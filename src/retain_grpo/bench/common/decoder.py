@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from retain_grpo.bench.policy import END, HEADS, WIDTH, Block, Policy, row_codes
+from retain_grpo.bench.common.transformer import END, HEADS, WIDTH, Block, Policy, row_codes
 from retain_grpo.util.types import Floats, Ints
 
 Columns = NDArray[np.float32]  # the last axis runs over the rows of the batch

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from retain_grpo.bench import half_tied_reward
-from retain_grpo.bench import main_ppo_runs as runs
-from retain_grpo.bench.timing import Measurement
+from retain_grpo.bench.common import main_ppo as runs
+from retain_grpo.bench.speed import half_tied_reward
+from retain_grpo.bench.speed.timing import Measurement
 from retain_grpo.cpu.launch import QuickLauncher
 from retain_grpo.demo import task
 from retain_grpo.demo.tiny_model import TinyModel

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from retain_grpo.bench.timing import Measurement, median_ms
+from retain_grpo.bench.speed.timing import Measurement, median_ms
 from retain_grpo.core.bank import Entries, PromptMemoryBank
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.core.presets import ANCHOR_PRESET

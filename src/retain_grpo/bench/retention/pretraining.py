@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from retain_grpo import __version__
-from retain_grpo.bench.policy import Policy
-from retain_grpo.bench.tasks import HELD_OUT_PROMPTS, TASKS, TRAINING_PROMPTS, Problem, ProblemSet
+from retain_grpo.bench.common.transformer import Policy
+from retain_grpo.bench.retention.tasks import HELD_OUT_PROMPTS, TASKS, TRAINING_PROMPTS, Problem, ProblemSet
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import atomic_writer
 from retain_grpo.util.types import Ints

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from retain_grpo.bench import main_ppo_runs as runs
-from retain_grpo.bench.arms import Arm, arms_of, default_baseline
-from retain_grpo.bench.main_ppo_runs import Examples, Recipe
-from retain_grpo.bench.summary import Run, points
+from retain_grpo.bench.common import main_ppo as runs
+from retain_grpo.bench.common.arms import Arm, arms_of, default_baseline
+from retain_grpo.bench.common.main_ppo import Examples, Recipe
+from retain_grpo.bench.common.summary import Run, points
 from retain_grpo.core.passk import pass_at_k
 from retain_grpo.cpu.launch import QuickLauncher
 from retain_grpo.demo import task as demo_task

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from verl.trainer.ppo.core_algos import get_adv_estimator_fn
 
-from retain_grpo.bench.arena import STEP_ROLLOUTS, Arena, Rollouts
-from retain_grpo.bench.tasks import TRAINING_PROMPTS
+from retain_grpo.bench.common.trainer import STEP_ROLLOUTS, Arena, Rollouts
+from retain_grpo.bench.retention.tasks import TRAINING_PROMPTS
 from retain_grpo.util.types import Floats, Ints
 
 

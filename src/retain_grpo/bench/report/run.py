@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from retain_grpo.bench import report_falls
+from retain_grpo.bench.report import falls as report_falls
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.groups import update_bank
 from retain_grpo.core.rewards import Rewards
@@ -103,7 +103,7 @@ def costs_table(measured: list[dict[str, Any]]) -> Table:
 
 
 def _cost(source: str, scenario: report_falls.Scenario) -> dict[str, Any]:
-    from retain_grpo.bench.browser import chromium
+    from retain_grpo.bench.report.browser import chromium
 
     with tempfile.TemporaryDirectory() as name, chromium() as browser:
         run = Path(name, "run")

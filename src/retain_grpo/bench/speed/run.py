@@ -17,9 +17,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from verl.trainer.ppo.core_algos import get_adv_estimator_fn
 
-from retain_grpo.bench import speed_plan, speed_steps, storage
-from retain_grpo.bench.main_ppo_runs import SMOL
-from retain_grpo.bench.timing import Measurement, median_ms
+from retain_grpo.bench.common.main_ppo import SMOL
+from retain_grpo.bench.speed import plan as speed_plan
+from retain_grpo.bench.speed import steps as speed_steps
+from retain_grpo.bench.speed import storage
+from retain_grpo.bench.speed.timing import Measurement, median_ms
 from retain_grpo.core.bank import Entries, PromptMemoryBank
 from retain_grpo.core.baseline import ema_terms
 from retain_grpo.core.memory import PromptMemory

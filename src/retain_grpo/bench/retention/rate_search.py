@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from retain_grpo.bench.arms import Arm, by_label, default_baseline, most_accurate
+from retain_grpo.bench.common.arms import Arm, by_label, default_baseline, most_accurate
 
 
 def lapse_limit(task: str, grpo: Arm) -> float:

@@ -1,0 +1,1 @@
+"""`bench report`: the falls that the report finds, and what it costs on a large run."""

@@ -1,0 +1,1 @@
+"""`bench retention`: what each method learns and loses within one run."""

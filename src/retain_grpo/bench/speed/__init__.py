@@ -1,0 +1,1 @@
+"""`bench speed`: what the memory costs, as ratios to peers in the same run."""

@@ -1,0 +1,1 @@
+"""`bench training` and `training-stages`: the same comparisons through main_ppo itself, on the CPU back end."""
