@@ -29,5 +29,5 @@ def test_bench_is_reached_without_the_other_commands_or_their_libraries():
 @pytest.mark.parametrize("arguments", [["--help"], ["eval", "--help"]])
 def test_help_loads_no_heavy_library(arguments):
     modules = modules_loaded_by(*arguments)
-    assert "retain_grpo.cli.evaluate" in modules
+    assert "retain_grpo.cli.eval" in modules
     assert modules.isdisjoint({"torch", "verl", "transformers", "pandas", "pyarrow", "math_verify", "pebble"})

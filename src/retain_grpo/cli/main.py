@@ -10,7 +10,7 @@ from typing import Any
 from retain_grpo import RetainError, __version__
 
 # The modules of this package that define commands. Each has `add_to(commands)`.
-_MODULES = ("demo", "doctor", "precompute", "evaluate", "report", "kept", "bank", "bench")
+_MODULES = ("demo", "doctor", "precompute", "eval", "report", "kept", "bank", "bench")
 
 
 class _Parser(argparse.ArgumentParser):
