@@ -89,10 +89,6 @@ class RolloutGenerator:
             raise RetainError(f"Cannot load the model {settings.model_dir}: {str(error).splitlines()[0]}") from None
         if template := settings.chat_template:
             self._tokenizer.chat_template = template if "{" in template else Path(template).read_text(encoding="utf-8")
-        if not self._tokenizer.chat_template:
-            raise RetainError(
-                f"{settings.model_dir} has no chat template. Give the one used in training with --chat_template."
-            )
         own_limit = getattr(self._config.get_text_config(), "max_position_embeddings", None)
         self.context = min(filter(None, (settings.max_model_len, own_limit, 2**31)))
         self._render = self._renderer()
@@ -122,6 +118,12 @@ class RolloutGenerator:
         try:
             ids = self._render(problem.conversation(self.settings.instruction))
         except Exception as error:
+            # Only now, since verl encodes the prompts of some models, such as DeepSeek-V4, with no template.
+            if not self._tokenizer.chat_template:
+                raise RetainError(
+                    f"{self.settings.model_dir} has no chat template, and verl did not encode its prompt without one "
+                    f"({str(error)[:100]}). Give the template used in training with --chat_template."
+                ) from None
             raise RetainError(f"The chat template failed on {problem.text[:60]!r}: {error}") from None
         if not ids:
             raise RetainError(f"The chat template made no tokens of {problem.text[:60]!r}.")
