@@ -13,15 +13,17 @@ from support.scripted import write_prompts
 
 @pytest.fixture
 def asked(monkeypatch):
-    """The seed of each engine that was started, and of each sample."""
-    seeds = SimpleNamespace(engines=[], samples=[])
+    """The seed of each engine that was started and of each sample, and the last engine's other arguments."""
+    seeds = SimpleNamespace(engines=[], samples=[], lengths=[], arguments={})
 
     class LLM:
-        def __init__(self, seed, **_):
+        def __init__(self, seed, **arguments):
+            seeds.arguments = arguments
             seeds.engines.append(seed)
 
         def generate(self, prompts, parameters, **_):
             seeds.samples += [each.seed for each in parameters]
+            seeds.lengths += [each.max_tokens for each in parameters]
             return [SimpleNamespace(outputs=[SimpleNamespace(token_ids=[5], finish_reason="stop")]) for _ in prompts]
 
     vllm = ModuleType("vllm")
@@ -34,7 +36,7 @@ def asked(monkeypatch):
 
 
 @pytest.fixture
-def evaluate(cli, tiny_model, tmp_path):
+def evaluate(cli, tiny_model, tmp_path, no_workers):
     data = write_prompts(tmp_path / "data.parquet", ["8", "4"])
     flags = ["--model_dir", tiny_model, "--datasets", data, "--backend", "vllm", "--output", tmp_path / "e.json"]
     flags += ["--n", 2, "--reward_fn", "pkg://support.scripted", "--grader_workers", 1, "--skip_gold_check"]
@@ -58,3 +60,17 @@ def test_the_fast_sampler_follows_the_seed_and_is_never_passed_off_as_repeatable
     assert len(set(asked.engines)) == 2
     status, _, error = evaluate("--repeatable")
     assert status == 2 and "not repeatable" in error
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--max_model_len", 4096],
+        ["--engine_kwargs", '{"max_model_len": 4096}'],
+        ["--engine_kwargs", '{"hf_overrides": {"max_position_embeddings": 4096}}'],
+    ],
+)
+def test_vllm_gets_a_context_above_the_models_own_2048(asked, evaluate, flags):
+    assert evaluate("--max_tokens", 3000, *flags)[0] == 0
+    assert asked.lengths == [3000] * 4 and asked.arguments["max_model_len"] >= 3004
+    assert asked.arguments["hf_overrides"] == {"max_position_embeddings": 4096}

@@ -50,7 +50,7 @@ def add_generation_flags(parser: argparse.ArgumentParser, max_tokens: int, model
     add("--backend", choices=("auto", "vllm", "transformers"), help="auto: vLLM if it is installed and there is a GPU")
     add("--tp", type=int, help="vLLM's tensor-parallel size (default 1)")
     add("--gpu_mem", type=float, help="the share of GPU memory for vLLM (default 0.85)")
-    add("--max_model_len", type=int, help="a context shorter than the model's own")
+    add("--max_model_len", type=int, help="the context for prompt and response (default: the model's own)")
     add("--max_prompt_length", type=int, help="cut longer prompts from the left, as training does")
     add("--chat_template", help="a Jinja template, or a file with one, in place of the tokenizer's")
     add("--chat_template_kwargs", type=_json_object, metavar="JSON", help="as data.apply_chat_template_kwargs")

@@ -17,7 +17,7 @@ from retain_grpo.util.intervals import margin_of_error
 FORMAT = "retain-grpo-comparison"
 VERSION = 1
 _MUST_MATCH = ("temperature", "top_p", "top_k", "max_tokens", "grader", "instruction")
-_SUCCESS_SETTINGS = ("success_key", "success_threshold", "full_reward")
+_MATCH_IF_RECORDED = ("success_key", "success_threshold", "full_reward", "context")
 Problems = list[dict[str, Any]]
 
 
@@ -49,7 +49,7 @@ def compare(paths: Sequence[Path], fdr: float) -> dict[str, Any]:
 
 def _warn_of_differences(settings: list[dict[str, Any]]) -> None:
     # Version 1 of the format has neither `rules` nor the rule for success.
-    recorded = [name for name in _SUCCESS_SETTINGS if all(name in each for each in settings)]
+    recorded = [name for name in _MATCH_IF_RECORDED if all(name in each for each in settings)]
     for name in (*_MUST_MATCH, *recorded):
         if len(values := {str(each.get(name)) for each in settings}) > 1:
             warn(f"The evaluations differ in {name} ({', '.join(sorted(values))}), which alone can change pass rates.")

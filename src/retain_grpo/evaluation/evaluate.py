@@ -59,6 +59,7 @@ def evaluate_model(
         "model": generator.measured_with(pool.grader.describe(), None)["model"],
         "backend": generator.backend,
         "repeatable": generator.repeatable,
+        "context": generator.limiting_context,
         "datasets": {name: str(path) for name, path in paths.items()},
     }
     results = _results(run.records(), ks, pool, described)

@@ -54,6 +54,8 @@ def precompute(
         warn(f"{len(overlong)} prompts fill the context of {generator.context} tokens, and are left out.")
         problems = [problem for problem in problems if problem.id not in overlong]
     bank.measured_with = generator.measured_with(pool.grader.describe(), bank.settings.reward_range)
+    if generator.limiting_context:
+        bank.measured_with["context"] = generator.limiting_context
     if shard[1] > 1:
         bank.measured_with |= {"shard": list(shard), "data": digest([problem.id for problem in everything])}
 
@@ -145,5 +147,6 @@ def merge_shards(paths: Sequence[Path]) -> PromptMemoryBank:
         raise RetainError(f"Merging needs each of the shards 0/{total} to {total - 1}/{total} once. Got {found}.")
     for bank in list(banks.values())[1:]:
         merged.absorb(bank)
+        merged.measured_with |= bank.measured_with  # only shards with long prompts record the context
     del merged.measured_with["data"]
     return merged

@@ -18,6 +18,7 @@ from retain_grpo.grading.answers import BOXED_INSTRUCTION
 from retain_grpo.grading.reasoning import marks_reasoning, tag_left_open
 from retain_grpo.store import provenance
 from retain_grpo.tables.problems import Problem
+from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
 
 
@@ -89,8 +90,8 @@ class RolloutGenerator:
             raise RetainError(f"Cannot load the model {settings.model_dir}: {str(error).splitlines()[0]}") from None
         if template := settings.chat_template:
             self._tokenizer.chat_template = template if "{" in template else Path(template).read_text(encoding="utf-8")
-        own_limit = getattr(self._config.get_text_config(), "max_position_embeddings", None)
-        self.context = min(filter(None, (settings.max_model_len, own_limit, 2**31)))
+        self._own_context = getattr(self._config.get_text_config(), "max_position_embeddings", None) or 2**31
+        self.context = _context_asked_for(settings) or self._own_context
         self._render = self._renderer()
         self._longest_prompt = 1
 
@@ -141,7 +142,18 @@ class RolloutGenerator:
         """Those that leave no room for a response. Call this on all problems before `running`."""
         lengths = [len(self.prompt_ids(problem)) for problem in problems]
         self._longest_prompt = max([self._longest_prompt, *lengths])
+        room = self.context - max((length for length in lengths if length < self.context), default=0)
+        if room < self.settings.max_tokens:
+            warn(
+                f"The context of {self.context} tokens leaves some responses as few as {room} of the "
+                f"{self.settings.max_tokens} tokens of --max_tokens. If training raises it, give --max_model_len."
+            )
         return [problem for problem, length in zip(problems, lengths, strict=True) if length >= self.context]
+
+    @property
+    def limiting_context(self) -> int | None:
+        """The context, if it leaves some prompt less than `max_tokens`. Results then depend on it."""
+        return self.context if self._longest_prompt + self.settings.max_tokens > self.context else None
 
     def measured_with(self, reward_function: str, reward_range: tuple[float, float] | None) -> dict[str, Any]:
         return provenance.describe(
@@ -185,6 +197,13 @@ class RolloutGenerator:
         special = added | set(self._tokenizer.all_special_ids)
         return {id_ for id_ in special if not marks_reasoning(self._tokenizer.decode([id_]))}
 
+    def _config_overrides(self) -> dict[str, Any]:
+        """What a context above the model's own changes in its config, as `model.override_config` does in training."""
+        if self.context <= self._own_context:
+            return {}
+        overrides = {"max_position_embeddings": self.context}
+        return overrides if self._config.get_text_config() is self._config else {"text_config": overrides}
+
     def _vllm(self, source: ModelSource) -> Engine:
         # Asking torch whether there is a GPU has made this process unsafe to fork, which is vLLM's default.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
@@ -200,6 +219,7 @@ class RolloutGenerator:
             "seed": derive_seed(self.settings.seed) % 2**31,
         }
         arguments |= self.settings.engine_kwargs
+        arguments["hf_overrides"] = self._config_overrides() | arguments.get("hf_overrides", {})
         return VllmEngine(source.weights, source.adapter, source.adapter_rank, self.repeatable, **arguments)
 
     def _transformers(self, source: ModelSource) -> Engine:
@@ -210,12 +230,30 @@ class RolloutGenerator:
 
         on_gpu = torch.cuda.is_available()
         arguments = {"dtype": "auto" if on_gpu else "float32", "trust_remote_code": self.settings.trust_remote_code}
-        model = AutoModelForCausalLM.from_pretrained(source.weights, **arguments | self.settings.engine_kwargs)
+        arguments |= self._config_overrides() | self.settings.engine_kwargs
+        model = AutoModelForCausalLM.from_pretrained(source.weights, **arguments)
         if source.adapter is not None:
             from peft import PeftModel
 
             model = PeftModel.from_pretrained(model, source.adapter)
         return TransformersEngine(model.cuda() if on_gpu else model, stop_token_ids(model, self._tokenizer))
+
+
+def _context_asked_for(settings: GenerationSettings) -> int | None:
+    """The context that `--max_model_len` or the engine's settings name, if any does."""
+    engine = settings.engine_kwargs
+    overrides = engine.get("hf_overrides", engine)  # vLLM's place for them, or from_pretrained's
+    positions = overrides.get("text_config", overrides).get("max_position_embeddings")
+    context = settings.max_model_len or engine.get("max_model_len") or positions
+    if context is None:
+        return None
+    whole_number("The context in --engine_kwargs", context, 1)
+    if engine.get("max_model_len", context) != context or (positions or context) < context:
+        raise RetainError(
+            f"A context of {context} tokens does not fit the max_model_len or max_position_embeddings in "
+            "--engine_kwargs. Give it once, with --max_model_len."
+        )
+    return context
 
 
 def _choose_backend(settings: GenerationSettings) -> str:
