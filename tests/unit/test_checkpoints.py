@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from retain_grpo.demo.tiny_model import TinyModel
-from retain_grpo.evaluation.evaluate import read_evaluation
 from retain_grpo.evaluation.rollouts import Response, RolloutGenerator
+from retain_grpo.runs.evaluation_file import read_evaluation
 
 N = 16
 

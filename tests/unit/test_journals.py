@@ -12,7 +12,7 @@ from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.core.success import SuccessRule
-from retain_grpo.evaluation.evaluate import read_evaluation
+from retain_grpo.runs.evaluation_file import read_evaluation
 from retain_grpo.store.journal import Journal
 from retain_grpo.training.launch.pre_init_journal import PreInitJournal
 from support.damage import each_damage

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from retain_grpo.evaluation.evaluate import read_evaluation
 from retain_grpo.evaluation.rollouts import GenerationSettings, RolloutGenerator
+from retain_grpo.runs.evaluation_file import read_evaluation
 from retain_grpo.store.provenance import digest
 from support.paths import SAMPLES
 

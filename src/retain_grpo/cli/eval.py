@@ -105,7 +105,7 @@ def _evaluate_model(args: argparse.Namespace, ks: list[int]) -> dict[str, Any]:
 def _evaluate_run(args: argparse.Namespace, ks: list[int]) -> None:
     from retain_grpo.evaluation.checkpoints import choose_checkpoints, evaluate_checkpoints
     from retain_grpo.evaluation.compare import compare
-    from retain_grpo.evaluation.evaluate import read_evaluation
+    from retain_grpo.runs.evaluation_file import read_evaluation
 
     settings = flags.generation_settings(args)
     run = Path(args.model_dir).expanduser()

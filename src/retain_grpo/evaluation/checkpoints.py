@@ -10,11 +10,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from retain_grpo.evaluation.evaluate import checked_ks, evaluate_model, read_evaluation
+from retain_grpo.evaluation.evaluate import checked_ks, evaluate_model
 from retain_grpo.evaluation.models import locate_model
 from retain_grpo.evaluation.pipeline import SPEED_SETTINGS
 from retain_grpo.evaluation.rollouts import GenerationSettings
 from retain_grpo.grading.workers import GradingPool
+from retain_grpo.runs.evaluation_file import read_evaluation
 from retain_grpo.store.checkpoint import marked_step
 from retain_grpo.store.provenance import describe_model
 from retain_grpo.tables.problems import Problem

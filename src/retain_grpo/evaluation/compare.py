@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from retain_grpo.core.passk import pass_at_k
-from retain_grpo.evaluation.evaluate import read_evaluation
+from retain_grpo.runs.evaluation_file import read_evaluation
 from retain_grpo.runs.forgetting import find_falls
 from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError

@@ -1,7 +1,5 @@
 """pass@k of a model on datasets, or of saved responses."""
 
-import hashlib
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
@@ -19,14 +17,13 @@ from retain_grpo.evaluation.success_check import SuccessCheck
 from retain_grpo.grading.gold_check import FailingGold, failing_golds, refuse_failing, settle_failing
 from retain_grpo.grading.graders import MATH_VERIFY
 from retain_grpo.grading.workers import GradingPool
+from retain_grpo.runs.evaluation_file import FORMAT, VERSION, checksum
 from retain_grpo.store.journal import changed_lines
 from retain_grpo.tables.problems import Problem
 from retain_grpo.util.console import show_first_problem, warn
 from retain_grpo.util.errors import RetainError
-from retain_grpo.util.files import check_format, read_json, write_json
+from retain_grpo.util.files import write_json
 
-FORMAT = "retain-grpo-evaluation"
-VERSION = 2
 _MOST_UNANSWERED = 0.1
 _ROWS_AT_ONCE = 64
 
@@ -110,21 +107,6 @@ def evaluate_saved(
     return results
 
 
-def read_evaluation(path: Path) -> dict[str, Any]:
-    document = read_json(path)
-    check_format(document, FORMAT, VERSION, path)
-    try:
-        rows = [row for dataset in document["datasets"].values() for row in dataset["per_problem"]]
-        whole = all(0 <= row["c"] <= row["n"] > 0 and isinstance(row["id"] + row["problem"], str) for row in rows)
-    except (KeyError, TypeError, AttributeError):
-        whole = False
-    if not whole or not rows or not isinstance(document.get("settings"), dict):
-        raise RetainError(f"{path} is damaged: its settings or per_problem counts are missing or impossible.")
-    if document.get("sha256") not in (None, _checksum(document)):
-        raise RetainError(f'{path} does not match its checksum. If you edited it on purpose, set "sha256" to null.')
-    return document
-
-
 def checked_ks(ks: Sequence[int], n: int, reason: str) -> list[int]:
     """The values of k to report, given `n` samples of each problem. `reason` says where `n` comes from."""
     if ks and max(ks) > n:
@@ -157,13 +139,7 @@ def _results(records: Iterable[Record], ks: list[int], pool: GradingPool, settin
     successes.warn()
     settings |= {"k": ks, "grader": pool.grader.describe(), "grader_timeout": pool.timeout, **pool.judged_by()}
     results = {"settings": settings, "datasets": datasets}
-    return {"format": FORMAT, "version": VERSION, "sha256": _checksum(results), **results}
-
-
-def _checksum(results: dict[str, Any]) -> str:
-    """Over values, not bytes, so that a reformatted copy still opens. Tools such as jq respell 1.0 as 1."""
-    values = json.loads(json.dumps([results["settings"], results["datasets"]]), parse_int=float)
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+    return {"format": FORMAT, "version": VERSION, "sha256": checksum(results), **results}
 
 
 def _check_outcomes(name: str, dataset: dict[str, Any], first_error: str | None) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from retain_grpo.evaluation import evaluate
 from retain_grpo.report.dumps import encodable
 from retain_grpo.report.prompt_set import PromptSet, by_prompt, plain_prompts
+from retain_grpo.runs import evaluation_file
 from retain_grpo.util.errors import RetainError
 
 
@@ -33,7 +33,7 @@ def read_evaluations(run_dir: Path, notes: list[str]) -> Evaluations:
     by_folder: dict[str, _Series] = defaultdict(_Series)
     for path in evaluation_files(run_dir):
         try:
-            datasets = evaluate.read_evaluation(path)["datasets"]
+            datasets = evaluation_file.read_evaluation(path)["datasets"]
         except RetainError as error:
             notes.append(f"An evaluation is left out: {error}")
             continue
@@ -56,7 +56,7 @@ def _is_evaluation(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as stream:
-        return f'"{evaluate.FORMAT}"'.encode() in stream.read(200)
+        return f'"{evaluation_file.FORMAT}"'.encode() in stream.read(200)
 
 
 class _Series:
