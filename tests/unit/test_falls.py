@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from retain_grpo.bench.report.falls import Scenario, as_visits, measure
-from retain_grpo.report.falls import SHAPES, search_falls
+from retain_grpo.runs.falls import SHAPES, search_falls
 
 
 def falls_of(*histories, n=8):

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from retain_grpo.report import dumps
-from retain_grpo.report.matching import TextIndex
+from retain_grpo.runs import dumps
+from retain_grpo.runs.matching import TextIndex
 from support.reports import (
     FORMULA,
     RIGHT,

@@ -13,8 +13,8 @@ from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.presets import RETAIN_PRESET
 from retain_grpo.core.success import SuccessRule
 from retain_grpo.data.keys import identify
-from retain_grpo.report.runs import RunFiles, read_runs
 from retain_grpo.runs.evaluation_file import read_evaluation
+from retain_grpo.runs.run import RunFiles, read_runs
 from retain_grpo.store import checkpoint, history
 from retain_grpo.store.journal import Journal
 from retain_grpo.training.launch import pre_init_journal as pre_init

@@ -13,7 +13,7 @@ from retain_grpo.util.files import check_writable
 from retain_grpo.util.table import printable
 
 if TYPE_CHECKING:
-    from retain_grpo.report.runs import RunFiles
+    from retain_grpo.runs.run import RunFiles
 
 
 def add_to(commands: Any) -> None:
@@ -34,11 +34,11 @@ def add_to(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    from retain_grpo.report.data_files import DataFiles, write_rows
-    from retain_grpo.report.dumps import Judging
     from retain_grpo.report.page import write_page
-    from retain_grpo.report.runs import read_runs
     from retain_grpo.report.summary import summarise
+    from retain_grpo.runs.data_files import DataFiles, write_rows
+    from retain_grpo.runs.dumps import Judging
+    from retain_grpo.runs.run import read_runs
 
     judging = Judging(success_rule(args), parse_reward_range(args.reward_range))
     found = _find_runs(args)
@@ -66,7 +66,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _find_runs(args: argparse.Namespace) -> list["RunFiles"]:
-    from retain_grpo.report.runs import RunFiles
+    from retain_grpo.runs.run import RunFiles
 
     folders = args.runs or args.rollout_data_dir or args.validation_data_dir
     if not folders:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from retain_grpo.core.success import SuccessRule
-from retain_grpo.report.dumps import VERL_FIELDS
+from retain_grpo.runs.dumps import VERL_FIELDS
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from retain_grpo.report.prompt_set import PromptSet
-from retain_grpo.report.recorded import Recorded
+from retain_grpo.runs.prompt_set import PromptSet
+from retain_grpo.runs.recorded import Recorded
 from retain_grpo.util.types import Bools, Floats, Ints
 
 MAX_POINTS = 300

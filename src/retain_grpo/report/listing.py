@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from retain_grpo.report.falls import SHAPES
-from retain_grpo.report.prompt_set import TRAINING, PromptSet
-from retain_grpo.report.runs import Run
+from retain_grpo.runs.falls import SHAPES
+from retain_grpo.runs.prompt_set import TRAINING, PromptSet
+from retain_grpo.runs.run import Run
 from retain_grpo.tables.cells import Row
 
 MAX_PROMPTS = 20_000

@@ -10,11 +10,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from retain_grpo.report import curves, listing
-from retain_grpo.report.dumps import encodable
 from retain_grpo.report.listing import Listing
-from retain_grpo.report.prompt_set import UNKNOWN_SOURCE
-from retain_grpo.report.runs import Run, RunFiles, read_runs
 from retain_grpo.report.summary import Figures, summarise
+from retain_grpo.runs.dumps import encodable
+from retain_grpo.runs.prompt_set import UNKNOWN_SOURCE
+from retain_grpo.runs.run import Run, RunFiles, read_runs
 from retain_grpo.tables.cells import Row
 from retain_grpo.util.files import write_text
 

@@ -7,11 +7,11 @@ import numpy as np
 from scipy import stats
 
 from retain_grpo.report import curves
-from retain_grpo.report.falls import SHAPES, Window
-from retain_grpo.report.prompt_set import TRAINING, PromptSet
-from retain_grpo.report.recorded import Recorded
-from retain_grpo.report.runs import Run
+from retain_grpo.runs.falls import SHAPES, Window
 from retain_grpo.runs.forgetting import FALSE_DISCOVERY_RATE, find_falls
+from retain_grpo.runs.prompt_set import TRAINING, PromptSet
+from retain_grpo.runs.recorded import Recorded
+from retain_grpo.runs.run import Run
 from retain_grpo.util.types import Bools, Floats, Ints
 
 FORMAT = "retain-grpo-report"

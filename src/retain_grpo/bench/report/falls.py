@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from retain_grpo.report.falls import search_falls
+from retain_grpo.runs.falls import search_falls
 from retain_grpo.runs.forgetting import find_falls
 from retain_grpo.util.types import Bools, Ints
 

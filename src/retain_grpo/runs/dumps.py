@@ -22,7 +22,7 @@ from tqdm import tqdm
 
 from retain_grpo.core.rewards import REWARD_TOLERANCE, UNIT_RANGE
 from retain_grpo.core.success import SuccessRule
-from retain_grpo.report.prompt_set import (
+from retain_grpo.runs.prompt_set import (
     TRAINING,
     UNKNOWN_SOURCE,
     VALIDATION,

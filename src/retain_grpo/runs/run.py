@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from retain_grpo.data.keys import PREVIEW_CHARACTERS
-from retain_grpo.report.data_files import DataFiles
-from retain_grpo.report.dumps import Dumps, Judging, dump_files, kind_of
-from retain_grpo.report.evaluations import Evaluations, evaluation_files, read_evaluations
-from retain_grpo.report.matching import TextIndex
-from retain_grpo.report.prompt_set import TRAINING, UNKNOWN_SOURCE, VALIDATION, PromptSet, Response
-from retain_grpo.report.recorded import Recorded, history_folder, read_recorded
+from retain_grpo.runs.data_files import DataFiles
+from retain_grpo.runs.dumps import Dumps, Judging, dump_files, kind_of
+from retain_grpo.runs.evaluations import Evaluations, evaluation_files, read_evaluations
+from retain_grpo.runs.matching import TextIndex
+from retain_grpo.runs.prompt_set import TRAINING, UNKNOWN_SOURCE, VALIDATION, PromptSet, Response
+from retain_grpo.runs.recorded import Recorded, history_folder, read_recorded
 from retain_grpo.util.errors import RetainError
 
 _FLAGS = {TRAINING: "--rollout_data_dir", VALIDATION: "--validation_data_dir"}

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from retain_grpo.report.falls import Falls, Window, search_falls
+from retain_grpo.runs.falls import Falls, Window, search_falls
 from retain_grpo.util.types import Bools, Floats, Ints
 
 TRAINING = "training"

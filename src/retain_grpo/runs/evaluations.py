@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from retain_grpo.report.dumps import encodable
-from retain_grpo.report.prompt_set import PromptSet, by_prompt, plain_prompts
 from retain_grpo.runs import evaluation_file
+from retain_grpo.runs.dumps import encodable
+from retain_grpo.runs.prompt_set import PromptSet, by_prompt, plain_prompts
 from retain_grpo.util.errors import RetainError
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from retain_grpo.data.keys import text_of
-from retain_grpo.report.matching import TextIndex
+from retain_grpo.runs.matching import TextIndex
 from retain_grpo.tables.cells import Row
 from retain_grpo.tables.training_data import training_rows
 from retain_grpo.util.errors import RetainError

@@ -10,8 +10,8 @@ import pandas as pd
 import pyarrow as pa
 
 from retain_grpo.data.keys import source_of
-from retain_grpo.report.data_files import DataFiles
-from retain_grpo.report.prompt_set import TRAINING, UNKNOWN_SOURCE, PromptSet, by_prompt
+from retain_grpo.runs.data_files import DataFiles
+from retain_grpo.runs.prompt_set import TRAINING, UNKNOWN_SOURCE, PromptSet, by_prompt
 from retain_grpo.store import checkpoint, history
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.types import Bools, Floats
