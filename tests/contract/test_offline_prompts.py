@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, DeepseekV4Config
 
 from retain_grpo import PromptMemoryBank, RetainError
 from retain_grpo.evaluation.rollouts import GenerationSettings, RolloutGenerator
-from retain_grpo.tables.problems import Problem
+from retain_grpo.grading.problem import Problem
 from support.scripted import row, write_rows
 
 pytestmark = pytest.mark.usefixtures("no_workers")

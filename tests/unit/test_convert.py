@@ -6,7 +6,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
-from retain_grpo.evaluation.reader import read_problems
+from retain_grpo.tables.problem_reader import read_problems
 from support.paths import INPUTS
 
 MATH = "HuggingFaceH4/MATH-500"

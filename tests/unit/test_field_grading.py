@@ -11,8 +11,8 @@ from retain_grpo import PromptMemoryBank
 from retain_grpo.evaluation.pipeline import Run
 from retain_grpo.evaluation.rollouts import GenerationSettings, Response, RolloutGenerator
 from retain_grpo.grading.graders import Grader
+from retain_grpo.grading.problem import Problem
 from retain_grpo.store import provenance
-from retain_grpo.tables.problems import Problem
 from support.paths import INPUTS
 from support.scripted import row, write_rows
 

@@ -5,12 +5,12 @@ import pytest
 
 from retain_grpo import RetainError
 from retain_grpo.core.success import SuccessRule
-from retain_grpo.evaluation.reader import read_problems
 from retain_grpo.grading.gold_check import failing_golds
-from retain_grpo.grading.golds import gold_in_cell
 from retain_grpo.grading.graders import Grader
+from retain_grpo.grading.problem import Problem
 from retain_grpo.grading.workers import GradingPool, _grade
-from retain_grpo.tables.problems import Problem
+from retain_grpo.tables.gold_cells import gold_in_cell
+from retain_grpo.tables.problem_reader import read_problems
 
 
 def problem(gold):

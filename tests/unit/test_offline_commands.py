@@ -10,9 +10,9 @@ import torch
 
 from retain_grpo import PromptMemoryBank, ema_advantages
 from retain_grpo.data.keys import identify
-from retain_grpo.evaluation.reader import read_problems
 from retain_grpo.evaluation.rollouts import GenerationSettings, Response, RolloutGenerator
 from retain_grpo.grading.workers import GradingPool
+from retain_grpo.tables.problem_reader import read_problems
 from support import scripted
 from support.scripted import row, write_prompts, write_rows
 

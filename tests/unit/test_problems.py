@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 from retain_grpo import RetainError
-from retain_grpo.evaluation.reader import read_problems
-from retain_grpo.tables.problems import locate_datasets
+from retain_grpo.tables.datasets import locate_datasets
+from retain_grpo.tables.problem_reader import read_problems
 from support.scripted import row, write_rows
 
 EXPECTED = [("Café: 1, or 2?", "2"), ("Half\nof 3", "1.5")]

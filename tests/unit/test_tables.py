@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from retain_grpo import RetainError
 from retain_grpo.tables import rows as tables
-from retain_grpo.tables.cells import MAX_NESTING, structure_in
 from retain_grpo.tables.rows import read_rows
+from retain_grpo.util.literals import MAX_NESTING, structure_in
 from support.paths import INPUTS
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]

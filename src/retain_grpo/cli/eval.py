@@ -16,7 +16,7 @@ from retain_grpo.util.files import check_writable
 from retain_grpo.util.table import Table, printable
 
 if TYPE_CHECKING:
-    from retain_grpo.tables.problems import Problem
+    from retain_grpo.grading.problem import Problem
 
 _LISTED_PROBLEMS = 10
 _MAX_TOKENS = 2048
@@ -122,8 +122,8 @@ def _evaluate_run(args: argparse.Namespace, ks: list[int]) -> None:
 
 def _read_datasets(args: argparse.Namespace) -> "tuple[dict[str, Path], dict[str, list[Problem]]]":
     """Each dataset's file, and its problems."""
-    from retain_grpo.evaluation.reader import read_problems
-    from retain_grpo.tables.problems import locate_datasets
+    from retain_grpo.tables.datasets import locate_datasets
+    from retain_grpo.tables.problem_reader import read_problems
 
     if args.response_column is not None:
         raise RetainError("--response_column goes with --generations.")

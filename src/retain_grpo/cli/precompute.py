@@ -79,7 +79,7 @@ def _merge(args: argparse.Namespace) -> None:
 
 
 def _convert(args: argparse.Namespace) -> None:
-    from retain_grpo.evaluation.convert import convert
+    from retain_grpo.tables.convert import convert
 
     check_writable(args.output, inputs=[args.input])
     columns = flags.column_settings(args)

@@ -1,1 +1,1 @@
-"""What `eval`, `compare`, `precompute` and `convert` do. None of them needs a trainer."""
+"""What `eval`, `compare` and `precompute` do. None of them needs a trainer."""

@@ -14,11 +14,11 @@ from retain_grpo.evaluation.evaluate import checked_ks, evaluate_model
 from retain_grpo.evaluation.models import locate_model
 from retain_grpo.evaluation.pipeline import SPEED_SETTINGS
 from retain_grpo.evaluation.rollouts import GenerationSettings
+from retain_grpo.grading.problem import Problem
 from retain_grpo.grading.workers import GradingPool
 from retain_grpo.runs.evaluation_file import read_evaluation
 from retain_grpo.store.checkpoint import marked_step
 from retain_grpo.store.provenance import describe_model
-from retain_grpo.tables.problems import Problem
 from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_writable

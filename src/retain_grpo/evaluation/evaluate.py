@@ -13,13 +13,13 @@ from retain_grpo.evaluation.metrics import DatasetMetrics
 from retain_grpo.evaluation.pipeline import Record, Run, graded_records
 from retain_grpo.evaluation.rollouts import GenerationSettings, RolloutGenerator
 from retain_grpo.evaluation.saved import SavedResponses
-from retain_grpo.evaluation.success_check import SuccessCheck
 from retain_grpo.grading.gold_check import FailingGold, failing_golds, refuse_failing, settle_failing
 from retain_grpo.grading.graders import MATH_VERIFY
+from retain_grpo.grading.problem import Problem
+from retain_grpo.grading.success_check import SuccessCheck
 from retain_grpo.grading.workers import GradingPool
 from retain_grpo.runs.evaluation_file import FORMAT, VERSION, checksum
 from retain_grpo.store.journal import changed_lines
-from retain_grpo.tables.problems import Problem
 from retain_grpo.util.console import show_first_problem, warn
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import write_json

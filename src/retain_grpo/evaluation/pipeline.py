@@ -11,10 +11,10 @@ from pebble.concurrent import thread
 from tqdm import tqdm
 
 from retain_grpo.evaluation.rollouts import Response, RolloutGenerator
+from retain_grpo.grading.problem import Problem
 from retain_grpo.grading.workers import GradingPool
 from retain_grpo.store.journal import Journal
 from retain_grpo.store.provenance import digest
-from retain_grpo.tables.problems import Problem
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.lock import Lock
 

@@ -12,13 +12,13 @@ from retain_grpo.core.rewards import Rewards, RewardScale
 from retain_grpo.data.keys import Columns
 from retain_grpo.evaluation.pipeline import Run
 from retain_grpo.evaluation.rollouts import GenerationSettings, RolloutGenerator
-from retain_grpo.evaluation.success_check import SuccessCheck
 from retain_grpo.grading.gold_check import describe_failing, failing_golds
 from retain_grpo.grading.graders import MATH_VERIFY, VERL
+from retain_grpo.grading.problem import Problem
+from retain_grpo.grading.success_check import SuccessCheck
 from retain_grpo.grading.workers import GradingPool
 from retain_grpo.store.provenance import differences, digest
 from retain_grpo.tables.cells import Row
-from retain_grpo.tables.problems import Problem
 from retain_grpo.tables.training_data import is_chat, training_rows
 from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError

@@ -15,9 +15,9 @@ from retain_grpo.core.settings import non_negative, whole_number
 from retain_grpo.evaluation.models import ModelSource, locate_model
 from retain_grpo.generation.interface import Engine, Request, Sampling, derive_seed
 from retain_grpo.grading.answers import BOXED_INSTRUCTION
+from retain_grpo.grading.problem import Problem
 from retain_grpo.grading.reasoning import marks_reasoning, tag_left_open
 from retain_grpo.store import provenance
-from retain_grpo.tables.problems import Problem
 from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
 

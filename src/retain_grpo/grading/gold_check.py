@@ -7,8 +7,8 @@ from itertools import islice
 from retain_grpo.grading.answers import ANSWER_FORMS
 from retain_grpo.grading.golds import accepted_answers, texts_in
 from retain_grpo.grading.graders import MATH_VERIFY
+from retain_grpo.grading.problem import Problem
 from retain_grpo.grading.workers import GradingPool
-from retain_grpo.tables.problems import Problem
 from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
 

@@ -15,8 +15,8 @@ from typing import Any
 from retain_grpo.grading.answers import find_answer, likely_answer, marked_answer, plain_number
 from retain_grpo.grading.equivalence import is_text_only, matches, vote_for
 from retain_grpo.grading.golds import accepted_answers
+from retain_grpo.grading.problem import Problem
 from retain_grpo.store.provenance import describe_arguments, describe_function
-from retain_grpo.tables.problems import Problem
 from retain_grpo.util.errors import RetainError
 
 MATH_VERIFY = "math_verify"

@@ -15,7 +15,7 @@ from retain_grpo.core.rewards import REWARD_TOLERANCE
 from retain_grpo.core.settings import non_negative, whole_number
 from retain_grpo.core.success import SuccessRule
 from retain_grpo.grading.graders import MATH_VERIFY, VERL, Grader
-from retain_grpo.tables.problems import Problem
+from retain_grpo.grading.problem import Problem
 from retain_grpo.util.errors import RetainError
 
 TIMEOUT = "timeout"

@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 
 from retain_grpo.core.kept import UNKNOWN_STEP, KeptResponses
 from retain_grpo.data.keys import source_of
+from retain_grpo.grading.problem import Problem
 from retain_grpo.inspection.browse import Decoder
-from retain_grpo.tables.problems import Problem
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import atomic_writer
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from tqdm import tqdm
 
 from retain_grpo.core.kept import KeptResponses, Scorer
+from retain_grpo.grading.problem import Problem
 from retain_grpo.grading.workers import GradingPool
 from retain_grpo.inspection.browse import Decoder
-from retain_grpo.tables.problems import Problem
 from retain_grpo.util.errors import RetainError
 
 _GRADED_AT_ONCE = 1024

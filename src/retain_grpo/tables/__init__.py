@@ -1,1 +1,1 @@
-"""Users' files in, rows out."""
+"""Users' files in; rows, problems and verl's parquet out."""

@@ -7,7 +7,8 @@ from itertools import takewhile
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from retain_grpo.tables.cells import Row, structure_in
+from retain_grpo.tables.cells import Row
+from retain_grpo.util.literals import structure_in
 
 _LIST_COLUMNS = ("choices", "options", "answer_choices")
 # The names of the columns that hold one option each.

@@ -11,9 +11,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from retain_grpo.tables.cells import TOO_DEEP, IsHeader, Row, check_nesting
+from retain_grpo.tables.cells import IsHeader, Row
 from retain_grpo.tables.delimited import delimited_rows
 from retain_grpo.util.errors import RetainError
+from retain_grpo.util.literals import TOO_DEEP, check_nesting
 
 SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".arrow")
 MAX_LINE_CHARACTERS = 256_000_000

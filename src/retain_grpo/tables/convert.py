@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from retain_grpo.data.scorers import unscorable_sources
-from retain_grpo.evaluation.reader import read_problems
 from retain_grpo.grading.answers import ANSWER_FORMS, BOXED_INSTRUCTION, plain_number
 from retain_grpo.grading.golds import accepted_answers
 from retain_grpo.grading.graders import VERL, Grader
+from retain_grpo.grading.problem import Problem
 from retain_grpo.tables.columns import ColumnSettings
-from retain_grpo.tables.problems import Problem
+from retain_grpo.tables.problem_reader import read_problems
 from retain_grpo.util.console import show_first_problem, warn
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import atomic_writer

@@ -9,9 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from retain_grpo.grading.golds import boxed_values, gold_in_cell, shows_decimal_points, without_delimiters
+from retain_grpo.grading.golds import boxed_values, without_delimiters
+from retain_grpo.grading.problem import Problem
 from retain_grpo.store.provenance import digest
-from retain_grpo.tables.cells import Row, column_name, folded, structure_in
+from retain_grpo.tables.cells import Row, column_name, folded
 from retain_grpo.tables.choices import Naming, Options, options_in
 from retain_grpo.tables.columns import (
     ColumnSettings,
@@ -24,10 +25,11 @@ from retain_grpo.tables.columns import (
     prompt_in,
 )
 from retain_grpo.tables.delimited import DELIMITER
-from retain_grpo.tables.problems import Problem
+from retain_grpo.tables.gold_cells import gold_in_cell, shows_decimal_points
 from retain_grpo.tables.rows import read_rows
 from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
+from retain_grpo.util.literals import structure_in
 
 
 @dataclass(frozen=True)

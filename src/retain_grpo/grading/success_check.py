@@ -4,8 +4,8 @@ import math
 from collections import Counter
 
 from retain_grpo.core.success import SuccessRule
-from retain_grpo.evaluation.pipeline import Record
 from retain_grpo.grading.workers import GradingPool
+from retain_grpo.store.journal import Record
 from retain_grpo.util.console import warn
 
 

@@ -1,9 +1,7 @@
-"""A problem, and where the files of the usual benchmarks are."""
+"""Finds the files that `--datasets` names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from retain_grpo.tables.rows import SUFFIXES
 from retain_grpo.util.errors import RetainError
@@ -16,31 +14,6 @@ BENCHMARKS = {
     "aime2025": ("aime2025", "aime25", "aime_2025"),
     "amc": ("amc", "amc23", "amc2023"),
 }
-
-
-@dataclass(frozen=True)
-class Problem:
-    """`id` pairs the problem across evaluations. The last two fields are passed to a reward function."""
-
-    id: str
-    text: str
-    ground_truth: Any
-    messages: list[dict[str, Any]] | None = None  # None for a bare question, which still needs its instruction
-    data_source: str = ""
-    extra_info: dict[str, Any] = field(default_factory=dict)
-
-    def conversation(self, instruction: str) -> list[dict[str, Any]]:
-        content = f"{self.text}\n\n{instruction}" if instruction else self.text
-        return self.messages or [{"role": "user", "content": content}]
-
-    def with_default_source(self, data_source: str) -> "Problem":
-        return self if self.data_source else replace(self, data_source=data_source)
-
-    def transcript(self) -> str:
-        """The prompt for a person to read."""
-        if self.messages is None:
-            return self.text
-        return "\n".join(f"{turn.get('role')}: {turn['content']}" for turn in self.messages)
 
 
 def locate_datasets(names: Sequence[str], data_dir: Path) -> dict[str, Path]:
