@@ -156,7 +156,6 @@ class RecordedStep:
     """An update that trains nothing, on rows with these advantages and lengths."""
 
     def __init__(self, advantages, lengths):
-        self.rollout_rows = [[row] for row in range(len(lengths))]
         lengths = np.array(lengths)
         flat = np.repeat(advantages, lengths)
         self._summary = RowSummary.of(lengths > 0, lengths + 2, lengths, flat, lengths.cumsum() - lengths)

@@ -89,7 +89,6 @@ def with_and_without_skipping(loss, mode, dynamic, scale=8):
     config = actor_config(loss, mode, scale)
     rows = real_rows()
     real = RealRows(
-        of_rollouts=[[row] for row in range(ROWS)],
         tokens=np.array([row.response.tokens for row in rows]),
         loss_tokens=np.array([row.counted_tokens for row in rows]),
         left_out=np.array([not row.advantages.any() for row in rows]),

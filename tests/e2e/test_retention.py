@@ -32,40 +32,31 @@ def test_kept_responses_reach_the_actor_with_their_advantage_and_nothing_else(ru
     oracle = pre_initialised(Oracle(N), run, len(TRUTHS) * N)
     ever_solved, kinds = {prompt for prompt, mu in oracle.mu.items() if mu}, Counter()
     for step in run.steps:
-        rollouts, (rows, padding), logged = run.rollouts(step), run.actor_rows(step), run.metrics[step]
-        assert (len(rollouts), len(rows), padding) == (4 * N, 4 * N, 0)
+        rollouts, (real, replayed), logged = run.rollouts(step), run.real_and_replayed(step), run.metrics[step]
+        assert len(real) == 4 * N
         assert logged["critic/score/mean"] == pytest.approx(sum(reward for *_, reward in rollouts) / (4 * N))
         assert logged["training/rollout_probs_diff_max"] < 1e-4
-        assert sum(row.counted for row in rows) == pytest.approx(4 * N * logged["response_length/mean"])
+        assert sum(row.counted for row in real) == pytest.approx(4 * N * logged["response_length/mean"])
         advantage = oracle.step([(prompt, reward) for prompt, _, reward in rollouts])
         run.assert_bank_matches(oracle, step)
         solved = {prompt for prompt, _, reward in rollouts if reward}
         needs_rescue = {prompt for prompt, *_ in rollouts} & ever_solved - solved
         ever_solved |= solved
 
-        displaced, rescued, rehearsed = Counter(rollout[:2] for rollout in rollouts), [], []
-        for row in rows:
+        for row in real:
             reward = score(row.prompt, TRUTHS[int(row.prompt[1:3])], row.response)
+            assert row.advantage == pytest.approx(advantage(row.prompt, reward), abs=1e-6)
+        rescued, rehearsed = [], []
+        for row in replayed:
+            assert score(row.prompt, TRUTHS[int(row.prompt[1:3])], row.response) == 1
             if row.advantage == REHEARSAL_WEIGHT:
-                assert reward == 1 and oracle.mastered(row.prompt)
+                assert oracle.mastered(row.prompt)
                 rehearsed.append(row.prompt)
-                continue
-            expected = advantage(row.prompt, reward)
-            if displaced[row.prompt, row.response]:
-                displaced[row.prompt, row.response] -= 1
             else:
-                assert reward == 1
-                expected *= RESCUE_WEIGHT
+                assert row.advantage == pytest.approx(RESCUE_WEIGHT * advantage(row.prompt, 1), abs=1e-6)
                 rescued.append(row.prompt)
-            assert row.advantage == pytest.approx(expected, abs=1e-6)
         assert sorted(rescued) == sorted(needs_rescue)
         assert len(set(rehearsed)) == len(rehearsed) <= 4
-        lost_signal = [
-            prompt
-            for prompt, text in displaced.elements()
-            if advantage(prompt, score(prompt, TRUTHS[int(prompt[1:3])], text))
-        ]
-        assert sorted(lost_signal) == sorted(rescued), "rehearsal displaced a rollout that had an advantage"
         assert (logged["retain/rescued_groups"], logged["retain/rehearsed_responses"]) == (len(rescued), len(rehearsed))
         kinds.update(rescued=len(rescued), rehearsed=len(rehearsed), rehearsed_first=len(rehearsed) * (step == 1))
     assert min(kinds.values()) > 0, kinds

@@ -41,22 +41,19 @@ def test_each_optimiser_step_keeps_its_real_rows_and_its_denominator(ranks, upda
     shape = BatchShape(ranks, 4 * ranks, micro, micro)
     rows = shape.mini_batch * updates
     tokens = np.arange(1, rows + 1) ** 2
-    rollout_rows = [[row, row + 1] for row in range(0, rows, 2)]  # agent runs of two outputs
-    skipped = data.draw(st.lists(st.integers(0, len(rollout_rows) - 1), unique=True))
-    replays = [replay_of(number) for number in range(data.draw(st.integers(len(skipped), 30)))]
+    replays = [replay_of(number) for number in range(data.draw(st.integers(0, 30)))]
     idle = data.draw(st.sets(st.integers(0, rows - 1)) | st.just(set(range(rows))))
-    plan = StepPlan(replays, np.array(skipped, dtype=int))
-    real = RealRows(rollout_rows, tokens + 2, tokens, np.isin(np.arange(rows), list(idle)))
+    plan = StepPlan(replays)
+    real = RealRows(tokens + 2, tokens, np.isin(np.arange(rows), list(idle)))
     layout = lay_out(plan, real, shape, FILLER)
 
     assert layout.mini_batch // ranks % micro == 0 and len(set(layout.order)) == len(layout.order)
     counted = np.array([*tokens, *(row.loss_mask.sum() for row in layout.added)])
-    gone = idle | {row for rollout in skipped for row in rollout_rows[rollout]}
     stock = mini_batches_of(range(rows), ranks, shape.mini_batch)
     ours = mini_batches_of(layout.order, ranks, layout.mini_batch)
     for before, after in zip(stock, ours, strict=True):
         staying = [row for row in after if row < rows]
-        assert (sorted(staying) if idle else staying) == [row for row in before if row not in gone]
+        assert (sorted(staying) if idle else staying) == [row for row in before if row not in idle]
         assert counted[after].sum() == tokens[before].sum()
     assert sorted(chain(*replays_by_step(layout, rows, ranks))) == list(range(len(replays)))
     assert not any(row.advantages.any() for row in layout.added if not row.response_mask.all())
@@ -74,7 +71,7 @@ def replays_by_step(layout, rows, ranks):
 
 def test_what_is_left_of_a_mini_batch_is_shared_evenly_among_the_ranks():
     idle = np.arange(16) >= 7  # one rank keeps seven rows, and the other none
-    real = RealRows([[row] for row in range(16)], np.full(16, 10), np.full(16, 5), idle)
+    real = RealRows(np.full(16, 10), np.full(16, 5), idle)
     layout = lay_out(StepPlan(), real, BatchShape(2, 16, 1, 1), FILLER)
     assert (layout.mini_batch, [row.counted_tokens for row in layout.added]) == (8, [9 * 5])
 

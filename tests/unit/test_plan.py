@@ -29,40 +29,38 @@ def plan(memory, observation, units=None, prompts=3, tokens=1000, now=None):
 def test_watching_is_the_empty_plan_and_scores_nothing():
     memory = memory_of(2, review_max_interval=4)
     empty = plan_step(memory, observe(memory, {0: N, 1: 0}), BatchSize(2, 8, 16), GRPO, score=None)
-    assert (empty.replays, len(empty.skipped), len(memory.kept)) == (StepPlan().replays, 0, 0)
+    assert (empty, len(memory.kept)) == (StepPlan(), 0)
 
 
-@pytest.mark.parametrize(
-    ("units", "weight", "advantage", "skipped"), [(None, 1, 0.75, [0]), (None, 3, 2.25, [0]), (GRPO, 3, 4.5, [])]
-)
-def test_rescue_uses_the_latest_success_and_leaves_the_bank_alone(units, weight, advantage, skipped):
+@pytest.mark.parametrize(("units", "weight", "advantage"), [(None, 1, 0.75), (None, 3, 2.25), (GRPO, 3, 4.5)])
+def test_rescue_uses_the_latest_success_and_leaves_the_bank_alone(units, weight, advantage):
     memory = memory_of(3, rescue=True, rescue_weight=weight)
     observe(memory, {0: 2, 1: 0, 2: 2}, response=[1])
     observe(memory, {0: 2}, response=[2, 2])
     made = plan(memory, observe(memory, {0: 0, 1: 0, 2: 1}, response=[3]), units)
     (replay,) = made.replays
     assert (replay.kind, replay.key, replay.response.response_ids.tolist()) == ("rescue", 0, [2, 2])
-    assert (replay.advantages.tolist(), made.skipped.tolist(), memory.bank.mean(0)) == ([advantage] * 2, skipped, 0.25)
+    assert (replay.advantages.tolist(), memory.bank.mean(0)) == ([advantage] * 2, 0.25)
 
 
-def test_under_ema_grpo_rehearsal_is_uniform_bounded_and_takes_only_idle_rows():
+def test_under_ema_grpo_rehearsal_is_uniform_bounded_and_in_reward_units():
     memory = memory_of(8, review_max_interval=8, rehearsal_weight=3)
     observe(memory, {**dict.fromkeys(range(6), N), 6: 2, 7: 0})
     observation, chosen = observe(memory, {6: 2, 7: 0}), Counter()
     for _ in range(600):
         made = plan(memory, observation, prompts=2)
         assert [replay.advantages.tolist() for replay in made.replays] == [[3], [3]]
-        assert [row >= N for row in made.skipped] == [True, True]
         chosen.update({replay.key for replay in made.replays})
     assert chosen == pytest.approx(dict.fromkeys(range(6), 200), abs=40)
-    assert plan(memory, observe(memory, {6: 2}), prompts=2).replays == []
+    every_rollout_has_an_advantage = observe(memory, {6: 2})
+    assert plan(memory, every_rollout_has_an_advantage, prompts=2).count("rehearsal") == 2
 
 
-def test_under_another_estimator_rehearsal_adds_rows_in_units():
+def test_under_another_estimator_rehearsal_is_in_units():
     memory = memory_of(4, review_max_interval=8, rehearsal_weight=3)
     observe(memory, {0: N, 1: N, 2: N, 3: 2})
     made = plan(memory, observe(memory, {3: 2}), GRPO, prompts=2)
-    assert ([replay.advantages.tolist() for replay in made.replays], len(made.skipped)) == ([[3 * UNIT]] * 2, 0)
+    assert [replay.advantages.tolist() for replay in made.replays] == [[3 * UNIT]] * 2
 
 
 def test_an_anchor_pushes_only_on_the_tokens_that_have_slipped():

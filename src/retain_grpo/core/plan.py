@@ -41,14 +41,9 @@ class Replay:
 
 @dataclass(frozen=True)
 class StepPlan:
-    """How the actor's batch differs from the real one. Watching is the empty plan.
-
-    The first replays take the places of the skipped rollouts, in order, and the others add rows. The loss keeps the
-    denominator of the real batch.
-    """
+    """The rows to add to the actor's batch. The loss keeps the denominator of the real batch."""
 
     replays: list[Replay] = field(default_factory=list)
-    skipped: Ints = field(default_factory=lambda: np.empty(0, dtype=np.int64))  # positions of observed rollouts
     slips: dict[PromptKey, float] = field(default_factory=dict)  # the mean slip of each response drawn as an anchor
 
     def count(self, kind: ReplayKind) -> int:
@@ -74,27 +69,20 @@ def plan_step(
     settings = memory.settings
     if not settings.keeps_responses:
         return StepPlan()
-    idle = units.idle_rollouts(observation)
 
     failed = _rollouts_to_rescue(memory, observation)
     rescued = [observation.rewards.keys[row] for row in failed]
     choices = _choices("rescue", rescued, units.of_rescues(observation, failed))
-    skipped = failed[:0] if idle is None else failed
 
     if settings.rehearsal_weight:
         resting = _prompts_to_rehearse(memory, size.prompts)
-        if idle is not None:
-            # Shuffled, so that rehearsal spreads over verl's mini-batches.
-            places = memory.scheduler.rng.permutation(np.setdiff1d(idle, failed))[: len(resting)]
-            resting = resting[: len(places)]
-            skipped = np.concatenate([skipped, places])
         choices += _choices("rehearsal", resting, units.of_rehearsals(resting))
 
     if settings.anchor_strength:
         rows = math.ceil(settings.anchor_row_share * size.rollouts)
         anchored = draw_anchors(memory, rows, settings.anchor_token_share * size.tokens)
         choices += _choices("anchor", anchored, units.of_anchors(anchored))
-    return _weigh(memory, choices, skipped, score)
+    return _weigh(memory, choices, score)
 
 
 def _choices(kind: ReplayKind, keys: list[PromptKey], units: Floats) -> list[_Choice]:
@@ -118,7 +106,7 @@ def _prompts_to_rehearse(memory: PromptMemory, limit: int) -> list[PromptKey]:
     return list(islice(filter(memory.kept.__contains__, memory.scheduler.shuffled_resting()), limit))
 
 
-def _weigh(memory: PromptMemory, choices: list[_Choice], skipped: Ints, score: ScoreResponses) -> StepPlan:
+def _weigh(memory: PromptMemory, choices: list[_Choice], score: ScoreResponses) -> StepPlan:
     """Score the chosen responses under the current policy, and give their tokens advantages."""
     settings = memory.settings
     weights = {"rescue": settings.rescue_weight, "rehearsal": settings.rehearsal_weight}
@@ -142,7 +130,7 @@ def _weigh(memory: PromptMemory, choices: list[_Choice], skipped: Ints, score: S
         for key in slips:
             if key not in memory.kept:
                 del memory.kept.slip[key]
-    return StepPlan(replays, skipped, slips)
+    return StepPlan(replays, slips)
 
 
 def _score_responses(memory: PromptMemory, chosen: list[PromptKey], score: ScoreResponses) -> dict[PromptKey, _Scored]:

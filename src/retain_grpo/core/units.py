@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from retain_grpo.core.bank import PromptMemoryBank
-from retain_grpo.core.baseline import EmaTerms, ema_terms
+from retain_grpo.core.baseline import ema_terms
 from retain_grpo.core.groups import visited
 from retain_grpo.core.memory import Observation
 from retain_grpo.core.rewards import UNIT_RANGE
@@ -30,9 +30,6 @@ class Units(Protocol):
     def of_anchors(self, keys: Sequence[PromptKey]) -> Floats:
         """The unit of each of these prompts, whether or not the step holds it."""
 
-    def idle_rollouts(self, observation: Observation) -> Ints | None:
-        """The rollouts with no advantage, if rescue and rehearsal take rollouts' places. None if they add rows."""
-
 
 @dataclass(frozen=True)
 class GroupUnits:
@@ -49,23 +46,16 @@ class GroupUnits:
     def of_anchors(self, keys: Sequence[PromptKey]) -> Floats:
         return np.array([self.unit_of(key) for key in keys])
 
-    def idle_rollouts(self, observation: Observation) -> None:
-        return None
-
 
 @dataclass(frozen=True)
 class EmaUnits:
-    """For `ema_grpo`, whose unit is `hi - baseline`.
-
-    With `in_place`, the batch keeps its size. That needs rollouts with no advantage, which group filtering removes.
-    """
+    """For `ema_grpo`, whose unit is `hi - baseline`."""
 
     bank: PromptMemoryBank
     range_of: Callable[[PromptKey], tuple[float, float]] = lambda _key: UNIT_RANGE
-    in_place: bool = True
 
     def of_rescues(self, observation: Observation, rollouts: Ints) -> Floats:
-        terms = self._terms(observation)
+        terms = ema_terms(self.bank.settings, observation.rewards, observation.groups)
         return ((observation.rewards.high - terms.baseline) * terms.scale)[rollouts]
 
     def of_rehearsals(self, keys: Sequence[PromptKey]) -> Floats:
@@ -77,9 +67,3 @@ class EmaUnits:
         n = self.bank.settings.rollout_n
         baseline = visited(self.bank.entries(keys), np.full(len(keys), 1 / n), n).mean
         return (1 - baseline) * np.array([high - low for low, high in map(self.range_of, keys)])
-
-    def idle_rollouts(self, observation: Observation) -> Ints | None:
-        return np.flatnonzero(self._terms(observation).advantages() == 0) if self.in_place else None
-
-    def _terms(self, observation: Observation) -> EmaTerms:
-        return ema_terms(self.bank.settings, observation.rewards, observation.groups)

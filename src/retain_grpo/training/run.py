@@ -195,8 +195,8 @@ class MemoryRun:
         with self.stopwatch.running():
             summary = actor.summary()
             left_out = summary.idle & self.skipping.in_update
-            real = RealRows(actor.rollout_rows, summary.tokens, summary.loss_tokens, left_out)
-            size = BatchSize(self._prompts, len(real.of_rollouts), int(summary.tokens[summary.real].sum()))
+            real = RealRows(summary.tokens, summary.loss_tokens, left_out)
+            size = BatchSize(self._prompts, len(self._rollouts.keys), int(summary.tokens[summary.real].sum()))
             room = min(int(summary.tokens.min()), self._config.actor_rollout_ref.rollout.prompt_length + 1)
             filler = self.media.filler(AddedRow.filler(self._end_token, room), self._rollouts)
             at_once = len(summary.tokens) if self.media.in_use else _SCORED_AT_ONCE  # images take far more memory
@@ -206,7 +206,7 @@ class MemoryRun:
             layout = lay_out(plan, real, actor.shape, filler) if plan.replays or left_out.any() else None
 
             self._history.record_slip(self._step, plan.slips)
-            values = metrics.of_plan(self.memory, plan, size) | metrics.of_advantages(summary, real.of_rollouts, plan)
+            values = metrics.of_plan(self.memory, plan, size) | metrics.of_advantages(summary, plan)
             values |= metrics.of_protected_anchors(self.memory, plan, self._judge.source_of) | self._protected_counts
             values |= self._storage.report_evictions(self._step)
             if self._options.skip.skip_zero_advantage:
@@ -258,7 +258,7 @@ class MemoryRun:
 
     def _choose_units(self) -> Units:
         if self._options.uses_ema:
-            return EmaUnits(self.memory.bank, self._judge.range_of, in_place=not filters_groups(self._config))
+            return EmaUnits(self.memory.bank, self._judge.range_of)
         unit_of_range = cache(partial(measure_unit, self._config))
         if self._options.memory.keeps_responses:
             # Now, so that an estimator that fails does so before the model loads, and is not run in mid-step.

@@ -93,9 +93,8 @@ def _score(arena: Arena, responses: Sequence[KeptResponse]) -> list[Floats]:
 
 
 def _train(arena: Arena, batch: Rollouts, advantages: Floats, plan: StepPlan) -> None:
-    """Update on the real rollouts that the plan leaves in, and on its replays."""
+    """Update on the real rollouts, and on the plan's replays."""
     real = np.repeat(advantages[:, None], arena.data.response_length, axis=1)
-    real[plan.skipped] = 0
     replayed = np.zeros((len(plan.replays), arena.data.response_length))
     for row, replay in zip(replayed, plan.replays, strict=True):
         row[: len(replay.advantages)] = replay.advantages

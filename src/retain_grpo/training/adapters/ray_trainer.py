@@ -138,10 +138,6 @@ class _PaddedStep:
     def shape(self) -> BatchShape:
         return BatchShape.of(self.trainer.config, data_parallel_ranks(self.trainer.actor_rollout_wg))
 
-    @property
-    def rollout_rows(self) -> RolloutRows:
-        return _one_row_each(self.batch)
-
     def summary(self) -> RowSummary:
         tensors = self.batch.batch
         tokens = tensors["attention_mask"].sum(dim=-1).numpy()

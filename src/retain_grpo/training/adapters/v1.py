@@ -106,7 +106,7 @@ class V1Adapter(_Trainer):
 
     def _update_actor(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         update_actor = super()._update_actor
-        step = _QueuedStep(self, batch, self._retain_rows, lambda rows: update_actor(rows, metrics))
+        step = _QueuedStep(self, batch, lambda rows: update_actor(rows, metrics))
         metrics.update(self._retain.update_actor(step))
         return batch
 
@@ -191,7 +191,6 @@ class _QueuedStep:
 
     trainer: V1Adapter
     batch: KVBatchMeta
-    rollout_rows: RolloutRows
     update_actor: Callable[[KVBatchMeta], object]
 
     @property

@@ -16,7 +16,6 @@ from omegaconf import DictConfig
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.plan import Replay, StepPlan
 from retain_grpo.training.config.verl_config import value_of
-from retain_grpo.training.step.rollouts import RolloutRows
 from retain_grpo.util.types import Bools, Floats, Ints
 
 # The length of verl's own padding rows, which every model and parallel layout accepts.
@@ -52,7 +51,6 @@ class BatchShape:
 class RealRows:
     """The rows of verl's batch. Arrays are (rows,)."""
 
-    of_rollouts: RolloutRows
     tokens: Ints  # of prompt and response
     loss_tokens: Ints  # what each adds to the loss's denominator
     left_out: Bools  # those with no advantage, in a run that skips them
@@ -75,9 +73,9 @@ class AddedRow:
         return cls(response, np.ones(length, dtype=np.int64), np.zeros(length), np.zeros(length))
 
     @classmethod
-    def of_replay(cls, replay: Replay, counted_tokens: int = 0) -> "AddedRow":
+    def of_replay(cls, replay: Replay) -> "AddedRow":
         mask = replay.response.policy_tokens.astype(np.int64)
-        return cls(replay.response, mask, replay.advantages, replay.log_probs, counted_tokens)
+        return cls(replay.response, mask, replay.advantages, replay.log_probs)
 
     @classmethod
     def filler(cls, token: int, tokens: int) -> "AddedRow":
@@ -143,11 +141,11 @@ class _Rows:
 def lay_out(plan: StepPlan, real: RealRows, shape: BatchShape, filler: AddedRow) -> ActorLayout:
     """Place the plan's replays among the real rows, without those that are left out."""
     rows = _Rows(real, filler)
-    places = _replace_rollouts(plan, real, rows)
+    places = np.arange(len(real.tokens))
     left_out = set(np.flatnonzero(real.left_out).tolist())
     by_mini_batch = np.reshape(places, (shape.ranks, -1, shape.mini_batch // shape.ranks)).swapaxes(0, 1).tolist()
     # Longest first, so that dealing them out in turn gives the mini-batches about equal work.
-    extra = sorted(plan.replays[len(plan.skipped) :], key=lambda replay: -replay.response.tokens)
+    extra = sorted(plan.replays, key=lambda replay: -replay.response.tokens)
 
     mini_batches: list[list[list[int]]] = []
     for number, cells in enumerate(by_mini_batch):
@@ -167,17 +165,6 @@ def lay_out(plan: StepPlan, real: RealRows, shape: BatchShape, filler: AddedRow)
         for cells in mini_batches:
             order += cells[rank] + [rows.add_filler() for _ in range(size - len(cells[rank]))]
     return ActorLayout(rows.added, order, size * shape.ranks)
-
-
-def _replace_rollouts(plan: StepPlan, real: RealRows, rows: _Rows) -> list[int]:
-    """What stands in each place of the real batch, once the first replays have taken the skipped rollouts' places."""
-    places = list(range(len(real.tokens)))
-    for replay, rollout in zip(plan.replays, plan.skipped.tolist(), strict=False):
-        *earlier_outputs, last = real.of_rollouts[rollout]
-        places[last] = rows.add(AddedRow.of_replay(replay, int(real.loss_tokens[last])))
-        for row in earlier_outputs:
-            places[row] = rows.add_filler(int(real.loss_tokens[row]))
-    return places
 
 
 def deal(rows: Sequence[int], tokens: Sequence[int], ranks: int) -> list[list[int]]:

@@ -13,7 +13,6 @@ from retain_grpo.core.groups import Groups
 from retain_grpo.core.memory import Observation, PromptMemory
 from retain_grpo.core.plan import BatchSize, StepPlan
 from retain_grpo.training.step.protocol import RowSummary
-from retain_grpo.training.step.rollouts import RolloutRows
 from retain_grpo.util.types import PromptKey
 
 Values = dict[str, float]
@@ -92,15 +91,13 @@ def of_plan(memory: PromptMemory, plan: StepPlan, size: BatchSize) -> Values:
     return values
 
 
-def of_advantages(summary: RowSummary, rollout_rows: RolloutRows, plan: StepPlan) -> Values:
-    """Over the rows that the actor trains on: the real ones that the plan leaves, and its replays."""
-    trained = summary.real.copy()
-    trained[[row for rollout in plan.skipped for row in rollout_rows[rollout]]] = False
+def of_advantages(summary: RowSummary, plan: StepPlan) -> Values:
+    """Over the real rows and the plan's replays."""
     of_replays = [replay.advantages[replay.response.policy_tokens] for replay in plan.replays]
     replayed = np.array([advantages.mean() for advantages in of_replays])
-    positive = np.concatenate([summary.positive[trained], replayed.clip(min=0)])
-    negative = np.concatenate([summary.negative[trained], -replayed.clip(max=0)])
-    tokens = np.concatenate([summary.loss_tokens[trained], list(map(len, of_replays))])
+    positive = np.concatenate([summary.positive[summary.real], replayed.clip(min=0)])
+    negative = np.concatenate([summary.negative[summary.real], -replayed.clip(max=0)])
+    tokens = np.concatenate([summary.loss_tokens[summary.real], list(map(len, of_replays))])
     zero = positive + negative == 0
     return {
         "zero_advantage_rollout_share": zero.mean(),

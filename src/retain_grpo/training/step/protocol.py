@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from retain_grpo.training.config.run_data import DatasetRow
 from retain_grpo.training.step.actor_batch import ActorLayout, AddedRow, BatchShape
-from retain_grpo.training.step.rollouts import RolloutRows, Rollouts
+from retain_grpo.training.step.rollouts import Rollouts
 from retain_grpo.util.types import Bools, Floats, Ints
 
 if TYPE_CHECKING:
@@ -65,10 +65,6 @@ class ActorStep(Protocol):
     @property
     def shape(self) -> BatchShape:
         """Read only if there is something to replay or to leave out."""
-
-    @property
-    def rollout_rows(self) -> RolloutRows:
-        """In the order in which the rollouts were observed."""
 
     def summary(self) -> RowSummary: ...
 
