@@ -21,7 +21,8 @@ def contents(bank, state, kept):
         each = kept[key]
         arrays = (each.prompt_ids, each.response_ids, each.log_probs, each.loss_mask)
         lists = [None if array is None else array.tolist() for array in arrays]
-        return key, lists, each.step, each.reward, each.pass_rate, each.scored_by or state.scorer, kept.slip.get(key)
+        slip = None if np.isnan(kept.entry(key).slip) else kept.entry(key).slip
+        return key, lists, each.step, each.reward, each.pass_rate, each.scored_by or state.scorer, slip
 
     means = {key: (bank.mean(key), bank.initial_mean(key), bank.visits(key)) for key in bank}
     return means, state, [described(key) for key in kept], kept.draws.draw(len(kept), np.random.default_rng(0), 16)
@@ -53,8 +54,8 @@ class FakeRun:
             scores = -self.rng.random(30) if number % 2 else None
             response = KeptResponse.of(ids[:10], ids[10:], scores, ids[10:] % 3 if number % 3 else None)
             self.kept.keep(key, replace(response, step=self.step, reward=self.rng.random(), pass_rate=0.5))
-            self.kept.slip[key] = self.rng.random()
-            self.kept.draws.record_mean(key, self.kept.slip[key])
+            self.kept.entry(key).slip = self.rng.random()
+            self.kept.draws.record_mean(key, self.kept.entry(key).slip)
             ema_advantages(self.bank, [key], [self.rng.random()])
         self.state = checkpoint.State(sampled=[f"{self.seed}, {self.step}"], scorer=SCORER)
         self.saved[self.step] = contents(self.bank, self.state, self.kept)

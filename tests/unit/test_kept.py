@@ -73,3 +73,21 @@ def test_eviction_is_counted_and_takes_protected_prompts_last():
     assert (list(kept), kept.evicted, kept.evicted_protected) == (["old", "later", "c"], 2, 0)
     kept.set_bound(response.nbytes / 2**20)
     assert (list(kept), kept.evicted, kept.evicted_protected) == (["later"], 4, 1)
+
+
+def test_the_unscored_are_found_in_order_among_scored_replaced_and_removed_responses():
+    kept = KeptResponses()
+    for key, log_probs in [("a", None), ("b", [0]), ("c", None), ("d", None), ("e", None), ("c", [0]), ("b", None)]:
+        kept.keep(key, KeptResponse.of([1], [2], log_probs))
+    kept.remove("d")
+    assert kept.unscored() == ["a", "e", "b"]
+    kept.set_log_probs({"e": [-1.0]})
+    assert kept.unscored() == ["a", "b"]
+
+
+def test_a_slip_and_a_digest_do_not_outlive_their_response():
+    kept = KeptResponses()
+    kept.keep("a", KeptResponse.of([1], [2]))
+    kept.entry("a").slip, kept.entry("a").digest = 0.5, b"name"
+    kept.keep("a", KeptResponse.of([1], [3]))
+    assert np.isnan(kept.entry("a").slip) and kept.entry("a").digest is None

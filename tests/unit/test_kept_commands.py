@@ -31,7 +31,7 @@ def run(tmp_path, tiny, tiny_model):
         ids = [tiny.tokenizer.encode(part, add_special_tokens=False) for part in (each["prompt"][0]["content"], text)]
         response = KeptResponse.of(*ids, loss_mask=[letter != "t" for letter in text])
         kept.keep(key, replace(response, step=step, reward=1.0, pass_rate=0.25))
-    kept.slip[KEYS[1]] = 0.5
+    kept.entry(KEYS[1]).slip = 0.5
     ema_advantages(bank, KEYS, [1, 0.5, 0])
     state = checkpoint.State(
         tokenizer=provenance.describe_tokenizer(tiny.tokenizer),

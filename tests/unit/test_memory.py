@@ -98,7 +98,9 @@ def test_an_earlier_success_is_kept_when_the_last_cannot_be():
 def test_review_of_protected_prompts_takes_those_that_slip_most_once_each():
     memory = memory_of(8, protect_files="old.parquet", protect_review_share=0.25)
     memory.protect(reviewable="abcde", others="z")
-    memory.kept.slip.update(a=0.1, b=0.5, c=0.3, d=0.2, z=0.9)
+    for key, slip in {"a": 0.1, "b": 0.5, "c": 0.3, "d": 0.2, "z": 0.9}.items():
+        memory.kept.keep(key, KeptResponse.of([1], [2]))
+        memory.kept.entry(key).slip = slip
     first, second = memory.draw_batch(8), memory.draw_batch(8)
     assert (first[6:], second[6:]) == (["b", "c"], ["d", "a"])
     assert len(set(first[:6])) == 6 and set(first[:6] + second[:6]) == set(range(8))

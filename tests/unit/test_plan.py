@@ -23,7 +23,9 @@ def plan(memory, observation, units=None, prompts=3, tokens=1000, now=None):
         return [np.log(now or [0.5] * len(response.response_ids)) for response in responses]
 
     size = BatchSize(prompts, len(observation.rewards.keys), tokens)
-    return plan_step(memory, observation, size, units or EmaUnits(memory.bank), score)
+    made = plan_step(memory, observation, size, units or EmaUnits(memory.bank), score)
+    made.record_in(memory)
+    return made
 
 
 def test_watching_is_the_empty_plan_and_scores_nothing():
@@ -68,7 +70,7 @@ def test_an_anchor_pushes_only_on_the_tokens_that_have_slipped():
     observation = observe(memory, {0: 1}, response=[7, 8, 9], log_probs=np.log([0.8, 0.5, 0.2]))
     made = plan(memory, observation, GRPO, now=[0.2, 0.5, 0.9])
     assert made.replays[0].advantages == pytest.approx([2 * UNIT * 0.85, 2 * UNIT * 0.1, 2 * UNIT * 0.1], rel=1e-6)
-    assert made.slips == memory.kept.slip == {0: pytest.approx(0.25)}
+    assert made.slips == {0: memory.kept.entry(0).slip} == {0: pytest.approx(0.25)}
 
 
 def test_a_response_with_no_log_probabilities_takes_them_at_the_first_plan_even_if_it_is_not_drawn():
@@ -79,6 +81,17 @@ def test_a_response_with_no_log_probabilities_takes_them_at_the_first_plan_even_
     assert [memory.kept[key].log_probs.tolist() for key in range(8)] == [[pytest.approx(math.log(0.5))]] * 8
     (later,) = plan(memory, observe(memory, {0: 0}), GRPO, now=[0.125]).replays
     assert later.advantages == pytest.approx([UNIT * 0.75])
+
+
+def test_planning_changes_no_kept_response_until_it_is_recorded_which_may_evict_one_that_is_replayed():
+    memory = memory_of(2, anchor_weight=1, anchor_floor=0.5, anchor_row_share=1)
+    observation = observe(memory, {0: 1, 1: 1})
+    memory.kept.set_bound(memory.kept.nbytes / 2**20)  # no room for log-probabilities
+    made = plan_step(memory, observation, BatchSize(2, 8, 99), GRPO, lambda responses: [np.zeros(1)] * len(responses))
+    assert sorted(replay.key for replay in made.replays) == memory.kept.unscored() == [0, 1]
+    assert math.isnan(memory.kept.entry(1).slip)
+    made.record_in(memory)
+    assert (list(memory.kept), memory.kept.unscored(), memory.kept.entry(1).slip) == ([1], [], 0)
 
 
 def test_under_ema_grpo_an_anchors_unit_is_what_one_success_would_get_in_that_prompts_group():

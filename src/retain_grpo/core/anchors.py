@@ -1,20 +1,20 @@
 """Anchors: push a kept response's tokens back up by as much as they have slipped since it was kept."""
 
 import numpy as np
+from numpy.typing import NDArray
 
-from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.util.types import Floats, PromptKey
 
 
-def slip(response: KeptResponse, log_probs: Floats) -> Floats:
-    """The share of its probability that each token has lost, from 0 to 1. Both arrays are (response tokens,).
+def slip(then: NDArray[np.float32], now: Floats) -> Floats:
+    """The share of its probability that each token has lost, from 0 to 1, (response tokens,).
 
+    `then` and `now` are the tokens' log-probabilities when the response was kept, and under the current policy.
     This is the gradient of the k3 estimate of KL(then || now), cut to one side: a token that has gained is left alone.
     """
-    assert response.log_probs is not None, "plan_step scores every kept response before it anchors any"
-    return -np.expm1(np.minimum(log_probs - response.log_probs, 0.0)) + 0.0  # + 0.0 turns -0.0 into 0.0
+    return -np.expm1(np.minimum(now - then, 0.0)) + 0.0  # + 0.0 turns -0.0 into 0.0
 
 
 def anchor_advantages(settings: MemorySettings, unit: float, token_slip: Floats) -> Floats:

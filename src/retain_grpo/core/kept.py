@@ -4,6 +4,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -67,56 +68,73 @@ class KeptResponse:
         return sum(array.nbytes for array in arrays if array is not None) + ENTRY_OVERHEAD_BYTES
 
 
+@dataclass(slots=True)
+class KeptEntry:
+    """All that the store holds for one prompt. A new response gets a new entry, so nothing outlives its response."""
+
+    response: KeptResponse
+    slip: float = math.nan  # the response's mean slip when it was last anchored; NaN if unknown
+    digest: bytes | None = None  # of the response's arrays, once a save has computed it
+
+
 class KeptResponses:
-    """One response per prompt. Beyond the bound, the one that was refreshed longest ago goes, protected ones last."""
+    """The store of kept responses: at most one for each prompt, within a bound on their bytes.
+
+    `kept[key]` is a prompt's response. Beyond the bound, the one that was kept longest ago is evicted, and those of
+    protected prompts go last. What a training step calls costs the same however many responses there are.
+    """
 
     def __init__(self, max_mb: float = math.inf) -> None:
         self.nbytes = 0
         self.evicted = 0  # since this store was made
         self.evicted_protected = 0  # of those
         self._max_bytes = max_mb * 2**20
-        self._responses: OrderedDict[PromptKey, KeptResponse] = OrderedDict()
         self._protected: Container[PromptKey] = ()
-        self._unprotected: OrderedDict[PromptKey, None] = OrderedDict()  # in the order of `_responses`
-        self._unscored: dict[PromptKey, None] = {}  # an ordered set
-        self.draws = DrawPool()  # of the same prompts
-        self.slip: dict[PromptKey, float] = {}  # each response's mean slip when it was last anchored
-        self.digests: dict[PromptKey, bytes] = {}  # of each response's arrays, once a save has computed it
+        self._entries: OrderedDict[PromptKey, KeptEntry] = OrderedDict()  # oldest first
+        self._unscored_count = 0
+        # Two indexes of the entries, so that neither an eviction nor a draw has to search.
+        self._unprotected: OrderedDict[PromptKey, None] = OrderedDict()
+        self.draws = DrawPool()
 
     def __len__(self) -> int:
-        return len(self._responses)
+        return len(self._entries)
 
     def __iter__(self) -> Iterator[PromptKey]:
-        """From the one that was refreshed longest ago."""
-        return iter(self._responses)
+        """The prompts, beginning with the one whose response was kept longest ago."""
+        return iter(self._entries)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._responses
+        return key in self._entries
 
     def __getitem__(self, key: PromptKey) -> KeptResponse:
-        return self._responses[key]
+        return self._entries[key].response
+
+    def entry(self, key: PromptKey) -> KeptEntry:
+        """The prompt's record, whose `slip` and `digest` the caller may set."""
+        return self._entries[key]
 
     def keep(self, key: PromptKey, response: KeptResponse) -> None:
-        """Replace the prompt's response, if it has one."""
-        if key in self._responses:
-            self._forget(key)
+        """Make `response` the prompt's kept one, and the newest of the store. Others may be evicted for it."""
+        if key in self._entries:
+            self._drop_entry(key)
         else:
             self.draws.add(key)
-        self._responses[key] = replace(response, key=key)
+        self._entries[key] = KeptEntry(replace(response, key=key))
         self.nbytes += response.nbytes
+        self._unscored_count += response.log_probs is None
         if key not in self._protected:
             self._unprotected[key] = None
-        if response.log_probs is None:
-            self._unscored[key] = None
         self._evict()
 
     def remove(self, key: PromptKey) -> None:
-        self._forget(key)
+        """Drop the prompt's response. This does not count as an eviction."""
+        self._drop_entry(key)
         self.draws.remove(key)
 
     def confirm(self, key: PromptKey, reward: float, scored_by: Scorer) -> None:
-        """Record that another scorer also calls the response a success. This does not refresh it."""
-        self._responses[key] = replace(self._responses[key], reward=reward, scored_by=scored_by)
+        """Record that another scorer also calls the response a success. It keeps its turn for eviction."""
+        entry = self._entries[key]
+        entry.response = replace(entry.response, reward=reward, scored_by=scored_by)
 
     def protect(self, keys: Container[PromptKey]) -> None:
         """Name the prompts, kept yet or not, that are evicted only when no other is left."""
@@ -124,32 +142,36 @@ class KeptResponses:
         self._unprotected = OrderedDict.fromkeys(key for key in self if key not in keys)
 
     def set_bound(self, max_mb: float) -> None:
+        """Change the bound, and evict what no longer fits."""
         self._max_bytes = max_mb * 2**20
         self._evict()
 
     def unscored(self) -> list[PromptKey]:
-        """The prompts whose response has no log-probabilities yet."""
-        return list(self._unscored)
+        """The prompts whose response has no log-probabilities yet, oldest first."""
+        # A run with anchors scores them at each step, so they are the newest, and the search ends early.
+        newest_first = (key for key in reversed(self._entries) if self[key].log_probs is None)
+        return list(islice(newest_first, self._unscored_count))[::-1]
 
     def set_log_probs(self, scores: Mapping[PromptKey, ArrayLike]) -> None:
-        """Give unscored responses their log-probabilities, each (response tokens,). This does not refresh them."""
+        """Give unscored responses their log-probabilities, each (response tokens,). Others may be evicted for them."""
         for key, log_probs in scores.items():
+            entry = self._entries[key]
+            assert entry.response.log_probs is None, f"{key} has been scored already"
             stored = np.asarray(log_probs).astype(np.float32)
-            self._responses[key] = replace(self._responses[key], log_probs=stored)
+            entry.response = replace(entry.response, log_probs=stored)
+            entry.digest = None
             self.nbytes += stored.nbytes
-            del self._unscored[key]
-            self.digests.pop(key, None)
+            self._unscored_count -= 1
         self._evict()
 
     def _evict(self) -> None:
         while self.nbytes > self._max_bytes:
             self.evicted += 1
             self.evicted_protected += not self._unprotected
-            self.remove(next(iter(self._unprotected or self._responses)))
+            self.remove(next(iter(self._unprotected or self._entries)))
 
-    def _forget(self, key: PromptKey) -> None:
-        self.nbytes -= self._responses.pop(key).nbytes
+    def _drop_entry(self, key: PromptKey) -> None:
+        response = self._entries.pop(key).response
+        self.nbytes -= response.nbytes
+        self._unscored_count -= response.log_probs is None
         self._unprotected.pop(key, None)
-        self._unscored.pop(key, None)
-        self.slip.pop(key, None)
-        self.digests.pop(key, None)

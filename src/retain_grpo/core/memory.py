@@ -1,5 +1,6 @@
 """The memory: the bank, the schedule and the kept responses, which observe real rollouts together."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -78,11 +79,13 @@ class PromptMemory:
         if not count:
             return []
         shuffled = self.scheduler.rng.permutation(len(self.reviewable))  # to break ties
-        slips = np.array([self.kept.slip.get(key, 0.0) for key in self.reviewable])[shuffled]
-        chosen = [self.reviewable[position] for position in shuffled[np.argsort(-slips, kind="stable")[:count]]]
-        # Until it is anchored again. A prompt that its review does not solve would otherwise fill every batch.
+        slips = np.array([self.kept.entry(key).slip if key in self.kept else 0.0 for key in self.reviewable])
+        most_slipped_first = shuffled[np.argsort(-np.nan_to_num(slips)[shuffled], kind="stable")]
+        chosen = [self.reviewable[position] for position in most_slipped_first[:count]]
+        # Their slip is unknown until they are anchored again. Or one that its review does not solve fills every batch.
         for key in chosen:
-            self.kept.slip.pop(key, None)
+            if key in self.kept:
+                self.kept.entry(key).slip = math.nan
         return chosen
 
     def _keep_successes(self, rewards: Rewards, groups: Groups, fetch: FetchResponses, step: int) -> None:

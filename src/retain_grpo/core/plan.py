@@ -1,12 +1,21 @@
-"""What the actor trains on besides the step's rollouts. The trainers and the benchmarks all call `plan_step`."""
+"""Which kept responses the actor trains on besides the step's rollouts, and with what advantages.
+
+The trainers and the benchmarks all take a step in this way:
+
+    observation = memory.observe(rewards, fetch)
+    plan = plan_step(memory, observation, size, units, score)
+    plan.record_in(memory)
+    # Then update the policy on the real rollouts and on plan.replays.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from retain_grpo.core.anchors import anchor_advantages, draw_anchors, slip
 from retain_grpo.core.kept import KeptResponse
@@ -15,7 +24,7 @@ from retain_grpo.core.units import Units
 from retain_grpo.util.types import Floats, Ints, PromptKey
 
 ReplayKind = Literal["rescue", "rehearsal", "anchor"]
-# The current policy's log-probability of each response's tokens, (response tokens,), with no gradient.
+# Given responses, returns the current policy's log-probabilities of each, (response tokens,), with no gradient.
 ScoreResponses = Callable[[Sequence[KeptResponse]], Sequence[Floats]]
 
 
@@ -41,109 +50,101 @@ class Replay:
 
 @dataclass(frozen=True)
 class StepPlan:
-    """The rows to add to the actor's batch. The loss keeps the denominator of the real batch."""
+    """The rows to add to the actor's batch in one update, and what was measured in choosing them.
+
+    The loss keeps the denominator of the real batch. A run that is only watched has the empty plan.
+    """
 
     replays: list[Replay] = field(default_factory=list)
     slips: dict[PromptKey, float] = field(default_factory=dict)  # the mean slip of each response drawn as an anchor
+    # The log-probabilities, (response tokens,), of the kept responses that had none. Slip is measured from these.
+    first_scores: dict[PromptKey, NDArray[np.float32]] = field(default_factory=dict)
 
     def count(self, kind: ReplayKind) -> int:
+        """How many of the replays are of this kind."""
         return sum(replay.kind == kind for replay in self.replays)
 
-
-@dataclass(frozen=True)
-class _Choice:
-    kind: ReplayKind
-    key: PromptKey
-    unit: float
-
-
-class _Scored(NamedTuple):
-    response: KeptResponse
-    log_probs: Floats  # under the current policy
+    def record_in(self, memory: PromptMemory) -> None:
+        """Store the slips and the first scores with the kept responses. Call it once, before the next `observe`."""
+        for key, mean_slip in self.slips.items():
+            memory.kept.entry(key).slip = mean_slip
+        memory.kept.set_log_probs(self.first_scores)  # last, since they take room and may evict a response
 
 
 def plan_step(
     memory: PromptMemory, observation: Observation, size: BatchSize, units: Units, score: ScoreResponses
 ) -> StepPlan:
-    """Choose the kept responses of one update, and their advantages. Call it after `observe` and before the update."""
+    """Choose the kept responses of one update, and give their tokens advantages.
+
+    Call it after `memory.observe` and before the update. `score` is called at most once. The memory's random
+    generators move on, and all else in it stays as it is until `StepPlan.record_in`.
+    """
     settings = memory.settings
+    kept = memory.kept
     if not settings.keeps_responses:
         return StepPlan()
 
     failed = _rollouts_to_rescue(memory, observation)
     rescued = [observation.rewards.keys[row] for row in failed]
-    choices = _choices("rescue", rescued, units.of_rescues(observation, failed))
+    rehearsed = _prompts_to_rehearse(memory, size.prompts)
+    anchored = _prompts_to_anchor(memory, size)
 
-    if settings.rehearsal_weight:
-        resting = _prompts_to_rehearse(memory, size.prompts)
-        choices += _choices("rehearsal", resting, units.of_rehearsals(resting))
+    # No update has moved the policy since the unscored responses were kept, so this pass gives their first scores.
+    unscored = kept.unscored() if settings.anchor_strength else []
+    now = _score_each_once(memory, [*unscored, *rescued, *rehearsed, *anchored], score)
+    first_scores = {key: now[key].astype(np.float32) for key in unscored}
 
-    if settings.anchor_strength:
-        rows = math.ceil(settings.anchor_row_share * size.rollouts)
-        anchored = draw_anchors(memory, rows, settings.anchor_token_share * size.tokens)
-        choices += _choices("anchor", anchored, units.of_anchors(anchored))
-    return _weigh(memory, choices, score)
+    def evenly_weighted(kind: ReplayKind, key: PromptKey, advantage: float) -> Replay:
+        return Replay(kind, key, kept[key], np.where(kept[key].policy_tokens, advantage, 0.0), now[key])
 
+    replays = []
+    for key, unit in zip(rescued, units.of_rescues(observation, failed).tolist(), strict=True):
+        replays.append(evenly_weighted("rescue", key, settings.rescue_weight * unit))
+    for key, unit in zip(rehearsed, units.of_rehearsals(rehearsed).tolist(), strict=True):
+        replays.append(evenly_weighted("rehearsal", key, settings.rehearsal_weight * unit))
 
-def _choices(kind: ReplayKind, keys: list[PromptKey], units: Floats) -> list[_Choice]:
-    return [_Choice(kind, key, unit) for key, unit in zip(keys, units.tolist(), strict=True)]
+    slips = {}
+    for key, unit in zip(anchored, units.of_anchors(anchored).tolist(), strict=True):
+        response = kept[key]
+        then = first_scores[key] if response.log_probs is None else response.log_probs
+        token_slip = slip(then, now[key])
+        slips[key] = float(token_slip[response.policy_tokens].mean())
+        advantages = anchor_advantages(settings, unit, token_slip) * response.policy_tokens
+        if advantages.any():
+            replays.append(Replay("anchor", key, response, advantages, now[key]))
+    return StepPlan(replays, slips, first_scores)
 
 
 def _rollouts_to_rescue(memory: PromptMemory, observation: Observation) -> Ints:
-    """The lowest-scoring rollout of each group that has no success now, but has a kept one."""
+    """The position of one rollout of each group that has no success now, but has a kept one."""
     groups = observation.groups
     rollouts = []
     if memory.settings.rescue:
         for group in np.flatnonzero(groups.successes == 0):
             if groups.keys[group] in memory.kept:
-                members = np.flatnonzero(groups.of_rollout == group)
-                rollouts.append(members[observation.rewards.value[members].argmin()])
+                rollouts.append(np.flatnonzero(groups.of_rollout == group)[0])
     return np.array(rollouts, dtype=np.int64)
 
 
 def _prompts_to_rehearse(memory: PromptMemory, limit: int) -> list[PromptKey]:
-    """A uniform draw of the resting prompts that have a kept response."""
-    return list(islice(filter(memory.kept.__contains__, memory.scheduler.shuffled_resting()), limit))
+    """A uniform draw of at most `limit` resting prompts that have a kept response."""
+    if not memory.settings.rehearsal_weight:
+        return []
+    candidates = (key for key in memory.scheduler.shuffled_resting() if key in memory.kept)
+    return list(islice(candidates, limit))
 
 
-def _weigh(memory: PromptMemory, choices: list[_Choice], score: ScoreResponses) -> StepPlan:
-    """Score the chosen responses under the current policy, and give their tokens advantages."""
+def _prompts_to_anchor(memory: PromptMemory, size: BatchSize) -> list[PromptKey]:
     settings = memory.settings
-    weights = {"rescue": settings.rescue_weight, "rehearsal": settings.rehearsal_weight}
-    evicted = memory.kept.evicted
-    scored = _score_responses(memory, [choice.key for choice in choices], score)
-    replays = []
-    slips = {}
-    for choice in choices:
-        response, log_probs = scored[choice.key]
-        if choice.kind == "anchor":
-            token_slip = slip(response, log_probs)
-            slips[choice.key] = float(token_slip[response.policy_tokens].mean())
-            advantages = anchor_advantages(settings, choice.unit, token_slip) * response.policy_tokens
-            if not advantages.any():
-                continue
-        else:
-            advantages = np.where(response.policy_tokens, weights[choice.kind] * choice.unit, 0.0)
-        replays.append(Replay(choice.kind, choice.key, response, advantages, log_probs))
-    memory.kept.slip.update(slips)
-    if memory.kept.evicted > evicted:  # new scores took room. Look-ups in a large store are slow, so only then
-        for key in slips:
-            if key not in memory.kept:
-                del memory.kept.slip[key]
-    return StepPlan(replays, slips)
+    if not settings.anchor_strength:
+        return []
+    rows = math.ceil(settings.anchor_row_share * size.rollouts)
+    return draw_anchors(memory, rows, tokens=settings.anchor_token_share * size.tokens)
 
 
-def _score_responses(memory: PromptMemory, chosen: list[PromptKey], score: ScoreResponses) -> dict[PromptKey, _Scored]:
-    """One forward pass serves the chosen responses, and those that anchors need a first score of.
-
-    No update has moved the policy since the latter were kept, so this is the score that their slip is measured from.
-    """
-    new = memory.kept.unscored() if memory.settings.anchor_strength else []
-    responses = {key: memory.kept[key] for key in [*new, *chosen]}
-    if not responses:
+def _score_each_once(memory: PromptMemory, keys: list[PromptKey], score: ScoreResponses) -> dict[PromptKey, Floats]:
+    """The current log-probabilities of these prompts' kept responses. `keys` may repeat."""
+    distinct = list(dict.fromkeys(keys))
+    if not distinct:
         return {}
-    scores = dict(zip(responses, score(list(responses.values())), strict=True))
-    for key in new:
-        responses[key] = replace(responses[key], log_probs=scores[key].astype(np.float32))
-    memory.kept.set_log_probs({key: scores[key] for key in new})
-    return {key: _Scored(responses[key], scores[key]) for key in chosen}
+    return dict(zip(distinct, score([memory.kept[key] for key in distinct]), strict=True))

@@ -103,7 +103,7 @@ def counts_by_source(kept: KeptResponses) -> Table:
             f"{sum(kept[key].nbytes for key in keys) / 2**20:.1f}",
             _mean((len(kept[key].response_ids) for key in keys), ".0f"),
             _mean((kept[key].reward for key in keys), ".3f"),
-            _mean((kept.slip.get(key, math.nan) for key in keys), ".3f"),
+            _mean((kept.entry(key).slip for key in keys), ".3f"),
         ]
         for source, keys in sorted(by_source.items())
     ]
@@ -122,7 +122,7 @@ def sort_keys(kept: KeptResponses, keys: list[str], by: str) -> list[str]:
     """The highest `step`, `reward`, `slip` or `tokens` first, and unknown values last."""
 
     def value_of(key: str) -> float:
-        value = kept.slip.get(key, math.nan) if by == "slip" else getattr(kept[key], by)
+        value = kept.entry(key).slip if by == "slip" else getattr(kept[key], by)
         return -math.inf if math.isnan(value) else value
 
     return sorted(keys, key=value_of, reverse=True)
@@ -135,7 +135,7 @@ def listing(kept: KeptResponses, keys: Iterable[str], decoder: Decoder, whole: b
         facts = [
             f"step {'-' if response.step == UNKNOWN_STEP else response.step}",
             f"reward {_mean([response.reward], 'g')}",
-            f"slip {_mean([kept.slip.get(key, math.nan)], '.3f')}",
+            f"slip {_mean([kept.entry(key).slip], '.3f')}",
             f"{len(response.response_ids)} tokens",
         ]
         if response.loss_mask is not None:

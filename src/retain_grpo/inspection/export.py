@@ -68,7 +68,7 @@ def _rows(
 ) -> Iterator[dict[str, Any]]:
     for key in keys:
         response = kept[key]
-        numbers = {"reward": response.reward, "pass_rate": response.pass_rate, "slip": kept.slip.get(key, math.nan)}
+        numbers = {"reward": response.reward, "pass_rate": response.pass_rate, "slip": kept.entry(key).slip}
         row = {
             "key": key,
             "data_source": source_of(key),

@@ -40,10 +40,12 @@ Digest = bytes
 
 def digests_of(kept: KeptResponses) -> list[Digest]:
     """The name of each response's record, in the store's order. Only new responses are hashed."""
+    digests = []
     for key in kept:
-        if key not in kept.digests:
-            kept.digests[key] = digest_of(kept[key])
-    return [kept.digests[key] for key in kept]
+        entry = kept.entry(key)
+        entry.digest = entry.digest or digest_of(entry.response)
+        digests.append(entry.digest)
+    return digests
 
 
 def digest_of(response: KeptResponse) -> Digest:

@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -69,9 +68,8 @@ class StateFile:
                 origin = {"step": step, "reward": reward, "pass_rate": pass_rate, "scored_by": self.scorers[scorer]}
                 kept.keep(key, replace(records[digest], **origin))
             if key in kept:
-                kept.digests[key] = digest
-                if not math.isnan(slip):
-                    kept.slip[key] = slip
+                kept.entry(key).digest = digest
+                kept.entry(key).slip = slip
         places = zip(self.keys, self.columns["place"].tolist(), strict=True)
         kept.draws.set_places({key: place for key, place in places if key in kept})
         if self.version > 2:
@@ -94,7 +92,7 @@ def write(path: Path, state: State, kept: KeptResponses) -> None:
             kept_reward=np.array([response.reward for response in responses], dtype=np.float64),
             kept_pass_rate=np.array([response.pass_rate for response in responses], dtype=np.float64),
             kept_scorer=np.array(numbers, dtype=np.int32),
-            kept_slip=np.array([kept.slip.get(key, math.nan) for key in kept], dtype=np.float64),
+            kept_slip=np.array([kept.entry(key).slip for key in kept], dtype=np.float64),
             kept_place=np.array([kept.draws.place(key) for key in kept], dtype=np.int32),
             kept_means=np.array([kept.draws.means(key) for key in kept], dtype=np.float64),
         )

@@ -201,6 +201,7 @@ class MemoryRun:
             filler = self.media.filler(AddedRow.filler(self._end_token, room), self._rollouts)
             at_once = len(summary.tokens) if self.media.in_use else _SCORED_AT_ONCE  # images take far more memory
             plan = plan_step(self.memory, self.observation, size, self._units, partial(_score, actor, filler, at_once))
+            plan.record_in(self.memory)
             if plan.replays and self._config.actor_rollout_ref.actor.policy_loss.loss_mode == LOSS_WITHOUT_MASKED_ROWS:
                 filler = AddedRow.unmasked_filler(plan)
             layout = lay_out(plan, real, actor.shape, filler) if plan.replays or left_out.any() else None

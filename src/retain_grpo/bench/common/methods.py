@@ -49,7 +49,9 @@ class WithMemory:
                 advantages = peers.grpo_advantages(batch.rewards, peers.groups_of(batch, arena.n))
             tokens = arena.data.prompts[batch.problem].size + int(response_mask(batch.responses).sum())
             size = BatchSize(arena.batch_prompts, len(batch), tokens)
-            _train(arena, batch, advantages, plan_step(memory, observation, size, units, partial(_score, arena)))
+            plan = plan_step(memory, observation, size, units, partial(_score, arena))
+            plan.record_in(memory)
+            _train(arena, batch, advantages, plan)
 
 
 def _grpo_units(n: int) -> Units:

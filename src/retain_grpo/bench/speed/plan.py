@@ -51,7 +51,9 @@ def _planner(prompts: int) -> Callable[[], object]:
     observation = memory.observe(Rewards.of(batch, right), lambda rows: [response] * len(rows))
     size = BatchSize(_BATCH, len(batch), len(batch) * response.tokens)
     units = GroupUnits(lambda _key: 1.0)
-    return lambda: plan_step(memory, observation, size, units, lambda responses: [log_probs] * len(responses))
+    return lambda: plan_step(
+        memory, observation, size, units, lambda responses: [log_probs] * len(responses)
+    ).record_in(memory)
 
 
 class _SimulatedEngine:

@@ -84,6 +84,7 @@ def _anchors(stage: Stage, weight: float, floor: float, row_share: float) -> Ite
         rollouts = _next_rollouts(stage)
         observation = _observe(memory, stage, rollouts, step)
         plan = plan_step(memory, observation, _size(stage, rollouts), units, score)
+        plan.record_in(memory)
         stage.update(rollouts, [AddedRow(_row(replay.response), replay.advantages) for replay in plan.replays])
 
 
