@@ -1,7 +1,6 @@
 """Drives the report in headless Chromium, as its reader would."""
 
 import csv
-import json
 
 import pytest
 
@@ -121,8 +120,6 @@ def test_exports(page):
     assert (rows[0]["before"], rows[0]["after"], rows[0]["verdict"]) == ("1", "0", "forgotten; sudden")
     for formula in ("=1+1", " +1", "@SUM(A1)", "\t=1"):
         assert page.evaluate("csvCell", formula) == f'"\'{formula}"'
-    lines = download(page, "#protect").read_text(encoding="utf-8").splitlines()
-    assert list(map(json.loads, lines)) == [ROWS[SCRIPT], ROWS[FORMULA]]
 
 
 def test_protected_prompts_on_a_phone(page):

@@ -1,7 +1,5 @@
 """The report reads what verl's own code writes, and verl's own code reads what the report exports."""
 
-import json
-
 import pytest
 from omegaconf import OmegaConf
 from transformers import AutoTokenizer
@@ -26,9 +24,6 @@ def test_from_verls_dumps_to_protect_files(report, tiny_model, tmp_path, trainer
 
     exported = tmp_path / "forgotten.parquet"
     report(tmp_path / "run", "--data", write_rows(tmp_path / "train.parquet", rows), "--export_forgotten", exported)
-    from_the_page = tmp_path / "forgotten.jsonl"
-    from_the_page.write_text(json.dumps(rows[1]))
     config = OmegaConf.create({"cache_dir": str(tmp_path / "cache"), "filter_overlong_prompts": False})
-    for path in (exported, from_the_page):
-        dataset = create_rl_dataset([str(path)], config, tokenizer, None)
-        assert PromptTable.of_dataset(dataset, config).keys == [identify(rows[1]).key]
+    dataset = create_rl_dataset([str(exported)], config, tokenizer, None)
+    assert PromptTable.of_dataset(dataset, config).keys == [identify(rows[1]).key]

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 
 from retain_grpo import PromptMemoryBank
@@ -83,10 +84,12 @@ def test_dumps_and_data_complete_a_history(report, tmp_path):
     right = {long: [8, 8, 0], "steady": [8, 8, 8]}
     write_history(tmp_path / "run", right)
     assert "last 400 characters of 1 prompts" in report(tmp_path / "run")[0]["notes"][0]
-    report(tmp_path / "run", "--data", write_rows(tmp_path / "train.parquet", map(data_row, right)))
+    data = write_rows(tmp_path / "train.parquet", map(data_row, right))
+    exported = tmp_path / "forgotten.parquet"
+    report(tmp_path / "run", "--data", data, "--export_forgotten", exported)
     (drawn,) = data_in(tmp_path / "report.html")
     assert drawn["rows"][0]["text"] == f"Be brief.\n{long}"
-    assert list(map(json.loads, drawn["export"])) == [data_row(long)]
+    assert pq.read_table(exported).to_pylist() == [data_row(long)]
 
     write_dumps(tmp_path / "run" / "rollouts", right)
     (run,) = report(tmp_path / "run")

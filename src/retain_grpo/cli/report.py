@@ -47,15 +47,15 @@ def _run(args: argparse.Namespace) -> None:
 
     runs = read_runs(found, judging, data)
     summary = summarise(runs)
-    forgotten = {key for run in runs for key in run.forgotten_keys}
-    rows = data.rows(forgotten)
-    write_page(runs, summary, rows, args.output)
+    write_page(runs, summary, args.output)
     for run in summary["runs"]:
         for line in (*run["notes"], run["verdict"]):
             print(printable(f"{run['name']}: {line}"), file=sys.stderr)
     print(json.dumps(summary, allow_nan=False) if args.json else args.output)
 
     if args.export_forgotten:
+        forgotten = {key for run in runs for key in run.forgotten_keys}
+        rows = data.rows(forgotten)
         if not rows:
             cause = "no forgotten prompt is in the --data files" if forgotten else "no training prompt was forgotten"
             raise RetainError(f"{args.export_forgotten} was not written: {cause}.")

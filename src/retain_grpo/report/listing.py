@@ -3,7 +3,7 @@
 import heapq
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -12,15 +12,13 @@ import numpy as np
 from retain_grpo.runs.falls import SHAPES
 from retain_grpo.runs.prompt_set import TRAINING, PromptSet
 from retain_grpo.runs.run import Run
-from retain_grpo.tables.cells import Row
 
 MAX_PROMPTS = 20_000
 MAX_PROMPT_CHARACTERS = 20_000
 MAX_RESPONSE_CHARACTERS = 8_000
 MAX_SLIPS = 100
-# Shares of the room. Responses and rows for export are long, and must not crowd out the prompts themselves.
+# A share of the room. Responses are long, and must not crowd out the prompts themselves.
 _RESPONSES_SHARE = 0.3
-_EXPORT_SHARE = 0.15
 
 
 @dataclass
@@ -28,7 +26,6 @@ class Listing:
     """One run's part of the table, and what had no room in it."""
 
     rows: list[dict[str, Any]] = field(default_factory=list)
-    export: list[str] = field(default_factory=list)  # JSON lines of the forgotten prompts' rows in the data
     without_responses: int = 0
 
 
@@ -52,18 +49,13 @@ class _Room:
         return not self.is_full
 
 
-def list_prompts(runs: Sequence[Run], data_rows: Mapping[str, Row], size: int) -> list[Listing]:
-    """One for each run, of `size` bytes in all. `data_rows` holds the forgotten prompts' rows, by key."""
+def list_prompts(runs: Sequence[Run], size: int) -> list[Listing]:
+    """One for each run, of `size` bytes in all."""
     listings = [Listing() for _ in runs]
-    for run, listing in zip(runs, listings, strict=True):
-        room = _Room(size * _EXPORT_SHARE / len(runs))
-        lines = (_json_line(data_rows[key]) for key in run.forgotten_keys if key in data_rows)
-        listing.export = [line for line in lines if line and room.take(line)]
-
     tables = [
         _Table(run, prompts, listing) for run, listing in zip(runs, listings, strict=True) for prompts in run.sets
     ]
-    prompts_room = _Room(size * (1 - _RESPONSES_SHARE - _EXPORT_SHARE))
+    prompts_room = _Room(size * (1 - _RESPONSES_SHARE))
     responses_room = _Room(size * _RESPONSES_SHARE)
     in_turn = heapq.merge(*(table.ranked() for table in tables), key=lambda entry: entry[0])
     for _, (_, table, prompt) in zip(range(MAX_PROMPTS), in_turn, strict=False):
@@ -146,14 +138,6 @@ class _Table:
             if steps and (response := self.prompts.find_response(prompt, steps[0], steps[-1], right)):
                 found[name] = asdict(response) | {"text": _shortened(response.text, MAX_RESPONSE_CHARACTERS)}
         return {"responses": found}
-
-
-def _json_line(row: Row) -> str | None:
-    """None for a row that JSON cannot hold, such as one with an image."""
-    try:
-        return json.dumps(row, ensure_ascii=False, allow_nan=False)
-    except (TypeError, ValueError):
-        return None
 
 
 def _shortened(text: str, limit: int) -> str:

@@ -2,7 +2,9 @@
 
 import base64
 import hashlib
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,6 @@ from retain_grpo.report.summary import Figures, summarise
 from retain_grpo.runs.dumps import encodable
 from retain_grpo.runs.prompt_set import UNKNOWN_SOURCE
 from retain_grpo.runs.run import Run, RunFiles, read_runs
-from retain_grpo.tables.cells import Row
 from retain_grpo.util.files import write_text
 
 MAX_BYTES = 19_000_000
@@ -27,14 +28,14 @@ _OWN_SCRIPTS = ("charts.js", "export.js", "prompts.js", "main.js")
 def write_report(folders: Sequence[Path], output: Path) -> None:
     """The page of some run folders, with every option at its default."""
     runs = read_runs([RunFiles.find(folder) for folder in folders])
-    write_page(runs, summarise(runs), {}, output)
+    write_page(runs, summarise(runs), output)
 
 
-def write_page(runs: Sequence[Run], summary: Figures, data_rows: Mapping[str, Row], output: Path) -> None:
-    """`summary` is that of `runs`. `data_rows` holds the forgotten prompts' rows in the data files, by key."""
+def write_page(runs: Sequence[Run], summary: Figures, output: Path) -> None:
+    """`summary` is that of `runs`."""
     drawn = [_drawn(run, figures) for run, figures in zip(runs, summary["runs"], strict=True)]
     bare = _render(runs, summary, drawn, [Listing() for _ in runs])
-    listings = listing.list_prompts(runs, data_rows, MAX_BYTES - len(bare.encode()))
+    listings = listing.list_prompts(runs, MAX_BYTES - len(bare.encode()))
     write_text(output, _render(runs, summary, drawn, listings))
 
 
@@ -57,7 +58,7 @@ def _drawn(run: Run, figures: Figures) -> dict[str, Any]:
 def _render(runs: Sequence[Run], summary: Figures, drawn: list[dict[str, Any]], listings: list[Listing]) -> str:
     assets = files("retain_grpo.report") / "assets"
     scripts = [library_script(), "\n".join((assets / name).read_text(encoding="utf-8") for name in _OWN_SCRIPTS)]
-    data = [each | {"rows": table.rows, "export": table.export} for each, table in zip(drawn, listings, strict=True)]
+    data = [each | {"rows": table.rows} for each, table in zip(drawn, listings, strict=True)]
     templates = Environment(
         loader=PackageLoader("retain_grpo.report", "assets"),
         autoescape=True,
@@ -68,6 +69,7 @@ def _render(runs: Sequence[Run], summary: Figures, drawn: list[dict[str, Any]], 
     templates.filters["percent"] = lambda value: "" if value is None else f"{value:.1%}"
     page = templates.get_template("report.html.j2").render(
         runs=summary["runs"],
+        notes=[[_without_folders(note, run.files) for note in run.notes] for run in runs],
         left_out=list(map(_left_out, runs, summary["runs"], listings)),
         false_discovery_rate=summary["false_discovery_rate"],
         unknown_source=UNKNOWN_SOURCE,
@@ -80,10 +82,18 @@ def _render(runs: Sequence[Run], summary: Figures, drawn: list[dict[str, Any]], 
     return encodable(page)
 
 
+def _without_folders(note: str, run: RunFiles) -> str:
+    """A note whose paths begin at the run's own folders. People share the page, so it must not say where those lie."""
+    folders = [run.folder, *run.dumps.values()]
+    parents = {os.path.join(path.parent, "") for folder in folders for path in (folder, folder.resolve())}
+    longest_first = sorted(map(re.escape, parents), key=len, reverse=True)
+    return re.sub(rf"(?<![\w./-])(?:{'|'.join(longest_first)})", "", note)
+
+
 def _left_out(run: Run, figures: Figures, table: Listing) -> dict[str, list[str]]:
-    """Sentences on what had no room, under `table`, `export` and `charts`."""
+    """Sentences on what had no room, under `table` and `charts`."""
     sets = [figures, *figures["held_out"]]
-    said: dict[str, list[str]] = {"table": [], "export": [], "charts": []}
+    said: dict[str, list[str]] = {"table": [], "charts": []}
     prompts = sum(int(((each.length > 0) | each.prompts.protected).sum()) for each in run.sets)
     if len(table.rows) < prompts:
         shown = ", ".join(
@@ -99,12 +109,6 @@ def _left_out(run: Run, figures: Figures, table: Listing) -> dict[str, list[str]
         said["table"].append(f"The responses of {table.without_responses:,} of these prompts are left out.")
     if any(len(row.get("slip", ())) == listing.MAX_SLIPS for row in table.rows):
         said["table"].append(f"A prompt shows its latest {listing.MAX_SLIPS} slips at most.")
-    if len(table.export) < (forgotten := len(run.forgotten_keys)):
-        said["export"].append(
-            f"This page can export {len(table.export):,} of the {forgotten:,} forgotten training prompts for "
-            "protect_files, which needs their rows in the data. For all, run the report with --data FILE... "
-            "--export_forgotten forgotten.parquet."
-        )
     if any(len(each["curves"]["steps"]) == curves.MAX_POINTS for each in sets):
         said["charts"].append(f"A curve has at most {curves.MAX_POINTS} points, each for the steps up to it.")
     if (sources := max(len(each["sources"]) for each in sets)) > curves.MAX_SOURCES:

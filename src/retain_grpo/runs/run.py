@@ -1,6 +1,5 @@
 """Finds a run's files, and joins what each of them knows."""
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -82,14 +81,22 @@ class Run:
 
 
 def read_runs(runs: Sequence[RunFiles], judging: Judging | None = None, data: DataFiles | None = None) -> list[Run]:
-    """Each is named by what tells its folder from the others'."""
-    resolved = (run.folder.resolve() for run in runs)
-    places = [place.parent if place.name == "checkpoints" else place for place in resolved]  # a more telling name
-    common = os.path.commonpath([place.parent for place in places])
+    """Read each run's files. `judging` tells right from wrong in dumps, and `data` is the runs' training data."""
+    names = _names([run.folder for run in runs])
     return [
-        _read_run(files, os.path.relpath(place, common), judging or Judging(), data or DataFiles([]))
-        for files, place in zip(runs, places, strict=True)
+        _read_run(files, name, judging or Judging(), data or DataFiles([]))
+        for files, name in zip(runs, names, strict=True)
     ]
+
+
+def _names(folders: list[Path]) -> list[str]:
+    """The shortest ends of the folders' paths that tell them apart. The rest is no business of a page's reader."""
+    resolved = map(Path.resolve, folders)
+    places = [place.parent if place.name == "checkpoints" else place for place in resolved]  # a more telling name
+    depth = 1
+    while len({place.parts[-depth:] for place in places}) < len(set(places)):
+        depth += 1
+    return [Path(*place.parts[-depth:]).as_posix() for place in places]
 
 
 def _read_run(files: RunFiles, name: str, judging: Judging, data: DataFiles) -> Run:

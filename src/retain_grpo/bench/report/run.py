@@ -135,7 +135,7 @@ def _cost(source: str, scenario: report_falls.Scenario) -> dict[str, Any]:
 def _measured_report(run: Path, output: Path) -> dict[str, Any]:
     runs = read_runs([RunFiles.find(run)])
     summary = summarise(runs)
-    page.write_page(runs, summary, {}, output)
+    page.write_page(runs, summary, output)
     # getrusage would count the peak of the process that started this one.
     (peak_kib,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     figures = {name: summary["runs"][0][name] for name in ("prompts", "rollouts", "forgotten")}

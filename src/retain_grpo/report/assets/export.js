@@ -1,4 +1,4 @@
-// Files made in the browser, from the data in the page.
+// The CSV file of the table's selection, made in the browser from the data in the page.
 
 const CSV_COLUMNS = {
   run: (row, run) => run.name,
@@ -34,8 +34,4 @@ function exportCsv(run, rows) {
   const lines = rows.map((row) => Object.values(CSV_COLUMNS).map((column) => csvCell(column(row, run))));
   // Excel needs the byte order mark to read UTF-8.
   download("prompts.csv", "text/csv", `\ufeff${[Object.keys(CSV_COLUMNS), ...lines].join("\r\n")}\r\n`);
-}
-
-function exportForgotten(run) {
-  download("forgotten.jsonl", "application/jsonl", `${run.export.join("\n")}\n`);
 }

@@ -68,7 +68,6 @@ class PromptTable {
     byId("previous").addEventListener("click", () => this.turnTo(this.page - 1));
     byId("next").addEventListener("click", () => this.turnTo(this.page + 1));
     byId("csv").addEventListener("click", () => exportCsv(this.run, this.selection));
-    byId("protect").addEventListener("click", () => exportForgotten(this.run));
   }
 
   show(run) {
@@ -81,7 +80,6 @@ class PromptTable {
     this.offer("tag", "Any verdict", (row) => row.tags, (tag) => TAGS[tag]);
     this.offer("source", "Any source", (row) => [row.source]);
     this.offer("set", "Sampled anywhere", (row) => [row.set]);
-    byId("protect").disabled = !run.export.length;
     this.select();
   }
 
