@@ -8,28 +8,28 @@ from support.scripted import write_rows
 
 @pytest.mark.parametrize("write_run", [write_dumps, write_history])
 def test_the_page_holds_no_column_that_it_does_not_show(report, tmp_path, write_run):
-    private = {"extra_info": {"author": "PRIVATE"}, "notes": "PRIVATE"}
+    private = {"extra_info": {"author": "CONFIDENTIAL"}, "notes": "CONFIDENTIAL"}
     data = write_rows(tmp_path / "train.parquet", [data_row(text) | private for text in RIGHT])
     write_run(tmp_path / "run", RIGHT)
     (run,) = report(tmp_path / "run", "--data", data)
     assert (run["forgotten"], run["notes"]) == (2, [])
-    assert "PRIVATE" not in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "CONFIDENTIAL" not in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_the_page_does_not_say_where_the_runs_lie(report, tmp_path):
-    first = write_dumps(tmp_path / "PRIVATE home" / "grpo", RIGHT)
+    first = write_dumps(tmp_path / "CONFIDENTIAL home" / "grpo", RIGHT)
     with (first / "2.jsonl").open("a") as stream:
         stream.write("cut sho")
-    second = tmp_path / "PRIVATE disk" / "watched"
+    second = tmp_path / "CONFIDENTIAL disk" / "watched"
     write_history(second, RIGHT)
     (second / "prompt_history" / "_prompts.parquet").unlink()
-    held_out = [tmp_path / "PRIVATE dumps" / name for name in "ab"]
+    held_out = [tmp_path / "CONFIDENTIAL dumps" / name for name in "ab"]
     write_dumps(held_out[0], RIGHT, validation=True)
     write_dump(held_out[1], 0, [])
 
     runs = report(first, second, "--validation_data_dir", *held_out)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "PRIVATE" not in page and tmp_path.name not in page
+    assert "CONFIDENTIAL" not in page and tmp_path.name not in page
     assert " grpo/2.jsonl, line 41" in page and " watched/prompt_history/_prompts.parquet" in page
     assert str(first / "2.jsonl") in runs[0]["notes"][0], "the terminal still gives the whole path"
 
