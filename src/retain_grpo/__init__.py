@@ -1,6 +1,6 @@
 """A per-prompt memory for GRPO in verl."""
 
-from retain_grpo.core.bank import PromptMemoryBank
+from retain_grpo.bank import PromptMemoryBank
 from retain_grpo.core.baseline import ema_advantages
 from retain_grpo.util.errors import RetainError
 

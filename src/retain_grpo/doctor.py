@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from retain_grpo.core.bank import PromptMemoryBank
+from retain_grpo.bank import PromptMemoryBank
 from retain_grpo.core.rewards import RewardScale
 from retain_grpo.data.keys import PromptIdentity
 from retain_grpo.data.prompts import PromptTable

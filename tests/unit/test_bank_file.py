@@ -2,6 +2,8 @@ import errno
 import json
 import os
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -147,3 +149,9 @@ def test_fuzz_of_the_authors_format_yields_valid_entries_or_our_error(tmp_path):
             assert all(
                 0 <= mean <= 1 and 0 <= first <= 1 and visits >= 1 for _, mean, first, visits in contents(bank)[2]
             )
+
+
+def test_the_package_imports_with_numpy_alone():
+    script = "import sys, numpy; before = set(sys.modules); import retain_grpo; print(*set(sys.modules) - before)"
+    imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names <= {"retain_grpo", "numpy"}

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from retain_grpo.core.settings import BankSettings
-from retain_grpo.store import bank_file
 from retain_grpo.util.errors import RetainError
-from retain_grpo.util.types import Bools, Floats, Ints, PathLike, PromptKey
+from retain_grpo.util.types import Bools, Floats, Ints, PromptKey
 
 # A mean that equals tau on paper can exceed it by rounding.
 MEAN_TOLERANCE = 1e-9
@@ -120,30 +119,10 @@ class PromptMemoryBank:
 
     def absorb(self, other: "PromptMemoryBank") -> None:
         """Take over every entry of `other`, keeping this bank's settings."""
-        self.put(list(other), other._all_entries())
+        self.put(list(other), other.all_entries())
 
-    def save(self, path: PathLike) -> None:
-        """Write versioned JSON. If that fails, any earlier file stays whole."""
-        entries = self._all_entries()
-        contents = bank_file.Contents(
-            self.settings, self.measured_with, self.step, list(self), entries.mean, entries.initial_mean, entries.visits
-        )
-        bank_file.write(path, contents)
-
-    @classmethod
-    def load(cls, path: PathLike) -> "PromptMemoryBank":
-        """Read a whole bank, or raise RetainError naming the file."""
-        return cls.from_contents(bank_file.read(path))
-
-    @classmethod
-    def from_contents(cls, contents: bank_file.Contents) -> "PromptMemoryBank":
-        bank = cls.from_settings(contents.settings)
-        bank.measured_with = contents.measured_with
-        bank.step = contents.step
-        bank.put(contents.keys, Entries(contents.mean, contents.initial_mean, contents.visits))
-        return bank
-
-    def _all_entries(self) -> Entries:
+    def all_entries(self) -> Entries:
+        """The values of every prompt, in the order of iteration. The arrays are views, and not copies."""
         used = slice(1, len(self) + 1)
         return Entries(self._mean[used], self._initial_mean[used], self._visits[used])
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from retain_grpo.core.bank import PromptMemoryBank
+from retain_grpo.bank import PromptMemoryBank
 from retain_grpo.core.groups import update_bank
 from retain_grpo.core.rewards import Rewards, RewardScale
 from retain_grpo.data.keys import Columns

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from retain_grpo.core.bank import PromptMemoryBank, is_mastered
 from retain_grpo.data.keys import source_of
-from retain_grpo.store import checkpoint, history, state_file
+from retain_grpo.store import bank_file, checkpoint, history, state_file
 from retain_grpo.store.edits import find_checkpoint
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
@@ -32,7 +32,7 @@ class BankView:
         """`path` is a bank file, a checkpoint or a run's folder."""
         path = path.expanduser().absolute()
         file = find_checkpoint(path) / checkpoint.BANK_FILE if path.is_dir() else path
-        return cls(file, PromptMemoryBank.load(file))
+        return cls(file, bank_file.read(file))
 
     def summary(self) -> Iterator[str]:
         """Lines that are safe to print."""

@@ -2,44 +2,36 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict
+from typing import Any, TypeVar
 
 import numpy as np
 
-from retain_grpo.core.settings import BankSettings
+from retain_grpo.core.bank import Entries, PromptMemoryBank
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import MAX_JSON_BYTES, atomic_writer, check_format, read_json
-from retain_grpo.util.types import Floats, Ints, PathLike, PromptKey
+from retain_grpo.util.types import PathLike
 
 FORMAT = "retain-grpo-bank"
 VERSION = 1
 MAX_NESTING = 8
 _FIELDS = {"format", "version", "settings", "measured_with", "step", "sha256", "keys", "mean", "initial_mean", "visits"}
 
-
-@dataclass(frozen=True)
-class Contents:
-    settings: BankSettings
-    measured_with: dict[str, Any]
-    step: int | None
-    keys: list[PromptKey]
-    mean: Floats
-    initial_mean: Floats
-    visits: Ints
+Bank = TypeVar("Bank", bound=PromptMemoryBank)
 
 
-def write(path: PathLike, contents: Contents) -> None:
-    _check_nesting(contents.measured_with)
+def write(path: PathLike, bank: PromptMemoryBank) -> None:
+    _check_nesting(bank.measured_with)
+    entries = bank.all_entries()
     document = {
         "format": FORMAT,
         "version": VERSION,
-        **_header(contents),
-        "sha256": _checksum(contents),
-        "keys": contents.keys,
-        "mean": contents.mean.tolist(),
-        "initial_mean": contents.initial_mean.tolist(),
-        "visits": contents.visits.tolist(),
+        **_header(bank),
+        "sha256": _checksum(bank),
+        "keys": list(bank),
+        "mean": entries.mean.tolist(),
+        "initial_mean": entries.initial_mean.tolist(),
+        "visits": entries.visits.tolist(),
     }
     encoded = json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
     if len(encoded) > MAX_JSON_BYTES:
@@ -48,22 +40,26 @@ def write(path: PathLike, contents: Contents) -> None:
         stream.write(encoded)
 
 
-def read(path: PathLike) -> Contents:
-    return parse(read_json(path), path)
+def read(path: PathLike) -> PromptMemoryBank:
+    return read_as(PromptMemoryBank, path)
 
 
-def parse(document: Any, path: PathLike) -> Contents:
+def read_as(kind: type[Bank], path: PathLike) -> Bank:
+    return parse(kind, read_json(path), path)
+
+
+def parse(kind: type[Bank], document: Any, path: PathLike) -> Bank:
     check_format(document, FORMAT, VERSION, path)
     try:
-        contents = _contents(document)
-        if document["sha256"] not in (None, _checksum(contents)):
+        bank = _bank(kind, document)
+        if document["sha256"] not in (None, _checksum(bank)):
             raise RetainError('its checksum does not match (if you edited it on purpose, set "sha256" to null)')
     except (ValueError, TypeError, OverflowError) as error:
         raise RetainError(f"{path} is damaged: {str(error).rstrip('.')}.") from None
-    return contents
+    return bank
 
 
-def _contents(document: dict[str, Any]) -> Contents:
+def _bank(kind: type[Bank], document: dict[str, Any]) -> Bank:
     if odd := set(document) ^ _FIELDS:
         raise RetainError(f"missing or unknown fields {sorted(odd)[:5]}")
     keys = document["keys"]
@@ -74,15 +70,16 @@ def _contents(document: dict[str, Any]) -> Contents:
     if not isinstance(measured_with, dict) or not (step is None or type(step) is int):
         raise RetainError("measured_with must be an object, and step a whole number or null")
     _check_nesting([measured_with, document["settings"]], depth=0)
-    return Contents(
-        BankSettings(**document["settings"]),
-        measured_with,
-        step,
-        keys,
+    bank = kind(**document["settings"])
+    bank.measured_with = measured_with
+    bank.step = step
+    entries = Entries(
         _column(document, "mean", np.float64, 0, 1),
         _column(document, "initial_mean", np.float64, 0, 1),
         _column(document, "visits", np.int64, 1, 2**53),
     )
+    bank.put(keys, entries)
+    return bank
 
 
 def _column(document: dict[str, Any], name: str, dtype: type, low: int, high: int) -> Any:
@@ -104,15 +101,16 @@ def _check_nesting(value: Any, depth: int = 1) -> None:
             _check_nesting(item, depth + 1)
 
 
-def _header(contents: Contents) -> dict[str, Any]:
-    return {"settings": asdict(contents.settings), "measured_with": contents.measured_with, "step": contents.step}
+def _header(bank: PromptMemoryBank) -> dict[str, Any]:
+    return {"settings": asdict(bank.settings), "measured_with": bank.measured_with, "step": bank.step}
 
 
-def _checksum(contents: Contents) -> str:
+def _checksum(bank: PromptMemoryBank) -> str:
     """Over values, not bytes, so that a pretty-printed copy still opens."""
     # Tools such as jq respell 1.0 as 1.
-    header = json.loads(json.dumps(_header(contents)), parse_int=float)
-    digest = hashlib.sha256(json.dumps([header, contents.keys], sort_keys=True).encode())
-    for column in (contents.mean, contents.initial_mean, contents.visits):
+    header = json.loads(json.dumps(_header(bank)), parse_int=float)
+    digest = hashlib.sha256(json.dumps([header, list(bank)], sort_keys=True).encode())
+    entries = bank.all_entries()
+    for column in (entries.mean, entries.initial_mean, entries.visits):
         digest.update(column.astype("<f8").tobytes())
     return digest.hexdigest()

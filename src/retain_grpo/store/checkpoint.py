@@ -7,7 +7,7 @@ from pathlib import Path
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.core.success import SuccessRule
-from retain_grpo.store import state_file
+from retain_grpo.store import bank_file, state_file
 from retain_grpo.store.pool import Digest, Pool, digests_of
 from retain_grpo.store.scorer import describe_scorer
 from retain_grpo.store.state_file import State
@@ -87,7 +87,7 @@ def save(folder: Path, bank: PromptMemoryBank, state: State, kept: KeptResponses
     # The state goes first and comes back last, so a kill never leaves an earlier attempt's beside this bank.
     remove_state(folder)
     bank.step = step_of(folder)
-    bank.save(folder / BANK_FILE)
+    bank_file.write(folder / BANK_FILE, bank)
     state_file.write(folder / STATE_FILE, state, kept)
     return written
 
@@ -152,7 +152,7 @@ def _load_bank(folder: Path) -> PromptMemoryBank:
             f"{path} is missing, so the memory cannot go on from this checkpoint. Resume from an earlier one "
             f"(trainer.resume_mode=resume_path), or delete its {STATE_FILE} too, to go on with an earlier memory."
         )
-    bank = PromptMemoryBank.load(path)
+    bank = bank_file.read(path)
     if bank.step is not None and folder.name.startswith("global_step_") and bank.step != step_of(folder):
         raise RetainError(f"{path} was saved at step {bank.step}, so it does not belong in this checkpoint.")
     return bank

@@ -16,7 +16,7 @@ def open_bank(path: PathLike, table: PromptTable, scale: RewardScale) -> PromptM
     document = read_json(Path(path).expanduser())
     if is_indexed_bank(document):
         return import_indexed_bank(document, path, list(table.prompts.values()), scale)
-    return PromptMemoryBank.from_contents(bank_file.parse(document, path))
+    return bank_file.parse(PromptMemoryBank, document, path)
 
 
 def count_covered(bank: PromptMemoryBank, table: PromptTable, path: PathLike) -> int:

@@ -17,12 +17,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from verl.trainer.ppo.core_algos import get_adv_estimator_fn
 
+from retain_grpo.bank import PromptMemoryBank
 from retain_grpo.bench.common.main_ppo import SMOL
 from retain_grpo.bench.speed import plan as speed_plan
 from retain_grpo.bench.speed import steps as speed_steps
 from retain_grpo.bench.speed import storage
 from retain_grpo.bench.speed.timing import Measurement, median_ms
-from retain_grpo.core.bank import Entries, PromptMemoryBank
+from retain_grpo.core.bank import Entries
 from retain_grpo.core.baseline import ema_terms
 from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.rewards import Rewards

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from retain_grpo.bank import PromptMemoryBank
 from retain_grpo.bench.speed.timing import Measurement, median_ms
-from retain_grpo.core.bank import Entries, PromptMemoryBank
+from retain_grpo.core.bank import Entries
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.core.presets import ANCHOR_PRESET
 from retain_grpo.store import checkpoint

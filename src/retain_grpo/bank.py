@@ -1,0 +1,25 @@
+"""The public `retain_grpo.PromptMemoryBank`: the core's bank, joined to its file format."""
+
+from retain_grpo.core import bank
+from retain_grpo.util.types import PathLike
+
+
+# The methods import the store when they are called, because `import retain_grpo` must need numpy alone.
+class PromptMemoryBank(bank.PromptMemoryBank):
+    """Remembers how well each prompt has been solved, and can be saved to a file and loaded again.
+
+    `ema_advantages` reads and updates it. Keys are strings or integers, and 1 and "1" are different prompts.
+    """
+
+    def save(self, path: PathLike) -> None:
+        """Write the bank as versioned JSON. If that fails, any earlier file stays whole."""
+        from retain_grpo.store import bank_file
+
+        bank_file.write(path, self)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "PromptMemoryBank":
+        """Read a whole bank, or raise RetainError naming the file."""
+        from retain_grpo.store import bank_file
+
+        return bank_file.read_as(cls, path)
