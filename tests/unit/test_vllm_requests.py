@@ -1,6 +1,7 @@
 """What `eval` asks of vLLM, against a stand-in. tests/vllm runs the real one."""
 
 import json
+import os
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
@@ -19,6 +20,10 @@ def asked(monkeypatch):
     class LLM:
         def __init__(self, seed, **arguments):
             seeds.arguments = arguments
+            seeds.in_our_process = os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] == "0"
+            seeds.shut_down = False
+            engine_core = SimpleNamespace(shutdown=lambda: setattr(seeds, "shut_down", True))
+            self.llm_engine = SimpleNamespace(engine_core=engine_core)
             seeds.engines.append(seed)
 
         def generate(self, prompts, parameters, **_):
@@ -31,6 +36,7 @@ def asked(monkeypatch):
     for name in ("vllm", "vllm.lora", "vllm.lora.request"):
         monkeypatch.setitem(sys.modules, name, vllm)
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")  # vLLM's default
     yield seeds
     sys.modules.pop("retain_grpo.generation.vllm_engine", None)
 
@@ -74,3 +80,13 @@ def test_vllm_gets_a_context_above_the_models_own_2048(asked, evaluate, flags):
     assert evaluate("--max_tokens", 3000, *flags)[0] == 0
     assert asked.lengths == [3000] * 4 and asked.arguments["max_model_len"] >= 3004
     assert asked.arguments["hf_overrides"] == {"max_position_embeddings": 4096}
+
+
+@pytest.mark.parametrize(
+    ("flags", "batch_invariant", "in_our_process"),
+    [([], "0", False), (["--repeatable"], "0", True), (["--repeatable"], "1", False)],
+)
+def test_vllm_is_set_up_to_repeat_itself(asked, evaluate, monkeypatch, flags, batch_invariant, in_our_process):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", batch_invariant)
+    assert evaluate(*flags)[0] == 0
+    assert asked.in_our_process == in_our_process and asked.shut_down

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import find_spec
@@ -170,7 +170,10 @@ class RolloutGenerator:
     def running(self) -> Iterator[None]:
         with ExitStack() as stack:
             source = stack.enter_context(self._source.loadable(self.settings.trust_remote_code))
-            self._engine = self._vllm(source) if self.backend == "vllm" else self._transformers(source)
+            if self.backend == "vllm":
+                self._engine = stack.enter_context(closing(self._vllm(source)))
+            else:
+                self._engine = self._transformers(source)
             stack.callback(delattr, self, "_engine")
             yield
 
@@ -204,7 +207,7 @@ class RolloutGenerator:
         overrides = {"max_position_embeddings": self.context}
         return overrides if self._config.get_text_config() is self._config else {"text_config": overrides}
 
-    def _vllm(self, source: ModelSource) -> Engine:
+    def _vllm(self, source: ModelSource) -> Any:
         # Asking torch whether there is a GPU has made this process unsafe to fork, which is vLLM's default.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         from retain_grpo.generation.vllm_engine import VllmEngine

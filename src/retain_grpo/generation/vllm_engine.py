@@ -1,5 +1,6 @@
 """Sampling with vLLM's offline engine."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +25,14 @@ class VllmEngine:
             self._lora = LoRARequest("adapter", 1, adapter)
             rank = next((size for size in _LORA_RANKS if size >= adapter_rank), adapter_rank)
             arguments = {"enable_lora": True, "max_lora_rank": rank, **arguments}
+        # In a process of its own, the engine batches requests as they happen to arrive, and that changes the logits.
+        if repeatable and os.environ.get("VLLM_BATCH_INVARIANT") != "1":
+            os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         self._llm = LLM(model=model, **arguments)
+
+    def close(self) -> None:
+        """Free the GPU for the next checkpoint. An engine in our own process is never collected without this."""
+        self._llm.llm_engine.engine_core.shutdown()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         # One call for each sample, so that each can have its own seed. The prefix cache shares the prompt's prefill.
