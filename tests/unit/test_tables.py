@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from retain_grpo import RetainError
 from retain_grpo.tables import rows as tables
 from retain_grpo.tables.rows import read_rows
-from retain_grpo.util.literals import MAX_NESTING, structure_in
+from retain_grpo.util.literals import structure_in
 from support.paths import INPUTS
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
@@ -105,14 +105,14 @@ def test_the_line_of_a_bad_byte_is_named_far_into_a_file(tmp_path):
         read(tmp_path / "a.csv")
 
 
-@pytest.mark.parametrize("depth", [MAX_NESTING, 600, 100_000])
+@pytest.mark.parametrize("depth", [201, 600, 100_000])
 def test_nesting_is_read_up_to_the_limit_and_refused_past_it(tmp_path, depth):
     def write(lists):
         (tmp_path / "a.jsonl").write_text(f'{{"problem": {"[" * lists}{"]" * lists}, "answer": "1"}}')
         return tmp_path / "a.jsonl"
 
-    assert len(read(write(MAX_NESTING - 1))) == 1
-    with pytest.raises(RetainError, match="nested deeper than the limit of 100"):
+    assert len(read(write(199))) == 1
+    with pytest.raises(RetainError, match="line 1, is not valid JSON: recursion limit exceeded"):
         read(write(depth))
 
 

@@ -9,9 +9,8 @@ from retain_grpo.evaluation import pipeline
 from retain_grpo.evaluation.pipeline import Group, with_opening_tag
 from retain_grpo.evaluation.rollouts import Response
 from retain_grpo.grading.reasoning import tag_left_open
-from retain_grpo.tables.cells import Row, folded
+from retain_grpo.tables.cells import DELIMITER, Row, folded
 from retain_grpo.tables.columns import QUESTION_COLUMNS, ColumnSettings
-from retain_grpo.tables.delimited import DELIMITER
 from retain_grpo.tables.problem_reader import ProblemReader
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_format

@@ -1,4 +1,4 @@
-"""Columns' names, and the values in a row. pandas saves a list or an object in a cell as text."""
+"""A table's row, and the names of its columns."""
 
 import re
 from collections.abc import Callable
@@ -6,12 +6,15 @@ from typing import Any
 
 Row = dict[str, Any]
 IsHeader = Callable[[list[str]], bool]
+# A CSV row carries its delimiter under this name: all its cells are text, and a comma may be a decimal point.
+DELIMITER = "__delimiter__"
 
 
 def column_name(name: Any) -> str:
-    """Folds "Ground Truth", "groundTruth" and "ground-truth" together."""
+    """A column's name in one spelling: "Ground Truth", "groundTruth" and "ground-truth" are all ground_truth."""
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name))).strip("_").lower()
 
 
 def folded(row: Row) -> Row:
+    """The row with each name spelt by `column_name`."""
     return {column_name(name): value for name, value in row.items()}

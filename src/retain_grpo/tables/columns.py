@@ -7,9 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from retain_grpo.tables.cells import Row, column_name
+from retain_grpo.tables.cells import DELIMITER, Row, column_name
 from retain_grpo.tables.choices import Options
-from retain_grpo.tables.delimited import DELIMITER
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.literals import structure_in
 

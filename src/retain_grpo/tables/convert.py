@@ -70,7 +70,7 @@ def convert(
     except (pa.ArrowException, OverflowError, UnicodeEncodeError) as error:
         raise RetainError(
             f"Parquet cannot hold the answers or extra_info of {source}: {error}. Look for a field that mixes types, "
-            "or that holds an empty object, an integer beyond 64 bits or half of a character."
+            "or that holds an empty object or an integer beyond 64 bits."
         ) from None
     return len(rows)
 

@@ -1,6 +1,5 @@
 """Problems from a verl parquet file, or from a table with the usual column names."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from typing import Any
 from retain_grpo.grading.golds import boxed_values, without_delimiters
 from retain_grpo.grading.problem import Problem
 from retain_grpo.store.provenance import digest
-from retain_grpo.tables.cells import Row, column_name, folded
+from retain_grpo.tables.cells import DELIMITER, Row, column_name, folded
 from retain_grpo.tables.choices import Naming, Options, options_in
 from retain_grpo.tables.columns import (
     ColumnSettings,
@@ -24,7 +23,6 @@ from retain_grpo.tables.columns import (
     prompt_from_template,
     prompt_in,
 )
-from retain_grpo.tables.delimited import DELIMITER
 from retain_grpo.tables.gold_cells import gold_in_cell, shows_decimal_points
 from retain_grpo.tables.rows import read_rows
 from retain_grpo.util.console import warn
@@ -42,14 +40,8 @@ class _Gold:
 def read_problems(path: Path, settings: ColumnSettings | None = None) -> list[Problem]:
     """Each problem once, however often the file repeats it. The prompts are fit to give to a model."""
     reader = ProblemReader(path, settings or ColumnSettings())
-    problems = {}
-    for place, row in reader.rows():
-        problem = reader.problem(place, row)
-        try:
-            json.dumps([problem.text, problem.messages], ensure_ascii=False, default=str).encode()
-        except UnicodeEncodeError:
-            raise RetainError(f"{place}: the prompt holds half of a character (a lone surrogate). Remove it.") from None
-        problems[problem.id] = problem
+    in_order = (reader.problem(place, row) for place, row in reader.rows())
+    problems = {problem.id: problem for problem in in_order}
     if not problems:
         raise RetainError(f"{path} holds no problems.")
     reader.warn()

@@ -4,17 +4,16 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic_core import from_json
 
 from retain_grpo.tables.cells import IsHeader, Row
 from retain_grpo.tables.delimited import delimited_rows
 from retain_grpo.util.errors import RetainError
-from retain_grpo.util.literals import TOO_DEEP, check_nesting
 
 SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".arrow")
 MAX_LINE_CHARACTERS = 256_000_000
@@ -29,44 +28,29 @@ def read_rows(path: Path, is_header: IsHeader) -> Iterator[tuple[str, Row]]:
     """
     if not path.is_file():
         raise RetainError(f"{path} is not a file.")
-    if path.suffix.lower() not in SUFFIXES:
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
         raise RetainError(f"{path} has an unknown file type. Use one of {', '.join(SUFFIXES)}.")
     try:
-        for place, row in _rows(path, is_header):
-            try:
-                check_nesting(row)
-            except RetainError as error:
-                raise RetainError(f"{place}: {error}") from None
-            yield place, row
+        if suffix in (".parquet", ".arrow"):
+            # Hugging Face's save_to_disk writes an Arrow stream.
+            batches = pa.ipc.open_stream(path) if suffix == ".arrow" else pq.ParquetFile(path).iter_batches(256)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, start=1))
+        elif suffix in (".csv", ".tsv"):
+            yield from delimited_rows(path, list(_lines(path)), is_header)
+        else:
+            yield from _json_rows(path, is_header)
     except (pa.ArrowException, UnicodeError, OSError) as error:
         raise RetainError(f"Cannot read {path}: {error}") from None
-    except RecursionError:
-        raise RetainError(f"{path}: {TOO_DEEP}") from None
-
-
-def _rows(path: Path, is_header: IsHeader) -> Iterator[tuple[str, Row]]:
-    suffix = path.suffix.lower()
-    if suffix in (".parquet", ".arrow"):
-        # Hugging Face's save_to_disk writes an Arrow stream.
-        batches = pa.ipc.open_stream(path) if suffix == ".arrow" else pq.ParquetFile(path).iter_batches(batch_size=256)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        return ((f"{path}, row {number}", row) for number, row in enumerate(rows, start=1))
-    if suffix in (".csv", ".tsv"):
-        return delimited_rows(path, list(_lines(path)), is_header)
-    return _json_rows(path, _lines(path), is_header)
 
 
 def _lines(path: Path) -> Iterator[str]:
-    with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4))) as stream:
-        for number in count(1):
-            try:
-                line = stream.readline(MAX_LINE_CHARACTERS + 1)
-            except UnicodeDecodeError as error:
-                # The stream decodes ahead of the line that it is asked for.
-                at_fault = number + error.object.count(b"\n", 0, error.start)
-                raise RetainError(f"{path}, line {at_fault}, is not UTF-8. Save the file as UTF-8.") from None
-            if not line:
-                return
+    """The lines of a file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "surrogateescape") as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
+            if not line.isascii() and re.search("[\udc80-\udcff]", line):  # the bytes that did not decode
+                raise RetainError(f"{path}, line {number}, is not UTF-8. Save the file as UTF-8.")
             if len(line) > MAX_LINE_CHARACTERS:
                 raise RetainError(
                     f"{path}, line {number}, is longer than the limit of {MAX_LINE_CHARACTERS:,} characters. "
@@ -75,36 +59,23 @@ def _lines(path: Path) -> Iterator[str]:
             yield line
 
 
-def _json_rows(path: Path, lines: Iterator[str], is_header: IsHeader) -> Iterator[tuple[str, Row]]:
-    """JSON Lines, one line at a time. If the first line is not a whole value, the file is one JSON document."""
-    started = False
-    for number, raw in enumerate(lines, start=1):
-        if not (line := raw.strip().lstrip("\ufeff")):
-            continue
-        place = f"{path}, line {number}"
-        try:
-            value = json.loads(line)
-        except ValueError as error:
-            if started:
-                raise RetainError(f"{place}, is not valid JSON: {getattr(error, 'msg', error)}.") from None
-            yield from _document_rows(path, "\n" * (number - 1) + raw + "".join(lines), is_header)
-            return
-        started = True
-        yield from _rows_in(value, place, is_header)
+def _json_rows(path: Path, is_header: IsHeader) -> Iterator[tuple[str, Row]]:
+    """The rows of one JSON document, or of one on each line. `datasets` saves the latter as .json too."""
+    first_line = next(filter(str.strip, _lines(path)), "").strip()
+    if first_line[:1] + first_line[-1:] in ("{}", "[]", ""):
+        for number, line in enumerate(_lines(path), start=1):
+            if line.strip():
+                yield from _rows_in(line, f"{path}, line {number}", is_header)
+    else:
+        yield from _rows_in("".join(_lines(path)), str(path), is_header)
 
 
-def _document_rows(path: Path, text: str, is_header: IsHeader) -> Iterator[tuple[str, Row]]:
-    decoder = json.JSONDecoder()
-    position = 0
-    while start := re.compile(r"\S").search(text, position):
-        try:
-            value, position = decoder.raw_decode(text, start.start())
-        except ValueError as error:
-            raise RetainError(f"{path} is not valid JSON: {error}.") from None
-        yield from _rows_in(value, str(path), is_header)
-
-
-def _rows_in(value: Any, place: str, is_header: IsHeader) -> Iterator[tuple[str, Row]]:
+def _rows_in(text: str, place: str, is_header: IsHeader) -> Iterator[tuple[str, Row]]:
+    """The rows in one JSON value: a row, a list of rows, or an object that holds them."""
+    try:
+        value = from_json(text.lstrip("\ufeff").rstrip())  # it refuses nesting that would overflow our stack
+    except ValueError as error:
+        raise RetainError(f"{place}, is not valid JSON: {str(error).replace('line 1 ', '')}.") from None
     if isinstance(value, dict):
         rows = _rows_of_columns(value) if is_header(list(value)) else _wrapped_rows(value, is_header)
         if rows is None:
