@@ -112,7 +112,7 @@ def test_another_estimator_gets_verls_own_config(launch, monkeypatch):
         ("actor_rollout_ref.rollout.n=1", "rollout.n.*at least 2"),
         ("+algorithm.kl_gama=1", "Did you mean algorithm.kl_gamma"),
         ("algorithm.degradation_gamma=-1", "degradation_gamma"),
-        ("algorithm.rescue=maybe", "true or false"),
+        ("algorithm.rescue=maybe", "algorithm.rescue cannot be 'maybe'.*boolean"),
         ("+preset=retain algorithm.rescue_weight=0", "rescue=false"),
         ("algorithm.reward_range=1", "reward_range"),
         ("algorithm.kl_gamma=1", "use_kl_in_reward=true"),
@@ -122,7 +122,18 @@ def test_another_estimator_gets_verls_own_config(launch, monkeypatch):
         ("algorithm.rehearsal_weight=1", "needs review_max_interval"),
         ("+preset=retain distillation.enabled=true", "distillation.enabled needs data"),
         ("algorithm.prompt_memory=false", "adv_estimator=ema_grpo needs the memory"),
-        ("algorithm.success_threshold=high", "success_threshold must be a finite number"),
+        ("algorithm.success_threshold=high", "algorithm.success_threshold cannot be 'high'.*number"),
+        ("algorithm.ema_warmup_steps=1.5", "algorithm.ema_warmup_steps cannot be 1.5"),
+        (
+            "algorithm.rescue_weight=nan algorithm.anchor_weight=inf",
+            "rescue_weight cannot be nan.*\\n.*weight cannot be inf",
+        ),
+        ("algorithm.rescue_weight=true", "algorithm.rescue_weight cannot be True"),
+        ("algorithm.skip_zero_advantage=on", "skip_zero_advantage cannot be 'on'.*boolean, or 'auto'"),
+        ("algorithm.on_reward_change=forget", "'rescore', 'drop' or 'keep'"),
+        ("algorithm.protect_files=[a,1]", "algorithm.protect_files cannot be"),
+        ("algorithm.protect_files=''", "protect_files has an empty path"),
+        ("algorithm.protect_review_share=1", "protect_review_share cannot be 1.*less than 1"),
         ("algorithm.anchor_floor=0.2", "anchors, which are off"),
         ("algorithm.protect_files=absent.parquet", "absent.parquet, which is not a file"),
         ("algorithm.protect_files=absent.parquet algorithm.anchor_weight=0", "must not be 0"),
@@ -204,3 +215,8 @@ def test_skipping_alone_turns_the_memory_on_and_costs_no_pre_init(launch, overri
     config = launch("algorithm.adv_estimator=grpo", EMA[1], "algorithm.skip_zero_advantage=true", *overrides.split())
     assert (uses_memory(config), config.algorithm.pre_init_memory_bank) == (True, pre_init)
     assert not uses_memory(launch("algorithm.adv_estimator=grpo", "algorithm.skip_zero_advantage=false"))
+
+
+def test_a_whole_threshold_stays_whole_since_journals_are_named_by_it(configure):
+    options = Options.from_config(configure(*EMA, "algorithm.success_threshold=1", "algorithm.rescue_weight=2"))
+    assert repr((options.success.success_threshold, options.memory.rescue_weight)) == "(1, 2.0)"

@@ -5,6 +5,7 @@ import pytest
 
 from retain_grpo import RetainError
 from retain_grpo.core.success import SuccessRule
+from retain_grpo.util.validation import validated
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,10 @@ def test_a_managers_length_penalty_does_not_undo_a_full_score():
     assert not SuccessRule(success_key=None).is_success(0.6, penalised, full_reward=1)
 
 
-@pytest.mark.parametrize("settings", [{"success_key": 1}, {"success_key": ""}, {"success_threshold": "high"}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"success_key": 1}, {"success_key": ""}, {"success_threshold": "high"}, {"success_threshold": float("nan")}],
+)
 def test_bad_settings_are_named(settings):
-    with pytest.raises(RetainError, match=next(iter(settings))):
-        SuccessRule(**settings)
+    with pytest.raises(RetainError, match=f"^--{next(iter(settings))} cannot be"):
+        validated(SuccessRule, settings, as_typed="--{}".format)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from retain_grpo.core.settings import parse_reward_range
 from retain_grpo.core.success import SuccessRule
 from retain_grpo.util.console import warn
+from retain_grpo.util.validation import validated
 
 if TYPE_CHECKING:
     from retain_grpo.evaluation.rollouts import GenerationSettings
@@ -91,7 +92,8 @@ def add_success_flags(parser: argparse.ArgumentParser) -> None:
 
 def success_rule(args: argparse.Namespace) -> SuccessRule:
     success_key = None if args.success_key in ("null", "none", "None") else args.success_key
-    return SuccessRule(success_key, args.success_threshold)
+    values = {"success_key": success_key, "success_threshold": args.success_threshold}
+    return validated(SuccessRule, values, as_typed="--{}".format)
 
 
 def generation_settings(args: argparse.Namespace) -> "GenerationSettings":

@@ -1,7 +1,11 @@
-"""Validated settings. Messages use the names that users type."""
+"""The method's settings, as plain dataclasses. docs/configuration.md says what each one means.
+
+`BankSettings` checks its own values, since `PromptMemoryBank` is public and needs numpy alone. `MemorySettings` only
+declares its bounds, and `util.validation` holds a user's values to them.
+"""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,33 +17,30 @@ _LARGEST = 2**31
 
 
 def whole_number(name: str, value: Any, minimum: int) -> int:
+    """`value` as an int of at least `minimum`. Anything else raises a RetainError that calls it `name`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not minimum <= int(value) < _LARGEST:
         raise RetainError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
     return int(value)
 
 
 def non_negative(name: str, value: Any) -> float:
-    if not is_number(value) or value < 0:
+    """`value` as a finite float of at least 0. Anything else raises a RetainError that calls it `name`."""
+    if not _is_number(value) or value < 0:
         raise RetainError(f"{name} must be a finite number of at least 0, not {value!r}.")
     return float(value)
 
 
-def boolean(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise RetainError(f"{name} must be true or false, not {value!r}.")
-    return value
-
-
 def parse_reward_range(value: Any) -> tuple[float, float] | None:
+    """The rewards of a wrong and of a right answer, from any pair of numbers. None stays None."""
     if value is None:
         return None
     bounds = list(value) if isinstance(value, Iterable) else []
-    if len(bounds) != 2 or not all(map(is_number, bounds)) or bounds[0] >= bounds[1]:
+    if len(bounds) != 2 or not all(map(_is_number, bounds)) or bounds[0] >= bounds[1]:
         raise RetainError(f"reward_range must be [lo, hi] with finite lo < hi, not {value!r}.")
     return float(bounds[0]), float(bounds[1])
 
 
-def is_number(value: Any) -> bool:
+def _is_number(value: Any) -> bool:
     is_real = isinstance(value, Real) and not isinstance(value, bool)
     return is_real and abs(value) < 1e300  # false for NaN too
 
@@ -67,28 +68,38 @@ class BankSettings:
             )
 
 
+def _zero_or_more(default: float | None) -> Any:
+    """A field for a finite number of at least 0. The bounds have the names that pydantic reads."""
+    return field(default=default, metadata={"ge": 0, "allow_inf_nan": False})
+
+
 @dataclass
 class MemorySettings:
     """What the memory does besides observing. Each field is a key under `algorithm.`, and all are off by default."""
 
-    degradation_gamma: float = 0.0
-    review_max_interval: int = 0
+    degradation_gamma: float = _zero_or_more(0.0)
+    review_max_interval: int = field(default=0, metadata={"ge": 0, "lt": _LARGEST})
     rescue: bool = False
-    rescue_weight: float = 1.0
-    rehearsal_weight: float = 0.0
-    kept_responses_max_mb: float = 1024.0
-    anchor_weight: float | None = None  # None: PROTECTING_WEIGHT if there are protect_files, else no anchors
-    anchor_floor: float = 0.0
-    anchor_fall_gamma: float = 0.0
-    anchor_row_share: float = 0.25
-    anchor_token_share: float = 1.0
-    protect_files: Any = None  # one path or several; a list once checked
-    protect_review_share: float = 0.0
+    rescue_weight: float = _zero_or_more(1.0)
+    rehearsal_weight: float = _zero_or_more(0.0)
+    kept_responses_max_mb: float = _zero_or_more(1024.0)
+    anchor_weight: float | None = _zero_or_more(None)  # None: PROTECTING_WEIGHT with protect_files, else no anchors
+    anchor_floor: float = _zero_or_more(0.0)
+    anchor_fall_gamma: float = _zero_or_more(0.0)
+    anchor_row_share: float = _zero_or_more(0.25)
+    anchor_token_share: float = _zero_or_more(1.0)
+    protect_files: str | list[str] | None = None
+    protect_review_share: float = field(default=0.0, metadata={"ge": 0, "lt": 1})  # training prompts need room too
 
     def __post_init__(self) -> None:
-        self._check_values()
+        """Refuse settings that contradict each other."""
         self._check_replay()
         self._check_anchors()
+
+    @property
+    def protected_paths(self) -> list[str]:
+        """`protect_files` as a list."""
+        return [self.protect_files] if isinstance(self.protect_files, str) else self.protect_files or []
 
     @property
     def anchor_strength(self) -> float:
@@ -99,21 +110,13 @@ class MemorySettings:
 
     @property
     def schedules_prompts(self) -> bool:
+        """Whether the memory chooses each batch's prompts, in place of verl's sampler."""
         return self.degradation_gamma > 0 or self.review_max_interval > 0 or self.protect_review_share > 0
 
     @property
     def keeps_responses(self) -> bool:
+        """Whether successful responses are kept, for rescue, rehearsal or anchors to replay."""
         return self.rescue or self.rehearsal_weight > 0 or self.anchor_strength > 0
-
-    def _check_values(self) -> None:
-        self.review_max_interval = whole_number("review_max_interval", self.review_max_interval, 0)
-        self.rescue = boolean("rescue", self.rescue)
-        self.protect_files = _paths("protect_files", self.protect_files)
-        for field in fields(self):
-            if field.type is float:
-                setattr(self, field.name, non_negative(field.name, getattr(self, field.name)))
-        if self.anchor_weight is not None:
-            self.anchor_weight = non_negative("anchor_weight", self.anchor_weight)
 
     def _check_replay(self) -> None:
         if self.rescue and not self.rescue_weight:
@@ -124,22 +127,15 @@ class MemorySettings:
             raise RetainError("rescue, rehearsal_weight and anchors need kept_responses_max_mb above 0.")
 
     def _check_anchors(self) -> None:
+        if "" in self.protected_paths:
+            raise RetainError("protect_files has an empty path. Name a file, or set it to null.")
         if self.protect_files and not self.anchor_strength:
             raise RetainError("protect_files are protected by anchors, so anchor_weight must not be 0.")
         if self.protect_review_share and not self.protect_files:
             raise RetainError("protect_review_share rolls out protected prompts, so it needs protect_files.")
-        if self.protect_review_share >= 1:
-            raise RetainError("protect_review_share must be below 1, to leave room for the training prompts.")
         if self.anchor_strength and not (self.anchor_row_share and self.anchor_token_share):
             raise RetainError("Anchors need anchor_row_share and anchor_token_share above 0. Or set anchor_weight=0.")
         unasked = self.anchor_weight is None and not self.protect_files
         for name in ("anchor_floor", "anchor_fall_gamma", "anchor_row_share", "anchor_token_share"):
             if unasked and getattr(self, name) != getattr(MemorySettings, name):
                 raise RetainError(f"{name} shapes anchors, which are off. Set anchor_weight, or use +preset=anchor.")
-
-
-def _paths(name: str, value: Any) -> list[str]:
-    paths = [value] if isinstance(value, str) else [] if value is None else value
-    if not isinstance(paths, Iterable) or not all(isinstance(path, str) and path for path in paths):
-        raise RetainError(f"{name} must be a path or a list of paths, not {value!r}.")
-    return list(paths)

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from retain_grpo.core.rewards import REWARD_TOLERANCE
-from retain_grpo.core.settings import is_number
-from retain_grpo.util.errors import RetainError
 
 # All that verl's reward managers record when a reward function returns a bare number. `acc` then repeats that number.
 _RECORDED_FOR_A_BARE_SCORE = {"acc", "overlong", "overlong_reward"}
@@ -20,14 +18,8 @@ class SuccessRule:
     A `success_key` of None ignores verdicts. A `success_threshold` of None is the top of the reward range.
     """
 
-    success_key: str | None = "acc"
-    success_threshold: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.success_key is not None and not (isinstance(self.success_key, str) and self.success_key):
-            raise RetainError(f"success_key must be a name or null, not {self.success_key!r}.")
-        if self.success_threshold is not None and not is_number(self.success_threshold):
-            raise RetainError(f"success_threshold must be a finite number or null, not {self.success_threshold!r}.")
+    success_key: str | None = field(default="acc", metadata={"min_length": 1})
+    success_threshold: float | None = field(default=None, metadata={"allow_inf_nan": False})
 
     def verdict(self, returned: Mapping[str, Any]) -> bool | None:
         """What the reward function said under `success_key`: true, or 1 or more, is right. None if it said nothing."""

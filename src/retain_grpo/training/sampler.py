@@ -9,7 +9,7 @@ from torch.utils.data import Sampler
 
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.memory import PromptMemory
-from retain_grpo.core.settings import MemorySettings
+from retain_grpo.core.settings import MemorySettings, non_negative
 from retain_grpo.data.prompts import KEY_COLUMN, Dataset, PromptTable
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.types import PromptKey
@@ -74,7 +74,8 @@ class DegradationAwareSampler(AbstractCurriculumSampler):
         self._table = PromptTable.of_dataset(data_source, data_config)
         self.row_keys = self._table.row_keys
         self._batch_size = data_config["train_batch_size"]
-        self._memory = PromptMemory(bank, self._table.keys, MemorySettings(gamma), data_config.get("seed") or 0)
+        settings = MemorySettings(degradation_gamma=non_negative("gamma", gamma))
+        self._memory = PromptMemory(bank, self._table.keys, settings, data_config.get("seed") or 0)
         self._queue = PromptQueue(self._memory, self._batch_size)
 
     def __len__(self) -> int:

@@ -130,7 +130,7 @@ def _replay_conflicts(config: DictConfig, options: Options) -> Iterator[str]:
             f"{_REPLAY.capitalize()} are weighted by the advantage of one success in a group, and {reason}. "
             "Name an outcome estimator, such as algorithm.adv_estimator=grpo, or use +preset=watch."
         )
-    for path in options.memory.protect_files:
+    for path in options.memory.protected_paths:
         if "://" not in path and not Path(path).is_file():
             yield f"algorithm.protect_files names {path}, which is not a file."
 

@@ -3,12 +3,12 @@
 Each key is declared once, as a field of a settings class. Hydra's defaults and `AlgoConfig` follow from them.
 """
 
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, Literal
 
-from retain_grpo.core.settings import BankSettings, MemorySettings, boolean, whole_number
+from retain_grpo.core.settings import BankSettings, MemorySettings, whole_number
 from retain_grpo.core.success import SuccessRule
-from retain_grpo.util.errors import RetainError
+from retain_grpo.util.validation import Settings, validated
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -26,44 +26,35 @@ class StartSettings:
     prompt_memory: bool | None = None  # None: on if the estimator or another key needs it
     pre_init_memory_bank: bool = True
     memory_bank_init_path: str | None = None
-    on_reward_change: str = "rescore"  # what becomes of responses that another reward kept
+    on_reward_change: Literal["rescore", "drop", "keep"] = "rescore"  # for responses that another reward kept
     # Passed by the authors' scripts, and ignored with a warning.
     ema_alpha: float | None = None
     mastery_threshold: float | None = None
     # Set by the start-up check, to PRESENCE_RESOLVER.
     retain_plugin_loaded: bool | None = None
 
-    def __post_init__(self) -> None:
-        boolean("pre_init_memory_bank", self.pre_init_memory_bank)
-        if self.on_reward_change not in ("rescore", "drop", "keep"):
-            raise RetainError(f"on_reward_change must be rescore, drop or keep, not {self.on_reward_change!r}.")
-        if self.prompt_memory is not None:
-            boolean("prompt_memory", self.prompt_memory)
-        if not isinstance(self.memory_bank_init_path, str | None):
-            raise RetainError(f"memory_bank_init_path must be a path, not {self.memory_bank_init_path!r}.")
-
 
 @dataclass
 class SkipSettings:
     """Whether rows with no advantage leave the actor's work. `auto` does so wherever that is exact."""
 
-    skip_zero_advantage: bool | str = False
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.skip_zero_advantage, bool) and self.skip_zero_advantage != "auto":
-            raise RetainError(f"skip_zero_advantage must be true, false or auto, not {self.skip_zero_advantage!r}.")
+    skip_zero_advantage: bool | Literal["auto"] = False
 
 
-def _keys_of(settings: type) -> dict[str, str]:
-    """Config key -> field. The bank's `rollout_n` is verl's own `rollout.n`."""
-    renamed = {"warmup_steps": "ema_warmup_steps"}
-    return {renamed.get(field.name, field.name): field.name for field in fields(settings) if field.name != "rollout_n"}
+def _key_of(field: str) -> str:
+    """The key under `algorithm.` that sets a field."""
+    return "ema_warmup_steps" if field == "warmup_steps" else field
+
+
+def _defaults_of(settings: type) -> dict[str, Any]:
+    """Each field that a key of ours sets, with its default. The bank's `rollout_n` is verl's own `rollout.n`."""
+    return {field.name: field.default for field in fields(settings) if field.name != "rollout_n"}
 
 
 DEFAULTS: dict[str, Any] = {
-    key: getattr(settings, field)
+    _key_of(field): default
     for settings in (StartSettings, BankSettings, MemorySettings, SuccessRule, SkipSettings)
-    for key, field in _keys_of(settings).items()
+    for field, default in _defaults_of(settings).items()
 }
 # The other keys are older than `prompt_memory`. Users share them between a baseline and a treatment, so alone they
 # must leave another estimator's run as it is.
@@ -100,19 +91,17 @@ class Options:
 
     @classmethod
     def from_config(cls, config: "DictConfig") -> "Options":
-        """Raises RetainError for a value that is wrong in itself. `checks` looks at the rest of the config."""
-
-        def values(settings: type) -> dict[str, Any]:
-            return {field: config.algorithm.get(key, DEFAULTS[key]) for key, field in _keys_of(settings).items()}
-
+        """Read our keys. Raises RetainError for a value that is wrong in itself; `checks` looks at the rest."""
         n = whole_number("actor_rollout_ref.rollout.n", config.actor_rollout_ref.rollout.n, 1)
+        success = _read(config, SuccessRule)
         return cls(
-            start=StartSettings(**values(StartSettings)),
+            start=_read(config, StartSettings),
             # The bank's weight is undefined for n = 1, where only watching is allowed. That of n = 2 is one half.
-            bank=BankSettings(rollout_n=max(n, 2), **values(BankSettings)),
-            memory=MemorySettings(**values(MemorySettings)),
-            success=SuccessRule(**values(SuccessRule)),
-            skip=SkipSettings(**values(SkipSettings)),
+            bank=_read(config, BankSettings, rollout_n=max(n, 2)),
+            memory=_read(config, MemorySettings),
+            # As typed: a pre-init journal is found by a digest of the rule, in which 1 and 1.0 differ.
+            success=replace(success, success_threshold=config.algorithm.get("success_threshold")),
+            skip=_read(config, SkipSettings),
             uses_ema=config.algorithm.adv_estimator == ESTIMATOR,
         )
 
@@ -120,3 +109,14 @@ class Options:
     def only_watches(self) -> bool:
         """Whether the run trains exactly as it would with no memory."""
         return not (self.uses_ema or self.memory.schedules_prompts or self.memory.keeps_responses)
+
+
+def _read(config: "DictConfig", settings: type[Settings], **other_fields: Any) -> Settings:
+    """One settings class, filled from `algorithm` and validated."""
+    from omegaconf import OmegaConf
+
+    values = dict(other_fields)
+    for field, default in _defaults_of(settings).items():
+        value = config.algorithm.get(_key_of(field), default)
+        values[field] = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+    return validated(settings, values, as_typed=lambda field: f"algorithm.{_key_of(field)}")

@@ -50,7 +50,7 @@ class RunData:
 
         try:
             rows = get_dataset_class(config.data)(
-                data_files=list(options.memory.protect_files),
+                data_files=options.memory.protected_paths,
                 tokenizer=tokenizer,
                 processor=processor,
                 config=config.data,
