@@ -14,10 +14,10 @@ from retain_grpo.core.rewards import RewardScale
 from retain_grpo.data.keys import PromptIdentity
 from retain_grpo.data.prompts import PromptTable
 from retain_grpo.data.scorers import unscorable_sources
-from retain_grpo.store.provenance import uses_builtin_scorer
 from retain_grpo.store.starting_bank import count_covered, open_bank
 from retain_grpo.tables.training_data import is_chat, training_rows
 from retain_grpo.training.config import seams
+from retain_grpo.training.config.description import uses_builtin_scorer
 from retain_grpo.training.config.options import PLUGIN_MODULE
 from retain_grpo.util.errors import RetainError
 

@@ -22,6 +22,7 @@ def describe(
     reward_function: str,
     reward_range: tuple[float, float] | None,
 ) -> dict[str, Any]:
+    """The `measured_with` record of a bank. Journals are named by its digest, so its fields must not change."""
     return {
         "model": describe_model(model),
         "chat_template": digest(chat_template),
@@ -35,23 +36,8 @@ def describe(
     }
 
 
-def describe_run(config: Any, tokenizer: Any, reward_range: tuple[float, float] | None) -> dict[str, Any]:
-    model = config.actor_rollout_ref.model
-    rollout = config.actor_rollout_ref.rollout
-    template_arguments = _plain(config.data.get("apply_chat_template_kwargs"))
-    return describe(
-        model=model.get("lora_adapter_path") or model.path,
-        chat_template=[model.get("custom_chat_template") or tokenizer.chat_template, template_arguments],
-        n=rollout.n,
-        sampling=Sampling(rollout.temperature, rollout.top_p, rollout.top_k),
-        response_length=rollout.response_length,
-        reward_function=_describe_reward(config),
-        reward_range=reward_range,
-    )
-
-
 def describe_model(model: str) -> str:
-    """A hub name, or a folder with a digest of a sample of its weights, since folders get overwritten."""
+    """A model's identity: its hub name, or its folder and a digest of sampled weights, as folders get overwritten."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
         return model
@@ -65,11 +51,12 @@ def describe_model(model: str) -> str:
 
 
 def describe_tokenizer(tokenizer: Any) -> str:
-    """A digest of its vocabulary, which is what gives stored token ids their meaning."""
+    """A digest of a tokenizer's vocabulary, which is what gives stored token ids their meaning."""
     return digest(tokenizer.get_vocab())
 
 
 def describe_function(path: str | None, name: str) -> str:
+    """A reward function's identity: its file, its name and a digest of the file. With no path it is verl's own."""
     if not path:
         return "verl"
     source = Path(path.removeprefix("file://")).expanduser()
@@ -87,19 +74,8 @@ def describe_arguments(function_kwargs: dict[str, Any], manager_kwargs: dict[str
     return [f"arguments {digest(arguments)}"] if any(arguments) else []
 
 
-def custom_reward_function(config: Any) -> Any:
-    # verl 0.7.1 also reads the key from the top level.
-    sections = (parent.get("custom_reward_function") for parent in (config, config.reward))
-    return next((section for section in sections if section and section.get("path")), {})
-
-
-def uses_builtin_scorer(config: Any) -> bool:
-    reward = config.reward
-    stock_manager = reward.reward_manager.get("source", "register") == "register"
-    return stock_manager and not custom_reward_function(config) and not reward.reward_model.enable
-
-
 def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    """One phrase for each field in which two `measured_with` records differ. One that either lacks is passed over."""
     return [
         f"{name}: the bank has {stored[name]!r}, this run {value!r}"
         for name, value in current.items()
@@ -108,22 +84,5 @@ def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
 
 
 def digest(value: Any, size: int = 6) -> str:
+    """A hash of `value` as JSON, in `2 * size` hexadecimal digits."""
     return hashlib.blake2b(json.dumps(value, sort_keys=True, default=str).encode(), digest_size=size).hexdigest()
-
-
-def _describe_reward(config: Any) -> str:
-    reward = config.reward
-    custom = custom_reward_function(config)
-    parts = [describe_function(custom.get("path"), custom.get("name") or "compute_score")]
-    if reward.reward_model.enable:
-        parts.append(f"reward model {reward.reward_model.model_path}")
-    if reward.reward_manager.name != "naive":
-        parts.append(f"manager {reward.reward_manager.name}")
-    parts += describe_arguments(_plain(custom.get("reward_kwargs")), _plain(reward.get("reward_kwargs")))
-    return ", ".join(parts)
-
-
-def _plain(section: Any) -> Any:
-    from omegaconf import OmegaConf  # the offline tools use this module without Hydra
-
-    return OmegaConf.to_container(section, resolve=True) if section else {}

@@ -24,9 +24,10 @@ from retain_grpo.core.plan import BatchSize, plan_step
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.units import EmaUnits, GroupUnits, Units
 from retain_grpo.data.prompts import Dataset
-from retain_grpo.store import checkpoint, provenance
+from retain_grpo.store import checkpoint
 from retain_grpo.store.history import History, PromptList
 from retain_grpo.training.config.checks import advice, check_kept_lengths, filters_groups
+from retain_grpo.training.config.description import describe_run
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.run_data import RunData
 from retain_grpo.training.config.skipping import LOSS_WITHOUT_MASKED_ROWS, Skipping
@@ -84,7 +85,7 @@ class MemoryRun:
         self.media = Media(config, self._data, tokenizer, processor if self.adds_rows else None)
 
         bank = PromptMemoryBank.from_settings(options.bank)
-        bank.measured_with = provenance.describe_run(config, tokenizer, options.bank.reward_range)
+        bank.measured_with = describe_run(config, tokenizer, options.bank.reward_range)
         self.memory = PromptMemory(bank, self._data.training.table.keys, options.memory, config.data.get("seed") or 0)
         self._storage = RunStorage(config, options, self.memory, tokenizer)
         self._origin = restore(self.memory, config, options, self._data, self._judge.scale, tokenizer)

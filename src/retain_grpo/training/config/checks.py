@@ -9,8 +9,8 @@ from omegaconf import DictConfig
 from retain_grpo.core.kept import KeptResponses
 from retain_grpo.data.prompts import KeyedDataset
 from retain_grpo.data.scorers import unscorable_sources
-from retain_grpo.store.provenance import uses_builtin_scorer
 from retain_grpo.training.config import seams
+from retain_grpo.training.config.description import uses_builtin_scorer
 from retain_grpo.training.config.options import DEFAULTS, EMA_ONLY_KEYS, Options, changed_keys, reasons_for_memory
 from retain_grpo.training.config.skipping import LEGACY_WORKERS_KEY, Skipping, routing_replay_keys, uses_legacy_workers
 from retain_grpo.training.config.verl_config import value_of

@@ -11,7 +11,7 @@ from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.memory import FetchResponses
 from retain_grpo.core.rewards import Rewards, RewardScale
 from retain_grpo.data.keys import source_of
-from retain_grpo.store.provenance import uses_builtin_scorer
+from retain_grpo.training.config.description import uses_builtin_scorer
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.verl_config import value_of
 from retain_grpo.util.types import Floats, PromptKey

@@ -1,0 +1,58 @@
+"""What a run samples and scores with, read from verl's config in the form that a bank records."""
+
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from retain_grpo.generation.interface import Sampling
+from retain_grpo.store import provenance
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def describe_run(
+    config: DictConfig, tokenizer: "PreTrainedTokenizerBase", reward_range: tuple[float, float] | None
+) -> dict[str, Any]:
+    """The `measured_with` record of this run's bank: its model, chat template, sampling settings and reward."""
+    model = config.actor_rollout_ref.model
+    rollout = config.actor_rollout_ref.rollout
+    template_arguments = _plain(config.data.get("apply_chat_template_kwargs"))
+    return provenance.describe(
+        model=model.get("lora_adapter_path") or model.path,
+        chat_template=[model.get("custom_chat_template") or tokenizer.chat_template, template_arguments],
+        n=rollout.n,
+        sampling=Sampling(rollout.temperature, rollout.top_p, rollout.top_k),
+        response_length=rollout.response_length,
+        reward_function=_describe_reward(config),
+        reward_range=reward_range,
+    )
+
+
+def uses_builtin_scorer(config: DictConfig) -> bool:
+    """Whether rewards come from verl's own scorer, which picks a rule by each row's `data_source`."""
+    reward = config.reward
+    stock_manager = reward.reward_manager.get("source", "register") == "register"
+    return stock_manager and not _custom_function(config) and not reward.reward_model.enable
+
+
+def _custom_function(config: DictConfig) -> Any:
+    # verl 0.7.1 also reads the key from the top level.
+    sections = (parent.get("custom_reward_function") for parent in (config, config.reward))
+    return next((section for section in sections if section and section.get("path")), {})
+
+
+def _describe_reward(config: DictConfig) -> str:
+    reward = config.reward
+    custom = _custom_function(config)
+    parts = [provenance.describe_function(custom.get("path"), custom.get("name") or "compute_score")]
+    if reward.reward_model.enable:
+        parts.append(f"reward model {reward.reward_model.model_path}")
+    if reward.reward_manager.name != "naive":
+        parts.append(f"manager {reward.reward_manager.name}")
+    parts += provenance.describe_arguments(_plain(custom.get("reward_kwargs")), _plain(reward.get("reward_kwargs")))
+    return ", ".join(parts)
+
+
+def _plain(section: DictConfig | None) -> Any:
+    return OmegaConf.to_container(section, resolve=True) if section else {}
