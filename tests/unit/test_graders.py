@@ -136,4 +136,4 @@ def test_real_responses_agree_with_their_labels_and_public_golds_pass(public_dat
         assert [where for grade, where in zip(grades, labels, strict=True) if grade.score != where[1]] == [(72, False)]
         for name, size in {"gsm8k": 1319, "math500": 500, "aime24": 30, "amc23": 40}.items():
             problems = read_problems(public_data / "benchmarks" / f"{name}_test.jsonl")
-            assert (len(problems), failing_golds(pool, problems)) == (size, [])
+            assert (len(problems), failing_golds(pool, problems)) == (size, {})

@@ -13,10 +13,10 @@ from retain_grpo.evaluation.metrics import DatasetMetrics
 from retain_grpo.evaluation.pipeline import Record, Run, graded_records
 from retain_grpo.evaluation.rollouts import GenerationSettings, RolloutGenerator
 from retain_grpo.evaluation.saved import SavedResponses
-from retain_grpo.grading.gold_check import FailingGold, failing_golds, refuse_failing, settle_failing
+from retain_grpo.grading.gold_check import failing_golds, refuse_failing
 from retain_grpo.grading.graders import MATH_VERIFY
 from retain_grpo.grading.problem import Problem
-from retain_grpo.grading.success_check import SuccessCheck
+from retain_grpo.grading.success_check import with_success_check
 from retain_grpo.grading.workers import GradingPool
 from retain_grpo.runs.evaluation_file import FORMAT, VERSION, checksum
 from retain_grpo.store.journal import changed_lines
@@ -86,12 +86,12 @@ def evaluate_saved(
     if short := sum(count < wanted for count in present.values()):
         warn(f"{short} problems have fewer than {wanted} responses. Each is scored on those that it has.")
     _warn_of_another_rule(saved, pool)
-    failing: dict[str, list[FailingGold]] = {}
+    failing = {}
     for name, by_id in datasets.items():
         problems = list(by_id.values())
         show_first_problem(name, problems[0].transcript(), problems[0].ground_truth)
         pool.check_sources(problems, name)
-        failing[name] = failing_golds(pool, problems) if check_gold else []
+        failing[name] = failing_golds(pool, problems) if check_gold else {}
         if pool.grader.source == MATH_VERIFY:
             refuse_failing(name, failing[name], len(problems))
     groups = iter(saved)
@@ -101,7 +101,7 @@ def evaluate_saved(
     results = _results(tqdm(records, desc="Grading", unit="row"), ks, pool, described)
     for name, dataset in results["datasets"].items():
         solved = {problem["id"] for problem in dataset["per_problem"] if problem["c"]}
-        settle_failing(name, failing[name], solved, dataset["n_problems"])
+        refuse_failing(name, failing[name], dataset["n_problems"], solved)
     if output:
         write_json(output, results)
     return results
@@ -129,14 +129,11 @@ def _warn_of_another_rule(saved: SavedResponses, pool: GradingPool) -> None:
 
 def _results(records: Iterable[Record], ks: list[int], pool: GradingPool, settings: dict[str, Any]) -> dict[str, Any]:
     metrics: dict[str, DatasetMetrics] = defaultdict(DatasetMetrics)
-    successes = SuccessCheck(pool)
-    for record in records:
-        successes.add(record)
+    for record in with_success_check(records, pool):
         metrics[record["dataset"]].add(record)
     datasets = {name: each.summary(ks) for name, each in metrics.items()}
     for name, dataset in datasets.items():
         _check_outcomes(name, dataset, metrics[name].first_error)
-    successes.warn()
     settings |= {"k": ks, "grader": pool.grader.describe(), "grader_timeout": pool.timeout, **pool.judged_by()}
     results = {"settings": settings, "datasets": datasets}
     return {"format": FORMAT, "version": VERSION, "sha256": checksum(results), **results}

@@ -15,7 +15,7 @@ from retain_grpo.evaluation.rollouts import GenerationSettings, RolloutGenerator
 from retain_grpo.grading.gold_check import describe_failing, failing_golds
 from retain_grpo.grading.graders import MATH_VERIFY, VERL
 from retain_grpo.grading.problem import Problem
-from retain_grpo.grading.success_check import SuccessCheck
+from retain_grpo.grading.success_check import with_success_check
 from retain_grpo.grading.workers import GradingPool
 from retain_grpo.store.provenance import differences, digest
 from retain_grpo.tables.cells import Row
@@ -61,15 +61,13 @@ def precompute(
 
     scale = RewardScale(bank.settings.reward_range, pool.grader.source == VERL)
     failures: Counter[str] = Counter()
-    successes = SuccessCheck(pool)
     solved = 0
     run = Run(output, generator, pool, {"train": problems})
-    for done, record in enumerate(run.records(), start=1):
+    for done, record in enumerate(with_success_check(run.records(), pool), start=1):
         rewards = Rewards.of([record["id"]] * settings.n, record["scores"], scale.range_of(record["data_source"]))
         if scale.declared is None:
             rewards.check_default_range()
         update_bank(bank, rewards)
-        successes.add(record)
         solved += any(record["successes"])
         failures.update(filter(None, record["failures"]))
         if not len(bank) and done >= min(settings.batch_size, len(problems)):
@@ -81,7 +79,6 @@ def precompute(
             f"{failures.total()} responses could not be scored, mostly with {failures.most_common()[0][0]}. They are "
             f"left out of the means, and {len(problems) - len(bank)} prompts are left out of the bank."
         )
-    successes.warn()
     bank.save(output)
     run.finish()
     return Precomputed(bank, len(bank) - solved)

@@ -14,6 +14,8 @@ ANSWER_FORMS = {
     "{}": "Give only the final answer.",
 }
 BOXED_INSTRUCTION = next(iter(ANSWER_FORMS.values()))
+# For `str.translate`: the typographic minus, and full-width digits and marks.
+PLAIN_DIGITS = {0x2212: "-"} | {code: chr(code - 0xFEE0) for code in range(0xFF0B, 0xFF1A)}
 
 _NUMBER = r"-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:[eE][+-]?\d+)?(?:/\d+)?"
 # What stands after a number and belongs to its value.
@@ -64,7 +66,10 @@ _LONGEST_ANSWER = 2000
 
 @dataclass(frozen=True)
 class Answer:
-    """`text` is all that the response states. `value` is the mathematics in it: less, if `text` is a sentence."""
+    """A response's final answer.
+
+    `text` is all that the response states. `value` is the mathematics in it, which is less if `text` is a sentence.
+    """
 
     text: str
     value: str
@@ -72,13 +77,15 @@ class Answer:
 
 @dataclass(frozen=True)
 class Box:
+    """What one \\boxed{} holds, and where the whole command lies in its text."""
+
     content: str
     start: int
     end: int
 
 
 def find_answer(response: str) -> Answer | None:
-    """The marked answer, or else what math-verify picks out of the prose. None if there is neither."""
+    """A response's final answer: the one that it marks, or else what math-verify finds in its prose, or else None."""
     visible = _visible(response)
     text = _explicit_answer(visible)
     if text is not None:
@@ -105,7 +112,7 @@ def marked_answer(response: str) -> str | None:
 
 
 def likely_answer(response: str) -> str | None:
-    """A quick guess, for majority votes under a reward function, which reports no answer of its own."""
+    """A quick guess at a response's answer, for majority votes under a reward function, which reports none."""
     visible = _visible(response)
     return marked_answer(visible) or (re.findall(_NUMBER, visible) or [visible])[-1] or None
 
@@ -128,7 +135,7 @@ def boxes(text: str) -> list[Box]:
 
 
 def hashed_answer(text: str) -> str | None:
-    """GSM8K's form: what follows ####. Words after a number are left out, unless they change its value."""
+    """The answer that follows ####, as in GSM8K. Words after a number are left out, unless they change its value."""
     lines = _HASHED.findall(text)
     if not lines:
         return None
@@ -145,11 +152,12 @@ def plain_number(answer: str) -> str:
 
 
 def _visible(response: str) -> str:
+    """The part of a response that counts: what follows its reasoning, with no end token."""
     return _END_TOKEN.sub("", after_reasoning(response)).strip()
 
 
 def _explicit_answer(visible: str) -> str | None:
-    """A box or ####. If there is an <answer> tag, only what stands inside it counts."""
+    """The answer in a box or after ####. If there is an <answer> tag, only what stands inside it counts."""
     scope = _tag_content(visible) or visible
     return _final_boxes(scope) or hashed_answer(scope)
 
@@ -166,7 +174,7 @@ def _labelled_answer(visible: str) -> str | None:
 
 
 def _final_boxes(text: str) -> str | None:
-    """The last box, and those listed with it. So both roots of an equation count, and a hedge is wrong."""
+    """The contents of the last box and of those listed with it. So both roots count, and a hedge is wrong."""
     found = boxes(text)
     if not found:
         return None
@@ -177,6 +185,7 @@ def _final_boxes(text: str) -> str | None:
 
 
 def _joins(gap: str) -> bool:
+    """Whether the text between two boxes makes them one list."""
     words = _BETWEEN_FORMULAS.sub(" ", gap).strip()
     in_one_sentence = len(words) <= _LONGEST_JOINT and not re.search(r"[.!?:]", words) and not _LEADS_ON.search(words)
     return not words or (in_one_sentence and re.search(r"[,;]|\b(?:and|or)\b", words) is not None)
@@ -226,13 +235,11 @@ def _option_in_prose(text: str) -> str | None:
 
 
 def _math_in_prose(text: str) -> str | None:
-    from math_verify import ExprExtractionConfig, parse
+    from retain_grpo.grading.expressions import find_in_prose  # slow to import, and readers of files need none of it
 
-    from retain_grpo.grading.expressions import latex_config
-
-    found = parse(text, [latex_config(), ExprExtractionConfig()], extraction_mode="first_match", parsing_timeout=0)
-    if not found or not isinstance(found[-1], str):
+    found = find_in_prose(text)
+    if found is None:
         return None
     # math-verify stops at the digits of "6.2e6" and "3 million".
-    spellings = re.findall(rf"(?<![\w.]){re.escape(found[-1])}(?!\.?\d){_MAGNITUDE}?", text)
-    return spellings[-1] if spellings else found[-1]
+    spellings = re.findall(rf"(?<![\w.]){re.escape(found)}(?!\.?\d){_MAGNITUDE}?", text)
+    return spellings[-1] if spellings else found

@@ -3,12 +3,9 @@
 import re
 from itertools import product
 
-from retain_grpo.grading.answers import Answer
+from retain_grpo.grading.answers import PLAIN_DIGITS, Answer
 from retain_grpo.grading.expressions import parse_latex, same_expression
 from retain_grpo.grading.units import quantities, units_agree, with_currency_in_words
-
-# The typographic minus, and full-width digits and marks.
-PLAIN_DIGITS = {0x2212: "-"} | {code: chr(code - 0xFEE0) for code in range(0xFF0B, 0xFF1A)}
 
 _MATH_DELIMITERS = re.compile(r"\\\\|(\\?\$|\\[][()]|\\displaystyle|\\!|\\(?:left|right)(?![a-zA-Z.]))")
 _SPACE = re.compile(r"\\\\|(\\[ ,;:]|\\q?quad|\\thinspace|~)")
@@ -48,7 +45,7 @@ _WORDS_IN_A_SENTENCE = 5
 
 
 def matches(gold: str, answer: Answer) -> bool:
-    """Compare one accepted answer with what a response stated."""
+    """Whether what a response stated is `gold`, which is one accepted answer."""
     gold_value = _tidy(with_currency_in_words(gold))
     gold = _tidy(gold)
     text = _tidy(answer.text)
@@ -78,7 +75,7 @@ def is_text_only(gold: str) -> bool:
 
 
 def vote_for(answer: Answer) -> str:
-    """One spelling for a majority vote, so that `\\dfrac{1}{2}` and `\\frac12` add up."""
+    """An answer in one spelling, for a majority vote, so that `\\dfrac{1}{2}` and `\\frac12` add up."""
     value = _tidy(answer.value)
     if _is_word(value):
         return _letters(value)
@@ -87,7 +84,7 @@ def vote_for(answer: Answer) -> str:
 
 
 def _tidy(text: str) -> str:
-    """Without what only sets the type: delimiters, LaTeX's spacing and a closing full stop."""
+    """`text` without what only sets the type: delimiters, LaTeX's spacing and a closing full stop."""
     # Both patterns step over \\, which ends a row of a matrix.
     text = _MATH_DELIMITERS.sub(lambda found: "" if found[1] else found[0], text.translate(PLAIN_DIGITS))
     text = _SPACE.sub(lambda found: " " if found[1] else found[0], text)
@@ -95,7 +92,7 @@ def _tidy(text: str) -> str:
 
 
 def _spelling(text: str) -> str:
-    """A space matters only between digits: 2 1/2 is not 21/2."""
+    """`text` for comparing letter by letter. A space matters only between digits: 2 1/2 is not 21/2."""
     unwrapped = re.sub(r"^\\text(?:bf|rm|it)?\{([^{}]*)\}$", r"\1", text)
     return re.sub(r"(?<!\d) | (?!\d)", "", unwrapped)
 
@@ -105,7 +102,7 @@ def _unstyled(text: str) -> str:
 
 
 def _unlabelled(text: str) -> str:
-    """9, of "(C) 9"."""
+    """`text` without an option's letter before it: 9 for "(C) 9"."""
     label = _LEADING_LABEL.match(text)
     return text[label.end() :] if label else text
 
@@ -135,7 +132,7 @@ def _stated_letter(text: str) -> str | None:
 
 
 def _is_word(gold: str) -> bool:
-    """A word or an ordering, in which the order of the letters matters. Two small letters, as in xy, are a product."""
+    """Whether `gold` is a word or an ordering, whose letters do not commute. Two small ones, as in xy, do."""
     plain = _unstyled(gold)
     if not _WORDS.fullmatch(plain) or not _SEVERAL_LETTERS.search(plain) or re.search(r"\b(?:and|or)\b", plain):
         return False
@@ -151,7 +148,7 @@ def _members(sequence: str) -> str:
 
 
 def _spelt_out(text: str) -> str:
-    """Numbers in the forms that math-verify's parser reads."""
+    """`text` with its numbers in the forms that math-verify's parser reads."""
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda found: f"^{{{found[0].translate(_SUPERSCRIPTS)}}}", text)
     for typed, latex in _PLAIN_TEXT_FORMS:
         text = re.sub(typed, latex, text)
@@ -165,13 +162,13 @@ def _spelt_out(text: str) -> str:
 
 
 def _with_a_power_of_ten(number: re.Match[str]) -> str:
-    """In brackets, unless it opens the text: 1/2e3 divides by the whole number."""
+    """E-notation as LaTeX, in brackets unless it opens the text: 1/2e3 divides by the whole number."""
     latex = rf"{number[1].rstrip('.')}\times 10^{{{int(number[2].strip('{}'))}}}"
     return latex if number.string[: number.start()] in ("", "+", "-") else f"({latex})"
 
 
 def _as_fractions(text: str) -> str:
-    """math-verify cannot parse a percent sign under the version of antlr that Hydra pins."""
+    """`text` with percentages as fractions. math-verify cannot parse % under the antlr that Hydra pins."""
     mixed_number = re.sub(r"(\d+) ?(\\[dt]?frac\{\d+\}\{\d+\})%", r"(\1+\2)%", text)
     return mixed_number.replace("%", r"\times 10^{-2}")
 

@@ -1,43 +1,45 @@
-"""Parses and compares mathematics, through math-verify.
+"""Parses and compares mathematics, through math-verify. Importing it takes a second, so only our own grader does.
 
-Its own time-outs are off: they return "wrong", and cannot interrupt a long integer operation. `grading` sets the limit.
+math-verify's time-outs are off: they return "wrong", and cannot interrupt a long integer operation. `workers` sets the
+limit.
 """
 
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
+
+from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
+from sympy import Float, Rational, log
 
 _DECIMAL_PLACES = 6  # math-verify's default, which makes 0.333333 equal to 1/3
 _SIGNIFICANT_DIGITS = 4
 _WORKING_DIGITS = 15
 _MOST_LEADING_ZEROS = 2000
+# math-verify would drop anything that looks like a unit, such as the m of 6m and the million of 3 million.
+_LATEX = LatexExtractionConfig(normalization_config=replace(LatexExtractionConfig().normalization_config, units=False))
+
+logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 
-@cache
-def latex_config() -> Any:
-    """math-verify would drop anything that looks like a unit, such as the m of 6m and the million of 3 million."""
-    from math_verify import LatexExtractionConfig
-
-    usual = LatexExtractionConfig()
-    return replace(usual, normalization_config=replace(usual.normalization_config, units=False))
+def find_in_prose(text: str) -> str | None:
+    """The formula or number that math-verify takes for the answer in `text`, as it is written there."""
+    found = parse(text, [_LATEX, ExprExtractionConfig()], extraction_mode="first_match", parsing_timeout=0)
+    return found[-1] if found and isinstance(found[-1], str) else None
 
 
 @lru_cache(maxsize=64)
 def parse_latex(latex: str) -> Any | None:
-    """A sympy object, or None if math-verify cannot parse `latex`."""
-    from math_verify import parse
-
-    config = replace(latex_config(), boxed_match_priority=0)
+    """`latex` as a sympy object, or None if math-verify cannot parse it."""
+    config = replace(_LATEX, boxed_match_priority=0)
     found = parse(f"$\\boxed{{{latex}}}$", [config], "no_fallback", "first_match", parsing_timeout=0)
     return found[0] if found else None
 
 
 def same_expression(gold_latex: str, answer_latex: str) -> bool:
-    """math-verify's verdict, at a precision that follows the smallest number on either side."""
-    from math_verify import verify
-
+    """Whether math-verify finds two formulas equal, at a precision that follows the smallest number in either."""
     gold = parse_latex(gold_latex)
     answer = parse_latex(answer_latex)
     if gold is None or answer is None:
@@ -68,9 +70,7 @@ def _numbers(expression: Any) -> Iterator[Any]:
 
 
 def _leading_zeros(number: Any) -> int:
-    """Those after the decimal point: 2 for 0.003."""
-    from sympy import log
-
+    """The number of zeros between the decimal point and the first digit: 2 for 0.003."""
     try:
         size = abs(number.evalf(strict=True))
         return min(math.floor(-log(size, 10)), _MOST_LEADING_ZEROS) if 0 < size < 1 else 0
@@ -79,8 +79,7 @@ def _leading_zeros(number: Any) -> int:
 
 
 def _exact(expression: Any) -> Any:
-    from sympy import Float, Rational
-
+    """`expression` with its decimals as exact fractions."""
     try:
         return expression.xreplace({number: Rational(str(number)) for number in expression.atoms(Float)})
     except (TypeError, ValueError, AttributeError):  # sympy cannot rebuild all that the parser makes

@@ -1,4 +1,4 @@
-"""Reads gold answers: from a table's cell into a `ground_truth`, and from that into the answers that it accepts."""
+"""The answers that a `ground_truth` accepts."""
 
 import json
 import re
@@ -49,10 +49,12 @@ def without_delimiters(gold: str) -> str:
 
 
 def answer_in(solution: str) -> str | None:
+    """What a worked solution boxes or puts after ####. None if it does neither."""
     return ", ".join(boxed_values(solution)) or hashed_answer(solution)
 
 
 def as_text(value: Any) -> str:
+    """A gold answer of any plain type, as a response would write it."""
     if isinstance(value, str):
         return value.strip()
     if isinstance(value, float):  # never in e-notation, which verl's scorers would compare as text
@@ -61,5 +63,5 @@ def as_text(value: Any) -> str:
 
 
 def is_list_of_texts(value: Any) -> bool:
-    """A list of bare numbers does not count: [1, 2] is an interval."""
+    """Whether `value` lists several answers. A list of bare numbers does not: [1, 2] is an interval."""
     return isinstance(value, list) and bool(value) and all(isinstance(item, str) for item in value)

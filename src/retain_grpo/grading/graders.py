@@ -1,10 +1,9 @@
-"""The three graders. They run inside the worker processes of `grading`, which supplies the time limit."""
+"""The three graders: our own, verl's, and a user's function. They run inside `workers`, which sets the time limit."""
 
 import asyncio
 import importlib
 import importlib.util
 import inspect
-import logging
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from retain_grpo.grading.answers import find_answer, likely_answer, marked_answer, plain_number
-from retain_grpo.grading.equivalence import is_text_only, matches, vote_for
 from retain_grpo.grading.golds import accepted_answers
 from retain_grpo.grading.problem import Problem
 from retain_grpo.store.provenance import describe_arguments, describe_function
@@ -36,8 +34,9 @@ class Scored:
 
 @dataclass(frozen=True)
 class Grader:
-    """`source` is math_verify, verl, or a file (or pkg://module) that defines `function` as verl would call it.
+    """What scores a response.
 
+    `source` is math_verify, verl, or a file (or pkg://module) that defines `function` as verl would call it.
     `reward_kwargs` are those of verl's `reward.custom_reward_function`.
     """
 
@@ -50,7 +49,7 @@ class Grader:
             raise RetainError("--reward_kwargs go to a function of your own, as in verl. Give it with --reward_fn.")
 
     def describe(self) -> str:
-        """In the words that a training run with the same reward function would use."""
+        """The grader's name, in the words that a training run with it would record."""
         if self.source in (MATH_VERIFY, VERL):
             return self.source
         return ", ".join([describe_function(self.source, self.function), *describe_arguments(self.reward_kwargs, {})])
@@ -58,7 +57,6 @@ class Grader:
     def load(self) -> None:
         """Import what grading needs now, so that no time limit counts it."""
         if self.source == MATH_VERIFY:
-            logging.getLogger("math_verify").setLevel(logging.ERROR)
             _verify_math("\\boxed{\\frac{x}{2} + \\sqrt{2}}", "\\sqrt{8} / 2 + x / 2 + 1")
             return
         function = _reward_function(self.source, self.function)
@@ -73,6 +71,7 @@ class Grader:
             pass
 
     def grade(self, problem: Problem, response: str) -> Scored:
+        """Score one response in this process. Whatever the grader raises is passed on."""
         if self.source == MATH_VERIFY:
             return _verify_math(response, problem.ground_truth)
         result = _reward_function(self.source, self.function)(**self._arguments(problem, response))
@@ -81,25 +80,19 @@ class Grader:
         # verl's scorers all look for a marked answer. What a user's function looks for is unknown.
         answer = marked_answer(response) if self.source == VERL else likely_answer(response)
         vote = answer and plain_number(answer[:_LONGEST_VOTE])
-        if isinstance(result, dict):
-            return Scored(float(result["score"]), vote, result)
-        return Scored(float(result), vote)
+        returned = result if isinstance(result, dict) else {}
+        return Scored(float(result["score"] if returned else result), vote, returned)
 
     def _arguments(self, problem: Problem, response: str) -> dict[str, Any]:
         # verl's reward manager adds these two entries. A prompt and one response make two turns.
         extra_info = {**problem.extra_info, "num_turns": 2, "rollout_reward_scores": {}}
-        return {
-            "data_source": problem.data_source,
-            "solution_str": response,
-            "ground_truth": problem.ground_truth,
-            "extra_info": extra_info,
-            **self.reward_kwargs,
-        }
+        of_problem = {"data_source": problem.data_source, "ground_truth": problem.ground_truth}
+        return {**of_problem, "solution_str": response, "extra_info": extra_info, **self.reward_kwargs}
 
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, as in verl: an async function may keep a client or a semaphore that is tied to it."""
+    """The one event loop of all calls, as in verl: an async function may keep a client that is tied to it."""
     return asyncio.new_event_loop()
 
 
@@ -125,6 +118,8 @@ def _reward_function(source: str, name: str) -> Callable[..., Any]:
 
 
 def _verify_math(response: str, ground_truth: Any) -> Scored:
+    from retain_grpo.grading.equivalence import is_text_only, matches, vote_for  # this imports sympy
+
     golds = accepted_answers(ground_truth)
     gold_is_text = all(map(is_text_only, golds))
     answer = find_answer(response)

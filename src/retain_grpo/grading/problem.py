@@ -6,7 +6,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Problem:
-    """`id` pairs the problem across evaluations. The last two fields are passed to a reward function."""
+    """One question with its gold answer.
+
+    `id` pairs the problem across evaluations. The last two fields are passed to a reward function.
+    """
 
     id: str
     text: str
@@ -16,6 +19,7 @@ class Problem:
     extra_info: dict[str, Any] = field(default_factory=dict)
 
     def conversation(self, instruction: str) -> list[dict[str, Any]]:
+        """The messages to give a model. `instruction` follows a bare question only."""
         content = f"{self.text}\n\n{instruction}" if instruction else self.text
         return self.messages or [{"role": "user", "content": content}]
 

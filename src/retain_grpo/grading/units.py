@@ -69,7 +69,7 @@ _LONGEST_WORDS = 120
 
 @dataclass(frozen=True)
 class Quantity:
-    """`units` is empty when the words name no unit, as in "13 pears"."""
+    """A value and its units. `units` is empty when the words name no unit, as in "13 pears"."""
 
     latex: str
     units: frozenset[str] = frozenset()
@@ -87,7 +87,7 @@ def with_currency_in_words(text: str) -> str:
 
 
 def units_agree(one: frozenset[str], other: frozenset[str]) -> bool:
-    """A unit may be left out on either side, and so may the scale of a temperature."""
+    """Whether two quantities can be the same. Either may leave out its unit, or the scale of a temperature."""
     both = one | other
     return not one or not other or one == other or (len(both) == 2 and both - _TEMPERATURES == {"deg"})
 
@@ -132,7 +132,7 @@ def _singular(word: str) -> str:
 
 
 def _reads_as_words(value: str, words: list[str], spaced: bool) -> bool:
-    """Outside \\text{}, letters are variables unless they spell a unit or look like a word: 5 km, but 2 xy and 6m."""
+    """Whether letters after a value, outside \\text{}, are words and not variables: 5 km, but not 2 xy or 6m."""
     first = words[0]
     if _singular(first) in _OPERATIONS or re.match(r"[\u4e00-\u9fff]", first):
         return True
@@ -143,7 +143,7 @@ def _reads_as_words(value: str, words: list[str], spaced: bool) -> bool:
 
 
 def _looks_like_a_word(letters: str) -> bool:
-    """Pears and DVDs do. The products abc and xyz do not."""
+    """Whether letters look like a noun, as pears and DVDs do. The products abc and xyz do not."""
     return len(letters) > 2 and bool(re.search("[aeiou]|[A-Z]s$", letters[1:] if len(letters) == 3 else letters))
 
 

@@ -14,6 +14,7 @@ from pebble import ProcessExpired, ProcessPool
 from retain_grpo.core.rewards import REWARD_TOLERANCE
 from retain_grpo.core.settings import non_negative, whole_number
 from retain_grpo.core.success import SuccessRule
+from retain_grpo.data.scorers import unscorable_sources
 from retain_grpo.grading.graders import MATH_VERIFY, VERL, Grader
 from retain_grpo.grading.problem import Problem
 from retain_grpo.util.errors import RetainError
@@ -54,8 +55,9 @@ def _grade(grader: Grader, rule: SuccessRule, full_reward: float, problem: Probl
 
 
 class GradingPool:
-    """The limit counts from when a worker takes a response up: waiting and start-up are not counted.
+    """Worker processes that grade responses, and the rule that says which are right. Use it in a `with` block.
 
+    `timeout` is in seconds, and counts from when a worker takes a response up: waiting and start-up are not counted.
     `full_reward` is the top of the reward range, if the user declared one.
     """
 
@@ -92,7 +94,7 @@ class GradingPool:
         return {"rules": RULES_VERSION, "full_reward": self.full_reward, **asdict(self.rule)}
 
     def check_scale(self, score: float | None, verdict: bool | None) -> None:
-        """With no verdict, a score of 1 is taken to be right. A higher one shows that guess to be unsafe."""
+        """Refuse a score above 1 that has no verdict, unless the user gave the scale: 1 was only our guess at right."""
         if score is not None and verdict is None and not self._knows_the_scale and score > 1 + REWARD_TOLERANCE:
             raise RetainError(
                 f"The grader gave a score of {score:g}. Say which score is right with --reward_range LO HI or "
@@ -110,14 +112,12 @@ class GradingPool:
         return [_outcome(jobs[id(problem), text]) for problem, text in responses]
 
     def check_sources(self, problems: Sequence[Problem], name: str) -> None:
-        if self.grader.source == VERL:
-            from retain_grpo.data.scorers import unscorable_sources
-
-            if unknown := unscorable_sources(problem.data_source for problem in problems):
-                raise RetainError(
-                    f"{name}: verl's scorer does not know data_source {unknown}. Give your own with --reward_fn FILE, "
-                    "or set the source with `retain-grpo convert` or with eval's --data_source."
-                )
+        """Refuse problems that verl's scorer, if it is the grader, does not know. `name` says where they are from."""
+        if self.grader.source == VERL and (unknown := unscorable_sources(each.data_source for each in problems)):
+            raise RetainError(
+                f"{name}: verl's scorer does not know data_source {unknown}. Give your own with --reward_fn FILE, "
+                "or set the source with `retain-grpo convert` or with eval's --data_source."
+            )
 
 
 def _outcome(job: Any) -> Grade:

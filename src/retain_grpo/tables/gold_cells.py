@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from retain_grpo.grading.equivalence import PLAIN_DIGITS
+from retain_grpo.grading.answers import PLAIN_DIGITS
 from retain_grpo.grading.golds import answer_in, as_text, is_list_of_texts
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.literals import structure_in
