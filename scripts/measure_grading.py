@@ -69,8 +69,8 @@ def labels(paths: list[Path]) -> Table:
         for path in paths:
             reader = ProblemReader(path, ColumnSettings(), has_responses=True)
             agreements = []
-            for place, row in reader.rows():
-                problem = reader.problem(place, row)
+            for _, row in reader.rows():
+                problem = reader.problem(row)
                 grades = pool.grade([(problem, text) for text in row["response"]])
                 agreements += [grade.success == label for grade, label in zip(grades, row["score"], strict=True)]
             rows.append([path.name, _share(sum(agreements), len(agreements))])

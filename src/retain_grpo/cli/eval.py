@@ -7,16 +7,14 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from retain_grpo.cli import flags
 from retain_grpo.core.settings import whole_number
+from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_writable
 from retain_grpo.util.table import Table, printable
-
-if TYPE_CHECKING:
-    from retain_grpo.grading.problem import Problem
 
 _LISTED_PROBLEMS = 10
 _MAX_TOKENS = 2048
@@ -25,9 +23,7 @@ _FDR = 0.05
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser("eval", help="measure pass@k of a model, a run's checkpoints, or saved responses")
-    parser.add_argument(
-        "--datasets", nargs="+", default=[], help="files, NAME=FILE, or math500 gsm8k aime2024 aime2025 amc"
-    )
+    parser.add_argument("--datasets", nargs="+", help="files, NAME=FILE, or math500 gsm8k aime2024 aime2025 amc")
     data_dir = os.environ.get("RETAIN_GRPO_DATA", "data")
     parser.add_argument("--data_dir", type=Path, default=data_dir, help="where those names resolve (default ./data)")
     parser.add_argument("--generations", type=Path, metavar="FILE", help="grade these saved responses, with no model")
@@ -56,26 +52,22 @@ def _evaluate(args: argparse.Namespace) -> None:
 
     if (args.model_dir or args.datasets) if args.generations else not (args.model_dir and args.datasets):
         raise RetainError("Give --model_dir and --datasets, or --generations alone.")
-    if not all(k.isdecimal() for k in flags.split_commas(args.k)):
-        raise RetainError(f"--k takes whole numbers, not {' '.join(args.k)}.")
-    ks = list(map(int, flags.split_commas(args.k)))
-    if args.model_dir and is_run(args.model_dir):
-        _evaluate_run(args, ks)
-        return
-    if args.steps or args.base_model:
+    if not all(k.isdecimal() and int(k) for k in flags.split_commas(args.k)):
+        raise RetainError(f"--k takes whole numbers of at least 1, not {' '.join(args.k)}.")
+    whole_run = bool(args.model_dir) and is_run(args.model_dir)
+    if (args.steps or args.base_model) and not whole_run:
         raise RetainError("--steps and --base_model need --model_dir to be a run's folder, with global_step_<N> in it.")
-    with redirect_stdout(sys.stderr):
-        results = _evaluate_saved(args, ks) if args.generations else _evaluate_model(args, ks)
-    for name, dataset in results["datasets"].items():
-        _show_evaluation(name, dataset)
+    ks = list(map(int, flags.split_commas(args.k)))
+    if args.generations:
+        _evaluate_saved(args, ks)
+    else:
+        _evaluate_models(args, ks, whole_run)
 
 
-def _evaluate_saved(args: argparse.Namespace, ks: list[int]) -> dict[str, Any]:
-    from retain_grpo.evaluation.evaluate import evaluate_saved
+def _evaluate_saved(args: argparse.Namespace, ks: list[int]) -> None:
+    from retain_grpo.evaluation.evaluate import Evaluator
     from retain_grpo.evaluation.rollouts import GenerationSettings
     from retain_grpo.evaluation.saved import SavedResponses
-    from retain_grpo.grading.graders import MATH_VERIFY
-    from retain_grpo.util.console import warn
 
     unset = {"n": args.n, "max_tokens": _MAX_TOKENS, "trust_remote_code": False}
     idle = [field.name for field in fields(GenerationSettings) if getattr(args, field.name) != unset.get(field.name)]
@@ -84,56 +76,39 @@ def _evaluate_saved(args: argparse.Namespace, ks: list[int]) -> dict[str, Any]:
     if args.output:
         check_writable(args.output, inputs=[args.generations])
     n = None if args.n is None else whole_number("--n", args.n, 1)
-    columns = flags.column_settings(args)
-    with flags.grading_pool(args) as pool:
-        for_our_grader = pool.grader.source == MATH_VERIFY
-        saved = SavedResponses(args.generations, columns, n, args.data_source, for_our_grader)
-        return evaluate_saved(saved, ks, pool, args.output, not args.skip_gold_check)
+    with redirect_stdout(sys.stderr), flags.grading_pool(args) as pool:
+        saved = SavedResponses(args.generations, flags.column_settings(args), n, args.data_source, pool.grader.is_ours)
+        results = Evaluator(pool, ks, not args.skip_gold_check).of_saved(saved, args.output)
+    _show_evaluation(results)
 
 
-def _evaluate_model(args: argparse.Namespace, ks: list[int]) -> dict[str, Any]:
-    from retain_grpo.evaluation.evaluate import evaluate_model
-
-    settings = flags.generation_settings(args)
-    paths, datasets = _read_datasets(args)
-    if args.output:
-        check_writable(args.output, inputs=paths.values())
-    with flags.grading_pool(args) as pool:
-        return evaluate_model(settings, paths, datasets, ks, pool, args.output, not args.skip_gold_check)
-
-
-def _evaluate_run(args: argparse.Namespace, ks: list[int]) -> None:
+def _evaluate_models(args: argparse.Namespace, ks: list[int], whole_run: bool) -> None:
+    """Evaluate one model, or each checkpoint of a run."""
     from retain_grpo.evaluation.checkpoints import choose_checkpoints, evaluate_checkpoints
     from retain_grpo.evaluation.compare import compare
-    from retain_grpo.runs.evaluation_file import read_evaluation
-
-    settings = flags.generation_settings(args)
-    run = Path(args.model_dir).expanduser()
-    checkpoints = choose_checkpoints(run, flags.split_commas(args.steps), args.base_model, args.output)
-    paths, datasets = _read_datasets(args)
-    with redirect_stdout(sys.stderr), flags.grading_pool(args) as pool:
-        evaluate_checkpoints(checkpoints, settings, paths, datasets, ks, pool, not args.skip_gold_check)
-    by_step = {checkpoint.step: read_evaluation(checkpoint.result)["datasets"] for checkpoint in checkpoints}
-    for name in datasets:
-        _show_steps(name, {step: results[name] for step, results in by_step.items()})
-    if len(checkpoints) > 1:
-        _show_comparison(compare([checkpoint.result for checkpoint in checkpoints], _FDR))
-
-
-def _read_datasets(args: argparse.Namespace) -> "tuple[dict[str, Path], dict[str, list[Problem]]]":
-    """Each dataset's file, and its problems."""
-    from retain_grpo.tables.datasets import locate_datasets
-    from retain_grpo.tables.problem_reader import read_problems
+    from retain_grpo.evaluation.evaluate import Evaluator
+    from retain_grpo.tables.datasets import read_datasets
 
     if args.response_column is not None:
         raise RetainError("--response_column goes with --generations.")
-    paths = locate_datasets(flags.split_commas(args.datasets), args.data_dir)
-    columns = flags.column_settings(args)
-    datasets = {
-        name: [problem.with_default_source(args.data_source) for problem in read_problems(path, columns)]
-        for name, path in paths.items()
-    }
-    return paths, datasets
+    settings = flags.generation_settings(args)
+    names = flags.split_commas(args.datasets)
+    datasets = read_datasets(names, args.data_dir, flags.column_settings(args), args.data_source)
+    with redirect_stdout(sys.stderr), flags.grading_pool(args) as pool:
+        evaluator = Evaluator(pool, ks, not args.skip_gold_check)
+        if whole_run:
+            run = Path(args.model_dir).expanduser()
+            checkpoints = choose_checkpoints(run, flags.split_commas(args.steps), args.base_model, args.output)
+            by_step = evaluate_checkpoints(checkpoints, settings, datasets, evaluator)
+        else:
+            results = evaluator.of_model(settings, datasets, args.output or Path("evaluation.json"))
+    if not whole_run:
+        _show_evaluation(results)
+        return
+    for name in datasets.problems:
+        _show_steps(name, {step: each["datasets"][name] for step, each in by_step.items()})
+    if len(checkpoints) > 1:
+        _show_comparison(compare([checkpoint.result for checkpoint in checkpoints], _FDR))
 
 
 def _show_steps(name: str, by_step: dict[int, dict[str, Any]]) -> None:
@@ -148,11 +123,14 @@ def _show_steps(name: str, by_step: dict[int, dict[str, Any]]) -> None:
     print(Table(["step", *first["pass_at_k"], "no answer", "not graded"], rows).as_markdown(), end="\n\n")
 
 
-def _show_evaluation(name: str, dataset: dict[str, Any]) -> None:
-    print(
-        f"{printable(name)}: {dataset['n_problems']} problems, "
-        f"{dataset['never_correct']} never and {dataset['always_correct']} always right"
-    )
+def _show_evaluation(results: dict[str, Any]) -> None:
+    for name, dataset in results["datasets"].items():
+        _show_dataset(name, dataset)
+
+
+def _show_dataset(name: str, dataset: dict[str, Any]) -> None:
+    extremes = f"{dataset['never_correct']} never and {dataset['always_correct']} always right"
+    print(f"{printable(name)}: {dataset['n_problems']} problems, {extremes}")
     columns = (dataset[column].values() for column in ("pass_at_k", "pass_at_k_interval", "majority_at_k"))
     rows = [
         [label.removeprefix("pass@"), f"{rate:.3f}", f"{low:.3f} to {high:.3f}", f"{majority:.3f}"]
@@ -161,10 +139,8 @@ def _show_evaluation(name: str, dataset: dict[str, Any]) -> None:
     print(Table(["k", "pass@k", "95% interval", "majority@k"], rows).as_markdown())
     counts = dataset["responses"]
     unit, length = next(iter(dataset["response_length"].items()))
-    outcomes = ", ".join(
-        f"{counts[kind]} {kind.replace('_', ' ')}"
-        for kind in ("right", "wrong", "truncated", "timeouts", "grader_errors")
-    )
+    kinds = ("right", "wrong", "truncated", "timeouts", "grader_errors")
+    outcomes = ", ".join(f"{counts[kind]} {kind.replace('_', ' ')}" for kind in kinds)
     print(f"Responses: {outcomes}. Length in {unit}: mean {length['mean']:.0f}, longest {length['max']}.")
     print(
         f"No answer to extract: {counts['no_answer'] / counts['total']:.1%} of responses. "
@@ -185,28 +161,17 @@ def _compare(args: argparse.Namespace) -> None:
 def _show_comparison(results: dict[str, Any]) -> None:
     for name, dataset in results["datasets"].items():
         print(f"{printable(name)}: {dataset['n_problems']} problems, first against last")
-        rows = [
-            [
-                label,
-                f"{k['before']:.3f}",
-                f"{k['after']:.3f}",
-                f"{k['change']:+.3f}",
-                " to ".join(f"{end:+.3f}" for end in k["interval"] or []),
-            ]
-            for label, k in dataset["pass_at_k"].items()
-        ]
+        rows = []
+        for label, k in dataset["pass_at_k"].items():
+            interval = " to ".join(f"{end:+.3f}" for end in k["interval"] or [])
+            rows.append([label, f"{k['before']:.3f}", f"{k['after']:.3f}", f"{k['change']:+.3f}", interval])
         print(Table(["", "before", "after", "change", "95% interval"], rows).as_markdown())
         for kind, verb in (("forgotten", "fell"), ("learned", "rose")):
-            noise = dataset[f"raw_{kind}_by_noise"]
-            print(
-                f"{kind.capitalize()}: {dataset[kind]}. "
-                f"The rate of {dataset[f'raw_{kind}']} {verb}; noise alone would give {noise:.1f}."
-            )
+            noise = f"noise alone would give {dataset[f'raw_{kind}_by_noise']:.1f}"
+            print(f"{kind.capitalize()}: {dataset[kind]}. The rate of {dataset[f'raw_{kind}']} {verb}; {noise}.")
             for found in dataset[f"{kind}_problems"][:_LISTED_PROBLEMS]:
-                print(
-                    "  {before[c]}/{before[n]} -> {after[c]}/{after[n]}  ".format(**found)
-                    + printable(found["problem"][:80])
-                )
+                counts = "{before[c]}/{before[n]} -> {after[c]}/{after[n]}".format(**found)
+                print(f"  {counts}  {printable(found['problem'][:80])}")
         if len(dataset["successive"]) > 1:
             for path, step in zip(results["evaluations"][1:], dataset["successive"], strict=True):
                 change = step["pass_at_k"]["pass@1"]["change"]

@@ -1,8 +1,9 @@
-"""The flags that `eval` shares with `precompute` and `convert`."""
+"""Flags that several commands share. Each `add_*_flags` has a function that turns its flags into settings."""
 
 import argparse
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,17 +20,14 @@ if TYPE_CHECKING:
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError(f"expected a JSON object such as '{{\"name\": false}}', not {text!r}")
-    return value
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"expected a JSON object such as '{{\"name\": false}}', not {text!r}")
 
 
 def split_commas(values: Sequence[str]) -> list[str]:
-    """`--k 1,4 8` is `--k 1 4 8`. A file with a comma in its name stays whole."""
+    """A flag's values, split at commas: `--k 1,4 8` is `--k 1 4 8`. A file with a comma in its name stays whole."""
     return [part for value in values for part in ([value] if Path(value).is_file() else value.split(",")) if part]
 
 
@@ -111,6 +109,6 @@ def grading_pool(args: argparse.Namespace) -> "GradingPool":
 
     if args.reward_fn is None and args.reward_fn_name != "compute_score":
         warn("--reward_fn_name does nothing without --reward_fn.")
-    _, full_reward = parse_reward_range(args.reward_range) or (None, None)
+    reward_range = parse_reward_range(args.reward_range)
     grader = Grader(args.reward_fn or args.grader, args.reward_fn_name, args.reward_kwargs or {})
-    return GradingPool(grader, args.grader_workers, args.grader_timeout, full_reward, success_rule(args))
+    return GradingPool(grader, args.grader_workers, args.grader_timeout, reward_range, success_rule(args))

@@ -38,35 +38,22 @@ def add_to(commands: Any) -> None:
     parser.add_argument("input", type=Path, metavar="FILE")
     parser.add_argument("--output", required=True, type=Path, metavar="FILE")
     parser.add_argument("--data_source", required=True, help="chooses verl's scorer, such as openai/gsm8k")
-    parser.add_argument(
-        "--instruction", help="follows each question (default: asks for the form that the scorer reads)"
-    )
-    parser.add_argument(
-        "--leading_zeros",
-        choices=("auto", "keep", "drop"),
-        default="auto",
-        help="of gold answers. auto drops AIME's padding, as in 073, and keeps others, as in 0011",
-    )
+    parser.add_argument("--instruction", help="follows each question (default: asks for what the scorer reads)")
+    zeros = "of gold answers. auto drops AIME's padding, as in 073, and keeps others, as in 0011"
+    parser.add_argument("--leading_zeros", choices=("auto", "keep", "drop"), default="auto", help=zeros)
     flags.add_column_flags(parser)
     parser.set_defaults(run=_convert)
 
 
 def _precompute(args: argparse.Namespace) -> None:
-    from retain_grpo.evaluation.precompute import precompute
+    from retain_grpo.evaluation.precompute import precompute, training_problems
 
     check_writable(args.output, inputs=args.train_file)
     settings = flags.generation_settings(args)
+    problems = training_problems(args.train_file, args.prompt_key)
     with redirect_stdout(sys.stderr), flags.grading_pool(args) as pool:
-        result = precompute(
-            settings,
-            args.train_file,
-            pool,
-            args.output,
-            prompt_key=args.prompt_key,
-            reward_range=args.reward_range,
-            shard=args.shard,
-        )
-    print(f"{_summary(result.bank, args.output)}, {result.never_solved} never solved")
+        bank, never_solved = precompute(settings, problems, args.shard, pool, args.output)
+    print(f"{_summary(bank, args.output)}, {never_solved} never solved")
 
 
 def _merge(args: argparse.Namespace) -> None:

@@ -22,6 +22,10 @@ Problems = list[dict[str, Any]]
 
 
 def compare(paths: Sequence[Path], fdr: float) -> dict[str, Any]:
+    """Compare evaluation files, earliest first, and return what `compare --json` prints.
+
+    A problem counts as forgotten or learned at the false discovery rate `fdr`.
+    """
     if len(paths) < 2 or not 0 < fdr < 1:
         raise RetainError("Give two or more evaluations, earliest first, and an --fdr between 0 and 1.")
     evaluations = [read_evaluation(path) for path in paths]
@@ -35,16 +39,8 @@ def compare(paths: Sequence[Path], fdr: float) -> dict[str, Any]:
     if others := {name for datasets in series for name in datasets} - set(shared):
         warn(f"Left out, since not every evaluation has them: {', '.join(sorted(others))}.")
     ks = sorted({1, *(k for evaluation in evaluations for k in evaluation["settings"].get("k", []))})
-    datasets = {
-        name: _compare_dataset(name, [each[name]["per_problem"] for each in series], ks, fdr) for name in shared
-    }
-    return {
-        "format": FORMAT,
-        "version": VERSION,
-        "evaluations": list(map(str, paths)),
-        "fdr": fdr,
-        "datasets": datasets,
-    }
+    results = {name: _compare_dataset(name, [each[name]["per_problem"] for each in series], ks, fdr) for name in shared}
+    return {"format": FORMAT, "version": VERSION, "evaluations": list(map(str, paths)), "fdr": fdr, "datasets": results}
 
 
 def _warn_of_differences(settings: list[dict[str, Any]]) -> None:
@@ -74,9 +70,9 @@ def _compare_dataset(name: str, evaluations: list[Problems], ks: list[int], fdr:
 
 
 def _change(before: Problems, after: Problems, ks: list[int], fdr: float) -> dict[str, Any]:
-    (n0, c0), (n1, c1) = (
-        np.array([(problem["n"], problem["c"]) for problem in problems]).T for problems in (before, after)
-    )
+    """What changed between two evaluations' rows for the same problems, in the same order."""
+    n0, c0 = np.array([(problem["n"], problem["c"]) for problem in before]).T
+    n1, c1 = np.array([(problem["n"], problem["c"]) for problem in after]).T
     change: dict[str, Any] = {"pass_at_k": {}}
     for k in ks:
         first = pass_at_k(n0, c0, k)
@@ -84,12 +80,8 @@ def _change(before: Problems, after: Problems, ks: list[int], fdr: float) -> dic
         mean = float((last - first).mean())
         margin = margin_of_error(last - first)
         interval = None if margin is None else [max(-1.0, mean - margin), min(1.0, mean + margin)]
-        change["pass_at_k"][f"pass@{k}"] = {
-            "before": first.mean(),
-            "after": last.mean(),
-            "change": mean,
-            "interval": interval,
-        }
+        figures = {"before": first.mean(), "after": last.mean(), "change": mean, "interval": interval}
+        change["pass_at_k"][f"pass@{k}"] = figures
     for name, falls in (("forgotten", find_falls(n0, c0, n1, c1, fdr)), ("learned", find_falls(n1, c1, n0, c0, fdr))):
         found = sorted(np.flatnonzero(falls.significant), key=falls.p_value.__getitem__)
         change |= {name: len(found), f"raw_{name}": falls.raw, f"raw_{name}_by_noise": falls.raw_by_noise}

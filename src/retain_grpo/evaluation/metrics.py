@@ -1,9 +1,8 @@
 """From graded responses to a dataset's figures."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
@@ -18,30 +17,23 @@ _MOST_SUBSETS = 200
 _PREVIEW_CHARACTERS = 200
 
 
-@dataclass
-class _Problem:
-    preview: str
-    right: list[bool] = field(default_factory=list)
-    votes: list[int | None] = field(default_factory=list)  # hashes of answers: no response text is kept
-
-
 class DatasetMetrics:
-    """Takes the records of one dataset, and keeps only what its figures need."""
+    """One dataset's figures. Call `add` with each graded record, and then `summary`. No response's text is kept."""
 
     def __init__(self) -> None:
         self.first_error: str | None = None
-        self._problems: dict[str, _Problem] = {}
+        self._previews: dict[str, str] = {}  # this and the next two are by the problem's id
+        self._votes: dict[str, list[int | None]] = defaultdict(list)  # 0 if right, or the hash of a wrong answer
         self._text_golds: dict[str, str] = {}
         self._counts: Counter[str] = Counter()
-        self._lengths: dict[str, Counter[int]] = {"tokens": Counter(), "characters": Counter()}
+        self._lengths: dict[str, list[int]] = {"tokens": [], "characters": []}
 
     def add(self, record: Record) -> None:
-        problem = self._problems.setdefault(record["id"], _Problem(record["problem"][:_PREVIEW_CHARACTERS]))
+        self._previews.setdefault(record["id"], record["problem"][:_PREVIEW_CHARACTERS])
         columns = (record[name] for name in ("successes", "answers", "failures", "truncated"))
         for right, answer, failure, cut in zip(*columns, strict=True):
-            problem.right.append(right)
             # All right answers are one answer, however they are spelt.
-            problem.votes.append(0 if right else None if answer is None else hash(answer) | 1)
+            self._votes[record["id"]].append(0 if right else None if answer is None else hash(answer) | 1)
             if failure is None:
                 self._counts["right" if right else "truncated" if cut else "wrong"] += 1
                 self._counts["no_answer"] += answer is None and not right
@@ -53,31 +45,30 @@ class DatasetMetrics:
             self._counts["reached_token_limit"] += bool(cut)
         if record["gold_is_text"]:
             self._text_golds[record["id"]] = str(record["ground_truth"])[:_PREVIEW_CHARACTERS]
-        self._lengths["tokens"].update(length for length in record["tokens"] if length is not None)
-        self._lengths["characters"].update(map(len, record["responses"]))
+        self._lengths["tokens"].extend(length for length in record["tokens"] if length is not None)
+        self._lengths["characters"].extend(map(len, record["responses"]))
 
     def summary(self, ks: Sequence[int]) -> dict[str, Any]:
         """The dataset's entry in an evaluation file."""
-        problems = self._problems
-        n, c = np.array([(len(problem.right), sum(problem.right)) for problem in problems.values()]).T
+        rows = [
+            {"id": id_, "problem": self._previews[id_], "n": len(votes), "c": votes.count(0)}
+            for id_, votes in self._votes.items()
+        ]
+        n, c = np.array([(row["n"], row["c"]) for row in rows]).T
+        majorities = {k: [majority(votes, k) for votes in self._votes.values()] for k in ks}
         rates = {k: pass_at_k(n, c, k) for k in ks}
         outcomes = ("right", "wrong", "truncated", "timeouts", "grader_errors", "reached_token_limit", "no_answer")
         return {
-            "n_problems": len(problems),
+            "n_problems": len(rows),
             "pass_at_k": {f"pass@{k}": float(rates[k].mean()) for k in ks},
             "pass_at_k_interval": {f"pass@{k}": rate_interval(rates[k]) for k in ks},
-            "majority_at_k": {
-                f"maj@{k}": float(np.mean([majority(p.votes, k) for p in problems.values()])) for k in ks
-            },
+            "majority_at_k": {f"maj@{k}": float(np.mean(majorities[k])) for k in ks},
             "never_correct": int((c == 0).sum()),
             "always_correct": int((c == n).sum()),
             "responses": {"total": int(n.sum()), **{name: self._counts[name] for name in outcomes}},
-            "response_length": {unit: _spread(counts) for unit, counts in self._lengths.items() if counts},
+            "response_length": {unit: _spread(lengths) for unit, lengths in self._lengths.items() if lengths},
             "golds_compared_as_text": self._text_golds,
-            "per_problem": [
-                {"id": id_, "problem": problem.preview, "n": len(problem.right), "c": sum(problem.right)}
-                for id_, problem in problems.items()
-            ],
+            "per_problem": rows,
         }
 
 
@@ -96,12 +87,6 @@ def majority(votes: Sequence[int | None], k: int) -> float:
     return float(np.mean(wins))
 
 
-def _spread(counts: Counter[int]) -> dict[str, float]:
-    lengths, times = np.array(sorted(counts.items())).T
-    median, p95 = lengths[np.searchsorted(times.cumsum(), np.array([0.5, 0.95]) * times.sum())]
-    return {
-        "mean": float(np.average(lengths, weights=times)),
-        "median": int(median),
-        "p95": int(p95),
-        "max": int(lengths[-1]),
-    }
+def _spread(lengths: list[int]) -> dict[str, float]:
+    median, p95 = np.quantile(lengths, [0.5, 0.95], method="inverted_cdf")
+    return {"mean": float(np.mean(lengths)), "median": int(median), "p95": int(p95), "max": max(lengths)}

@@ -13,9 +13,13 @@ from retain_grpo.store.checkpoint import MARKER_FILE
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import read_json
 
+_MERGE_ADVICE = "Merge it, and pass the result: python {} MERGED_DIR"
+
 
 @dataclass(frozen=True)
 class ModelSource:
+    """Where a model's weights, tokenizer and any adapter are."""
+
     weights: str  # a folder or a hub name
     tokenizer: str
     adapter: str | None = None
@@ -29,30 +33,29 @@ class ModelSource:
 
     @contextmanager
     def loadable(self, trust_remote_code: bool = False) -> Iterator["ModelSource"]:
-        """Merges an FSDP checkpoint into a temporary folder, with verl's merger."""
+        """This model as an engine can load it. verl's merger joins FSDP shards in a temporary folder."""
         if self.shards is None:
             yield self
             return
         print(f"Merging the FSDP checkpoint {self.shards}.", file=sys.stderr)
         with tempfile.TemporaryDirectory(prefix="retain-grpo-") as folder:
-            arguments = _merge_arguments("fsdp", self.shards, trust_remote_code)
-            merge = subprocess.run([sys.executable, *arguments, folder], capture_output=True, text=True)
+            command = [sys.executable, *_merger("fsdp", self.shards, trust_remote_code), folder]
+            merge = subprocess.run(command, capture_output=True, text=True)
             if merge.returncode:
                 cause = merge.stderr.strip().rpartition("\n")[2]
-                raise RetainError(f"verl's merger failed: {cause}\n{_merge_advice(arguments)}")
+                raise RetainError(f"verl's merger failed: {cause}\n{_MERGE_ADVICE.format(shlex.join(command[1:-1]))}")
             yield locate_model(folder)
 
 
 def locate_model(name: str, trust_remote_code: bool = False) -> ModelSource:
-    """`trust_remote_code` only completes the command that an error may advise."""
+    """Find the model that `name` stands for, or say why it is none.
+
+    `trust_remote_code` only completes the command that an error may advise.
+    """
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        if (
-            name.count("/") > 1
-            or name.startswith((".", "/", "~"))
-            or folder.exists()
-            or ("/" in name and folder.parent.is_dir())
-        ):
+        is_spelt_as_path = name.count("/") > 1 or name.startswith((".", "/", "~"))
+        if is_spelt_as_path or folder.exists() or ("/" in name and folder.parent.is_dir()):
             raise RetainError(f"The model folder {name} does not exist.")
         return _hub_model(name)
     if (folder / MARKER_FILE).is_file():
@@ -62,7 +65,7 @@ def locate_model(name: str, trust_remote_code: bool = False) -> ModelSource:
     elif folder.name == "huggingface" and not _has_weights(folder):
         folder = folder.parent
     if (folder / "adapter_config.json").is_file():
-        return _with_adapter(folder, base=None)
+        return _with_adapter(folder)
     if (actor := _megatron_actor(folder)) is not None:
         return _megatron_model(actor, trust_remote_code)
     exported = folder / "huggingface"
@@ -72,9 +75,7 @@ def locate_model(name: str, trust_remote_code: bool = False) -> ModelSource:
         return ModelSource(str(exported), str(exported), shards=folder)
     plain = exported if _has_weights(exported) else folder
     if not _has_weights(plain) or not (plain / "config.json").is_file():
-        raise RetainError(
-            f"{folder} is not a model, a LoRA adapter or a verl checkpoint: it lacks config.json or weights."
-        )
+        raise RetainError(f"{folder} is not a model, an adapter or a verl checkpoint: it lacks config.json or weights.")
     model = ModelSource(str(plain), str(plain))
     # verl's merger leaves a LoRA run's base weights in the folder, and what was learnt in this one.
     return _with_adapter(folder / "lora_adapter", model) if (folder / "lora_adapter").is_dir() else model
@@ -91,10 +92,10 @@ def _megatron_actor(folder: Path) -> Path | None:
 
 
 def _megatron_model(actor: Path, trust_remote_code: bool) -> ModelSource:
-    """verl puts `huggingface` and `dist_ckpt` under `model`. Earlier releases put them in the actor's folder."""
+    """The model that a Megatron checkpoint exported, under `model` or, in earlier verls, in the actor's folder."""
     exported = (actor / "model" if (actor / "model").is_dir() else actor) / "huggingface"
     if (exported / "adapter" / "adapter_config.json").is_file():
-        return _with_adapter(exported / "adapter", base=None)
+        return _with_adapter(exported / "adapter")
     manifest = actor / "ckpt_contents.json"
     contents = read_json(manifest) if manifest.is_file() else None
     if isinstance(contents, dict) and isinstance(contents.get("backend"), dict) and contents["backend"].get("peft"):
@@ -103,7 +104,7 @@ def _megatron_model(actor: Path, trust_remote_code: bool) -> ModelSource:
             "Export the adapter in Hugging Face's format, and pass that."
         )
     if not _has_weights(exported):
-        advice = _merge_advice(_merge_arguments("megatron", actor, trust_remote_code))
+        advice = _MERGE_ADVICE.format(shlex.join(_merger("megatron", actor, trust_remote_code)))
         raise RetainError(f"{actor} is a Megatron checkpoint with only sharded weights. {advice}")
     return ModelSource(str(exported), str(exported))
 
@@ -116,16 +117,15 @@ def _hub_model(name: str) -> ModelSource:
         is_adapter = find_adapter_config_file(name) is not None
     except (OSError, ValueError) as error:
         raise RetainError(f"{name} is neither a folder nor a model on the hub: {str(error).splitlines()[0]}") from None
-    return _with_adapter(Path(snapshot_download(name)), base=None) if is_adapter else ModelSource(name, name)
+    return _with_adapter(Path(snapshot_download(name))) if is_adapter else ModelSource(name, name)
 
 
-def _with_adapter(folder: Path, base: ModelSource | None) -> ModelSource:
+def _with_adapter(folder: Path, base: ModelSource | None = None) -> ModelSource:
+    """The adapter in `folder`, on `base` or else on the model beside it or the one that it names."""
     path = folder / "adapter_config.json"
     config = read_json(path)
     if not isinstance(config, dict) or not config.get("lora_alpha"):
-        raise RetainError(
-            f"{path} has lora_alpha 0 or none, so the adapter would do nothing. Set the value used in training."
-        )
+        raise RetainError(f"{path} has lora_alpha 0 or none, so the adapter would do nothing. Set training's value.")
     if not any(folder.glob("adapter_model.*")):
         raise RetainError(f"{folder} has no adapter_model.safetensors.")
     if base is None:
@@ -143,10 +143,7 @@ def _has_weights(folder: Path) -> bool:
     return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
 
 
-def _merge_arguments(backend: str, shards: Path, trust_remote_code: bool) -> list[str]:
+def _merger(backend: str, shards: Path, trust_remote_code: bool) -> list[str]:
+    """Python's arguments for verl's merger. The folder to write must follow."""
     options = ["--backend", backend, *(["--trust-remote-code"] if trust_remote_code else [])]
     return ["-m", "verl.model_merger", "merge", *options, "--local_dir", str(shards), "--target_dir"]
-
-
-def _merge_advice(arguments: list[str]) -> str:
-    return f"Merge it, and pass the result: python {shlex.join(arguments)} MERGED_DIR"

@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from pebble.concurrent import thread
+from pydantic import BaseModel
 from tqdm import tqdm
 
 from retain_grpo.evaluation.rollouts import Response, RolloutGenerator
 from retain_grpo.grading.problem import Problem
 from retain_grpo.grading.workers import GradingPool
-from retain_grpo.store.journal import Journal
+from retain_grpo.store.journal import Journal, Record
 from retain_grpo.store.provenance import digest
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.lock import Lock
 
 FORMAT = "retain-grpo-responses"
 VERSION = 2
-Record = dict[str, Any]
 # These change how fast samples come, and not their distribution, so a run may resume with other values.
 SPEED_SETTINGS = ("batch_size", "tp", "gpu_mem", "repeatable")
 
@@ -35,22 +35,20 @@ class Group:
 
 
 def graded_records(pool: GradingPool, groups: Sequence[Group]) -> Iterator[Record]:
-    """One record for each group, as the responses file holds it."""
+    """Grade the groups, and yield one record for each, as the responses file holds it."""
     grades = iter(pool.grade([(group.problem, response.text) for group in groups for response in group.responses]))
     for group in groups:
-        problem = group.problem
-        responses = group.responses
-        own = [next(grades) for _ in responses]
+        own = [next(grades) for _ in group.responses]
         yield {
             "dataset": group.dataset,
-            "id": problem.id,
-            "problem": problem.text,
-            "ground_truth": problem.ground_truth,
-            "data_source": problem.data_source,
-            "extra_info": problem.extra_info,
-            "responses": [response.text for response in responses],
-            "tokens": [response.tokens for response in responses],
-            "truncated": [response.truncated for response in responses],
+            "id": group.problem.id,
+            "problem": group.problem.text,
+            "ground_truth": group.problem.ground_truth,
+            "data_source": group.problem.data_source,
+            "extra_info": group.problem.extra_info,
+            "responses": [response.text for response in group.responses],
+            "tokens": [response.tokens for response in group.responses],
+            "truncated": [response.truncated for response in group.responses],
             "scores": [grade.score for grade in own],
             "answers": [grade.answer for grade in own],
             "failures": [grade.failure for grade in own],
@@ -61,13 +59,23 @@ def graded_records(pool: GradingPool, groups: Sequence[Group]) -> Iterator[Recor
         }
 
 
-def group_of(record: Record) -> Group:
-    """The inverse of `graded_records`."""
-    problem = Problem(
-        record["id"], record["problem"], record["ground_truth"], None, record["data_source"], record["extra_info"]
-    )
-    responses = list(map(Response, record["responses"], record["tokens"], record["truncated"]))
-    return Group(record["dataset"], problem, responses)
+class SavedGroup(BaseModel):
+    """What grading again needs of a record that `graded_records` made."""
+
+    dataset: str
+    id: str
+    problem: str
+    ground_truth: Any
+    data_source: str
+    extra_info: dict[str, Any]
+    responses: list[str]
+    tokens: list[int | None]
+    truncated: list[bool | None]
+    judged_by: dict[str, Any] = {}  # version 1 has none
+
+    def group(self) -> Group:
+        problem = Problem(self.id, self.problem, self.ground_truth, None, self.data_source, self.extra_info)
+        return Group(self.dataset, problem, list(map(Response, self.responses, self.tokens, self.truncated)))
 
 
 def with_opening_tag(tag: str, responses: list[Response]) -> list[Response]:
@@ -76,7 +84,10 @@ def with_opening_tag(tag: str, responses: list[Response]) -> list[Response]:
 
 
 class Run:
-    """Work toward one output file. Its journal is named after the settings, so only the same command resumes it."""
+    """The sampling and grading for one output file. Read `records` to the end, write the output, and call `finish`.
+
+    Records go to a journal as they are made. It is named after the settings, so only the same command resumes it.
+    """
 
     def __init__(
         self, output: Path, generator: RolloutGenerator, pool: GradingPool, datasets: dict[str, list[Problem]]
@@ -84,8 +95,8 @@ class Run:
         self._generator = generator
         self._pool = pool
         self._datasets = datasets
-        self.responses_path = output.with_name(f"{output.stem}.responses.jsonl")
-        self._lock = Lock.of_file(self.responses_path)  # a command with other settings has another journal
+        self._responses_path = output.with_name(f"{output.stem}.responses.jsonl")
+        self._lock = Lock.of_file(self._responses_path)  # a command with other settings has another journal
         settings = {name: value for name, value in asdict(generator.settings).items() if name not in SPEED_SETTINGS}
         settings |= {
             "backend": generator.backend,
@@ -97,7 +108,7 @@ class Run:
         )
 
     def records(self) -> Iterator[Record]:
-        """Those of an earlier attempt, and then new ones as they are made."""
+        """One graded record for each problem: those of an earlier attempt, and then new ones as they are made."""
         waiting = {(name, problem.id): problem for name, problems in self._datasets.items() for problem in problems}
         total = len(waiting)
         if any(map(self._is_stale, self._journal)):
@@ -112,31 +123,23 @@ class Run:
                 yield record
         if len(waiting) < total:
             print(f"Resuming: {total - len(waiting)} of {total} problems are done.", file=sys.stderr)
-        if not waiting:
-            return
-        queue = [(name, problem) for (name, _), problem in waiting.items()]
-        with (
-            self._generator.running(),
-            tqdm(total=total, initial=total - len(queue), desc="Sampling", unit="problem") as bar,
-        ):
-            yield from self._graded(self._generated(queue, bar))
+        if waiting:
+            bar = tqdm(total=total, initial=total - len(waiting), desc="Sampling", unit="problem")
+            with bar, self._generator.running():
+                yield from self._sampled([(name, problem) for (name, _), problem in waiting.items()], bar)
 
-    def _generated(self, queue: list[tuple[str, Problem]], bar: tqdm) -> Iterator[list[Group]]:
+    def _sampled(self, queue: list[tuple[str, Problem]], bar: tqdm) -> Iterator[Record]:
+        """Records of the (dataset, problem) pairs. A thread grades and saves each batch while the next is drawn."""
         size = self._generator.settings.batch_size
-        for batch in (queue[start : start + size] for start in range(0, len(queue), size)):
-            responses = self._generator.generate([problem for _, problem in batch])
-            bar.update(len(batch))
-            yield [
-                Group(name, problem, with_opening_tag(self._generator.tag_left_open(problem), group))
-                for (name, problem), group in zip(batch, responses, strict=True)
-            ]
-
-    def _graded(self, batches: Iterator[list[Group]]) -> Iterator[Record]:
-        """A thread grades and saves each batch while this one draws the next from `batches`."""
         grading: Future[list[Record]] = Future()
         grading.set_result([])
         try:
-            for groups in batches:
+            for start in range(0, len(queue), size):
+                names, problems = zip(*queue[start : start + size], strict=True)
+                tags = map(self._generator.tag_left_open, problems)
+                responses = map(with_opening_tag, tags, self._generator.generate(problems))
+                groups = list(map(Group, names, problems, responses))
+                bar.update(len(groups))
                 earlier = grading.result()
                 grading = thread(self._grade_and_save)(groups)
                 yield from earlier
@@ -152,14 +155,16 @@ class Run:
         return records
 
     def _is_stale(self, record: Record) -> bool:
-        """An earlier attempt may have judged by other rules, and the cause of its failures may be gone."""
+        """Whether to grade a record again: it was judged by other rules, or has failures whose cause may be gone."""
         return any(record["failures"]) or record.get("judged_by") != self._pool.judged_by()
 
     def _regraded(self, record: Record) -> Record:
-        return record | next(graded_records(self._pool, [group_of(record)])) if self._is_stale(record) else record
+        if not self._is_stale(record):
+            return record
+        return record | next(graded_records(self._pool, [SavedGroup(**record).group()]))
 
     def finish(self) -> None:
-        """Call once the output is written."""
-        self._journal.path.replace(self.responses_path)
+        """Turn the journal into the responses file. Call this once the output is written."""
+        self._journal.path.replace(self._responses_path)
         self._journal.close()
         self._lock.release()

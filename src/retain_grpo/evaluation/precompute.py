@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,25 +26,14 @@ _GOLDS_CHECKED = 200
 _LONGEST_GOLD = 200
 
 
-@dataclass(frozen=True)
-class Precomputed:
-    bank: PromptMemoryBank
-    never_solved: int  # prompts in the bank with no success. Their mean need not be 0, since a reward may be shaped
-
-
 def precompute(
-    settings: GenerationSettings,
-    train_files: Sequence[Path],
-    pool: GradingPool,
-    output: Path,
-    *,
-    prompt_key: str = "prompt",
-    reward_range: tuple[float, float] | None = None,
-    shard: tuple[int, int] = (0, 1),
-) -> Precomputed:
-    """Sample and score each training prompt of the shard, and save the bank at `output`."""
-    bank = PromptMemoryBank(settings.n, reward_range=reward_range)
-    everything = training_problems(train_files, prompt_key)
+    settings: GenerationSettings, everything: list[Problem], shard: tuple[int, int], pool: GradingPool, output: Path
+) -> tuple[PromptMemoryBank, int]:
+    """Sample and score the training prompts in part `shard[0]` of `shard[1]`, and save the bank at `output`.
+
+    Returns the bank, and how many of its prompts had no success. Their mean need not be 0: a reward may be shaped.
+    """
+    bank = PromptMemoryBank(settings.n, reward_range=pool.reward_range)
     problems = everything[shard[0] :: shard[1]]
     pool.check_sources(problems, "The training data")
     _warn_of_failing_golds(pool, problems)
@@ -81,22 +69,20 @@ def precompute(
         )
     bank.save(output)
     run.finish()
-    return Precomputed(bank, len(bank) - solved)
+    return bank, len(bank) - solved
 
 
 def _warn_of_failing_golds(pool: GradingPool, problems: list[Problem]) -> None:
-    """Only a warning: training would score these prompts in the same way, and the bank must match it."""
-    if pool.grader.source not in (MATH_VERIFY, VERL):
-        return
+    """Warn of gold answers that fail their grader. They stay, since the bank must match training, which keeps them."""
     # Long ground truths are unit tests and the like, which are no answers.
     short = [problem for problem in problems if len(str(problem.ground_truth)) <= _LONGEST_GOLD]
     sample = short[:: len(short) // _GOLDS_CHECKED + 1]
-    failing = failing_golds(pool, sample)
-    if failing:
+    if pool.grader.source in (MATH_VERIFY, VERL) and (failing := failing_golds(pool, sample)):
         warn(f"In a sample of the training data, {describe_failing(failing, len(sample))}. Training cannot solve them.")
 
 
 def training_problems(paths: Sequence[Path], prompt_key: str) -> list[Problem]:
+    """The distinct prompts of verl's training files. Each one's id is its key in a bank."""
     problems: dict[str, Problem] = {}
     for place, row, identity in training_rows(paths, prompt_key):
         messages = row[prompt_key]
@@ -108,14 +94,8 @@ def training_problems(paths: Sequence[Path], prompt_key: str) -> list[Problem]:
             )
         if _has_media(row, messages):
             raise RetainError(f"{place}: precompute takes text prompts only. Use algorithm.pre_init_memory_bank.")
-        problem = Problem(
-            identity.key,
-            identity.preview,
-            reward_model["ground_truth"],
-            messages,
-            identity.data_source,
-            row.get("extra_info") or {},
-        )
+        for_reward = {"data_source": identity.data_source, "extra_info": row.get("extra_info") or {}}
+        problem = Problem(identity.key, identity.preview, reward_model["ground_truth"], messages, **for_reward)
         problems.setdefault(identity.key, problem)
     return list(problems.values())
 
@@ -128,6 +108,7 @@ def _has_media(row: Row, messages: list[Any]) -> bool:
 
 
 def merge_shards(paths: Sequence[Path]) -> PromptMemoryBank:
+    """The whole bank, from every shard that `precompute` made of it."""
     banks = {path: PromptMemoryBank.load(path) for path in paths}
     shards = {path: bank.measured_with.pop("shard", None) for path, bank in banks.items()}
     merged = banks[paths[0]]
@@ -135,9 +116,8 @@ def merge_shards(paths: Sequence[Path]) -> PromptMemoryBank:
         if shards[path] is None:
             raise RetainError(f"{path} is not a shard: it was made without --shard.")
         if changed := differences(bank.measured_with, merged.measured_with):
-            raise RetainError(
-                f"{path} and {paths[0]} are not shards of one bank. They differ in {changed[0].partition(':')[0]}."
-            )
+            setting = changed[0].partition(":")[0]
+            raise RetainError(f"{path} and {paths[0]} are not shards of one bank. They differ in {setting}.")
     total = shards[paths[0]][1]
     if sorted(shards.values()) != [[index, total] for index in range(total)]:
         found = ", ".join(f"{index}/{count}" for index, count in sorted(shards.values()))

@@ -24,7 +24,7 @@ from retain_grpo.util.errors import RetainError
 
 @dataclass(frozen=True)
 class GenerationSettings:
-    """Named as the command-line flags are."""
+    """What to sample from, and how. The fields are named as the command-line flags are."""
 
     model_dir: str
     n: int = 8
@@ -62,13 +62,18 @@ class GenerationSettings:
 
 @dataclass(frozen=True)
 class Response:
+    """One response. The length in tokens, and whether it hit the limit, are None in another tool's file."""
+
     text: str
     tokens: int | None = None
     truncated: bool | None = None
 
 
 class RolloutGenerator:
-    """Making one reads only the tokenizer and the config. The weights load in `running`.
+    """Samples a model's responses to problems.
+
+    Making one reads only the tokenizer and the config. Call `overlong` with all the problems, and then `generate`
+    inside `running`, which loads the weights.
 
     Training gives a reward function its text with no special tokens. `keeps_reasoning_tags` is for our own grader,
     which must see where the reasoning ends.
@@ -77,15 +82,15 @@ class RolloutGenerator:
     def __init__(self, settings: GenerationSettings, keeps_reasoning_tags: bool = False) -> None:
         self.settings = settings
         self._keeps_reasoning_tags = keeps_reasoning_tags
-        self._source = locate_model(settings.model_dir, settings.trust_remote_code)
+        self.source = locate_model(settings.model_dir, settings.trust_remote_code)
         self.backend = _choose_backend(settings)
         self.repeatable = settings.repeatable or self.backend == "transformers"
         from transformers import AutoConfig, AutoTokenizer
 
         trust = {"trust_remote_code": settings.trust_remote_code}
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(self._source.tokenizer, **trust)
-            self._config = AutoConfig.from_pretrained(self._source.weights, **trust)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(self.source.tokenizer, **trust)
+            self._config = AutoConfig.from_pretrained(self.source.weights, **trust)
         except (OSError, ValueError) as error:
             raise RetainError(f"Cannot load the model {settings.model_dir}: {str(error).splitlines()[0]}") from None
         if template := settings.chat_template:
@@ -96,6 +101,7 @@ class RolloutGenerator:
         self._longest_prompt = 1
 
     def _renderer(self) -> Any:
+        """The function that turns chat messages into a prompt's token ids in training."""
         arguments = self.settings.chat_template_kwargs
         try:
             from verl.utils.tokenizer import continuous_token_wiring as wiring
@@ -116,6 +122,7 @@ class RolloutGenerator:
         return builder.build_initial_tokens
 
     def prompt_ids(self, problem: Problem) -> tuple[int, ...]:
+        """The prompt's token ids, as training would make them."""
         try:
             ids = self._render(problem.conversation(self.settings.instruction))
         except Exception as error:
@@ -139,7 +146,7 @@ class RolloutGenerator:
         return tag_left_open(self.rendered_prompt(problem)) if self._keeps_reasoning_tags else ""
 
     def overlong(self, problems: Sequence[Problem]) -> list[Problem]:
-        """Those that leave no room for a response. Call this on all problems before `running`."""
+        """The problems whose prompts leave no room for a response. This also notes how long a context is needed."""
         lengths = [len(self.prompt_ids(problem)) for problem in problems]
         self._longest_prompt = max([self._longest_prompt, *lengths])
         room = self.context - max((length for length in lengths if length < self.context), default=0)
@@ -157,7 +164,7 @@ class RolloutGenerator:
 
     def measured_with(self, reward_function: str, reward_range: tuple[float, float] | None) -> dict[str, Any]:
         return provenance.describe(
-            model=self._source.identity,
+            model=self.source.identity,
             chat_template=[self._tokenizer.chat_template, self.settings.chat_template_kwargs],
             n=self.settings.n,
             sampling=self.settings.sampling,
@@ -168,16 +175,18 @@ class RolloutGenerator:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Hold the weights in an engine for the length of a `with` block."""
         with ExitStack() as stack:
-            source = stack.enter_context(self._source.loadable(self.settings.trust_remote_code))
+            source = stack.enter_context(self.source.loadable(self.settings.trust_remote_code))
             if self.backend == "vllm":
-                self._engine = stack.enter_context(closing(self._vllm(source)))
+                self._engine: Engine = stack.enter_context(closing(self._vllm(source)))
             else:
                 self._engine = self._transformers(source)
             stack.callback(delattr, self, "_engine")
             yield
 
     def generate(self, problems: Sequence[Problem]) -> list[list[Response]]:
+        """`n` responses to each problem. A sample's seed follows from its problem, and not from its batch."""
         requests = []
         for problem in problems:
             ids = self.prompt_ids(problem)

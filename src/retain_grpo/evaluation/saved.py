@@ -1,6 +1,6 @@
 """Responses that were generated earlier: by `eval`, by verl, or by another tool."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,17 +8,20 @@ from typing import Any
 from retain_grpo.evaluation import pipeline
 from retain_grpo.evaluation.pipeline import Group, with_opening_tag
 from retain_grpo.evaluation.rollouts import Response
+from retain_grpo.grading.problem import Problem
 from retain_grpo.grading.reasoning import tag_left_open
-from retain_grpo.tables.cells import DELIMITER, Row, folded
-from retain_grpo.tables.columns import QUESTION_COLUMNS, ColumnSettings
+from retain_grpo.store.journal import changed_lines
+from retain_grpo.tables.cells import DELIMITER, Row, errors_at, folded
+from retain_grpo.tables.columns import QUESTION_COLUMNS, ColumnSettings, first_column
 from retain_grpo.tables.problem_reader import ProblemReader
+from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_format
 from retain_grpo.util.literals import structure_in
 
 
 class SavedResponses:
-    """Each iteration reads the file again, so that its texts are never all in memory.
+    """A file of responses, as groups. Each iteration reads it again, so that its texts are never all in memory.
 
     Of more than `n` responses to a problem, the first `n` count. `data_source` is for rows that have none.
     With `for_our_grader`, a reasoning tag that a prompt left open is put at the start of its responses, and an
@@ -30,8 +33,8 @@ class SavedResponses:
     ) -> None:
         self.path = path
         self.n = n
-        self.reader = ProblemReader(path, columns, has_responses=True, accepts_option_text=for_our_grader)
-        self.judged_by: dict[str, Any] | None = None  # in a file of ours, once it has been read
+        self._reader = ProblemReader(path, columns, has_responses=True, accepts_option_text=for_our_grader)
+        self._judged_by: dict[str, Any] = {}  # in a file of ours, once it has been read
         self._columns = columns
         self._data_source = data_source
         self._restores_tags = for_our_grader
@@ -44,39 +47,54 @@ class SavedResponses:
             taken[key] += len(responses)
             yield Group(group.dataset, group.problem.with_default_source(self._data_source), responses)
 
+    def survey(self, judged_by: dict[str, Any]) -> tuple[dict[str, list[Problem]], int]:
+        """Read the file through, and warn of what is amiss. `judged_by` is how it will be judged now.
+
+        Returns each dataset's problems, and the fewest responses that any problem has.
+        """
+        datasets: dict[str, dict[str, Problem]] = defaultdict(dict)
+        counts: Counter[tuple[str, str]] = Counter()
+        for group in self:
+            datasets[group.dataset][group.problem.id] = group.problem
+            counts[group.dataset, group.problem.id] += len(group.responses)
+        if not counts:
+            raise RetainError(f"{self.path} holds no responses.")
+        self._reader.warn()
+        wanted = self.n or max(counts.values())
+        if short := sum(count < wanted for count in counts.values()):
+            warn(f"{short} problems have fewer than {wanted} responses. Each is scored on those that it has.")
+        earlier = self._judged_by
+        if earlier and (lines := changed_lines(self.path)):
+            edits = f"{len(lines)} lines such as line {lines[0]}"
+            warn(f"{self.path} was edited or damaged after it was written, in {edits}.")
+        if changed := [name for name, value in judged_by.items() if earlier.get(name, value) != value]:
+            changes = ", ".join(f"{name} was {earlier[name]} and is {judged_by[name]}" for name in changed)
+            warn(f"{self.path} is judged again, and not as it was when it was saved: {changes}.")
+        return {name: list(by_id.values()) for name, by_id in datasets.items()}, min(counts.values())
+
     def _groups(self) -> Iterator[Group]:
         is_ours = False
-        for place, raw in self.reader.rows():
-            if raw.get("format") == pipeline.FORMAT:
-                check_format(raw, pipeline.FORMAT, pipeline.VERSION, self.path)
-                if self._columns != ColumnSettings():
-                    raise RetainError(f"{self.path} was written by `eval`, so it has no columns to choose.")
-                is_ours = True
-            elif is_ours:
-                yield self._own_group(place, raw)
-            elif not ("gts" in raw and str(raw.get("uid")).startswith("pad")):  # verl pads a batch with such rows
-                yield self._foreign_group(place, raw)
+        for place, raw in self._reader.rows():
+            with errors_at(place):
+                if raw.get("format") == pipeline.FORMAT:
+                    check_format(raw, pipeline.FORMAT, pipeline.VERSION, self.path)
+                    if self._columns != ColumnSettings():
+                        raise RetainError("this file was written by `eval`, so it has no columns to choose.")
+                    is_ours = True
+                elif is_ours:
+                    saved = pipeline.SavedGroup.model_validate(raw)
+                    self._judged_by = saved.judged_by
+                    yield saved.group()
+                elif not ("gts" in raw and str(raw.get("uid")).startswith("pad")):  # verl pads a batch with such rows
+                    yield self._foreign_group(raw)
 
-    def _own_group(self, place: str, record: Row) -> Group:
-        self.judged_by = record.get("judged_by")
-        try:
-            return pipeline.group_of(record)
-        except KeyError as error:
-            raise RetainError(f"{place}: the field {error} is missing.") from None
-
-    def _foreign_group(self, place: str, raw: Row) -> Group:
+    def _foreign_group(self, raw: Row) -> Group:
         row = folded(raw)
-        column = next((name for name in self._columns.responses if name in row), None)
-        if column is None:
-            raise RetainError(
-                f"{place}: missing a column named one of {', '.join(self._columns.responses)}. "
-                "Choose one with --response_column."
-            )
-        texts = _texts_in(row[column], is_csv=DELIMITER in raw)
-        if not texts:
-            raise RetainError(f"{place}: the column `{column}` must be a text, or a list of one or more texts.")
-        problem = self.reader.problem(place, raw, column)
-        responses = list(map(Response, texts))
+        column = first_column(row, self._columns.responses, "--response_column", may_be_empty=True)
+        responses = list(map(Response, _texts_in(row[column], is_csv=DELIMITER in raw)))
+        if not responses:
+            raise RetainError(f"the column `{column}` must be a text, or a list of one or more texts.")
+        problem = self._reader.problem(raw, column)
         if self._restores_tags:
             # A file may hold the bare question in one column, and the prompt that the model saw in another.
             prompts = [problem.text, *(row[name] for name in QUESTION_COLUMNS if isinstance(row.get(name), str))]
@@ -84,10 +102,9 @@ class SavedResponses:
         return Group(self.path.stem, problem, responses)
 
 
-def _texts_in(cell: Any, is_csv: bool) -> list[str] | None:
-    if is_csv:
-        listed = structure_in(cell)
-        is_a_list = isinstance(listed, list) and all(isinstance(text, str) for text in listed)
-        return listed if is_a_list else [cell or ""]
-    texts = [cell] if isinstance(cell, str) else cell
-    return texts if isinstance(texts, list) and all(isinstance(text, str) for text in texts) else None
+def _texts_in(cell: Any, is_csv: bool) -> list[str]:
+    """The responses in a cell. Empty if it holds something else. In a CSV file, a list is itself text."""
+    listed = structure_in(cell) if is_csv else cell
+    if isinstance(listed, list) and all(isinstance(text, str) for text in listed):
+        return listed
+    return [cell or ""] if is_csv or isinstance(cell, str) else []

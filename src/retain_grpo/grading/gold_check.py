@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 
 from retain_grpo.grading.answers import ANSWER_FORMS
 from retain_grpo.grading.golds import accepted_answers, texts_in
-from retain_grpo.grading.graders import MATH_VERIFY
 from retain_grpo.grading.problem import Problem
 from retain_grpo.grading.workers import GradingPool
 from retain_grpo.util.console import warn
@@ -55,7 +54,7 @@ def describe_failing(failing: dict[str, str], total: int) -> str:
 
 def _attempts(pool: GradingPool, problem: Problem) -> list[str]:
     """Responses that state the gold answer, the likeliest to pass first. There is always at least one."""
-    if pool.grader.source != MATH_VERIFY:
+    if not pool.grader.is_ours:
         candidates = texts_in(problem.ground_truth)[:_MOST_CANDIDATES] or [""]
         return [form.format(candidate) for candidate in candidates for form in _FORMS]
     try:

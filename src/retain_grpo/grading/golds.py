@@ -41,8 +41,13 @@ def boxed_values(solution: str) -> list[str]:
     return list(dict.fromkeys(box.content for box in boxes(solution)))
 
 
-def without_delimiters(gold: str) -> str:
-    """`$69$,$84$` as `69,84`, which is how a response would box it. Words between formulas keep their dollars."""
+def without_delimiters(gold: Any) -> Any:
+    """A gold answer, or each in a list, as a response would box it: `$69$,$84$` is `69,84`.
+
+    With words between them, formulas keep their dollars.
+    """
+    if not isinstance(gold, str):
+        return list(map(without_delimiters, gold)) if isinstance(gold, list) else gold
     if not _DELIMITED.search(gold) or not re.fullmatch(r"(?:[\s,;.]|and|or)*", _DELIMITED.sub("", gold)):
         return gold
     return _DELIMITED.sub(lambda found: found[found.lastindex or 0].strip(), gold).strip().removesuffix(".")

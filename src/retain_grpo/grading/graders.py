@@ -48,6 +48,11 @@ class Grader:
         if self.reward_kwargs and self.source in (MATH_VERIFY, VERL):
             raise RetainError("--reward_kwargs go to a function of your own, as in verl. Give it with --reward_fn.")
 
+    @property
+    def is_ours(self) -> bool:
+        """Whether this is our own grader, which reads reasoning tags and options' texts, and not a reward function."""
+        return self.source == MATH_VERIFY
+
     def describe(self) -> str:
         """The grader's name, in the words that a training run with it would record."""
         if self.source in (MATH_VERIFY, VERL):
@@ -56,7 +61,7 @@ class Grader:
 
     def load(self) -> None:
         """Import what grading needs now, so that no time limit counts it."""
-        if self.source == MATH_VERIFY:
+        if self.is_ours:
             _verify_math("\\boxed{\\frac{x}{2} + \\sqrt{2}}", "\\sqrt{8} / 2 + x / 2 + 1")
             return
         function = _reward_function(self.source, self.function)
@@ -72,7 +77,7 @@ class Grader:
 
     def grade(self, problem: Problem, response: str) -> Scored:
         """Score one response in this process. Whatever the grader raises is passed on."""
-        if self.source == MATH_VERIFY:
+        if self.is_ours:
             return _verify_math(response, problem.ground_truth)
         result = _reward_function(self.source, self.function)(**self._arguments(problem, response))
         if inspect.iscoroutine(result):

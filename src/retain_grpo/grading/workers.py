@@ -15,7 +15,7 @@ from retain_grpo.core.rewards import REWARD_TOLERANCE
 from retain_grpo.core.settings import non_negative, whole_number
 from retain_grpo.core.success import SuccessRule
 from retain_grpo.data.scorers import unscorable_sources
-from retain_grpo.grading.graders import MATH_VERIFY, VERL, Grader
+from retain_grpo.grading.graders import VERL, Grader
 from retain_grpo.grading.problem import Problem
 from retain_grpo.util.errors import RetainError
 
@@ -58,7 +58,7 @@ class GradingPool:
     """Worker processes that grade responses, and the rule that says which are right. Use it in a `with` block.
 
     `timeout` is in seconds, and counts from when a worker takes a response up: waiting and start-up are not counted.
-    `full_reward` is the top of the reward range, if the user declared one.
+    `reward_range` is the one that the user declared, if any.
     """
 
     def __init__(
@@ -66,19 +66,20 @@ class GradingPool:
         grader: Grader,
         workers: int | None = None,
         timeout: float = 10.0,
-        full_reward: float | None = None,
+        reward_range: tuple[float, float] | None = None,
         rule: SuccessRule | None = None,
     ) -> None:
         if not non_negative("--grader_timeout", timeout):
             raise RetainError("--grader_timeout must be above 0.")
         workers = min(8, os.cpu_count() or 1) if workers is None else whole_number("--grader_workers", workers, 1)
-        if grader.source != MATH_VERIFY:
+        if not grader.is_ours:
             grader.load()  # here too, where its error can be shown
         self.grader = grader
         self.timeout = timeout
         self.rule = rule or SuccessRule()
-        self.full_reward = 1.0 if full_reward is None else full_reward
-        self._knows_the_scale = full_reward is not None or self.rule.success_threshold is not None
+        self.reward_range = reward_range
+        self.full_reward = 1.0 if reward_range is None else reward_range[1]
+        self._knows_the_scale = reward_range is not None or self.rule.success_threshold is not None
         context: Any = multiprocessing.get_context("spawn")
         self._pool = ProcessPool(workers, initializer=_load, initargs=[grader], context=context)
 

@@ -1,8 +1,13 @@
 """A table's row, and the names of its columns."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+from pydantic import ValidationError
+
+from retain_grpo.util.errors import RetainError
 
 Row = dict[str, Any]
 IsHeader = Callable[[list[str]], bool]
@@ -18,3 +23,15 @@ def column_name(name: Any) -> str:
 def folded(row: Row) -> Row:
     """The row with each name spelt by `column_name`."""
     return {column_name(name): value for name, value in row.items()}
+
+
+@contextmanager
+def errors_at(place: str) -> Iterator[None]:
+    """Start the message of any error in reading a row with the row's place in its file."""
+    try:
+        yield
+    except RetainError as error:
+        raise RetainError(f"{place}: {error}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise RetainError(f"{place}: the field {first['loc'][0]!r} is not valid. {first['msg']}.") from None

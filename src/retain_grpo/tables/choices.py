@@ -34,7 +34,10 @@ class Naming(Enum):
 
 @dataclass(frozen=True)
 class Options:
-    """`labels` are the file's own. The prompt always shows A, B, C and so on."""
+    """One question's options, and the columns that hold them.
+
+    `labels` are the file's own. The prompt always shows A, B, C and so on.
+    """
 
     columns: tuple[str, ...]
     labels: list[str]
@@ -51,7 +54,7 @@ class Options:
         return f"{question}\n\n{self.listing()}\n\n{_INSTRUCTION}"
 
     def ways_to_name(self, letter: str) -> list[str]:
-        """The letter, and its option's text unless that could be taken for another option's letter."""
+        """The answers that pick an option: its letter, and its text unless that looks like a letter too."""
         text = self.texts[ascii_uppercase.index(letter)]
         return [letter] if re.fullmatch(r"\W*[A-Za-z]?\W*", text) else [letter, text]
 
@@ -73,7 +76,7 @@ class Options:
 
 
 def options_in(row: Row) -> Options | None:
-    """From one column that lists them, or from the columns A, B, C and so on. Column names are folded."""
+    """A folded row's options, from one column that lists them or from the columns A, B, C and so on. Or None."""
     for column in _LIST_COLUMNS:
         labelled = _labelled(structure_in(row.get(column)))
         if 2 <= len(labelled) <= len(ascii_uppercase):

@@ -14,6 +14,7 @@ from retain_grpo.grading.answers import ANSWER_FORMS, BOXED_INSTRUCTION, plain_n
 from retain_grpo.grading.golds import accepted_answers
 from retain_grpo.grading.graders import VERL, Grader
 from retain_grpo.grading.problem import Problem
+from retain_grpo.tables.cells import errors_at
 from retain_grpo.tables.columns import ColumnSettings
 from retain_grpo.tables.problem_reader import read_problems
 from retain_grpo.util.console import show_first_problem, warn
@@ -24,12 +25,7 @@ _ZERO_PADDED = re.compile(r"0\d+")
 
 
 def convert(
-    source: Path,
-    output: Path,
-    data_source: str,
-    instruction: str | None,
-    columns: ColumnSettings,
-    leading_zeros: str = "auto",
+    source: Path, output: Path, data_source: str, instruction: str | None, columns: ColumnSettings, leading_zeros: str
 ) -> int:
     """Write `source` as verl parquet, and return the number of problems.
 
@@ -41,8 +37,9 @@ def convert(
     # With an instruction of the user's, converting does not need verl.
     with suppress(ImportError) if instruction is not None else nullcontext():
         scorers_instruction = _instruction_for(data_source)
-    if instruction is None and scorers_instruction is None:
-        _check_instruction_is_not_needed(problems, data_source)
+    needs_instruction = instruction is None and not all(problem.data_source for problem in problems)
+    if needs_instruction and scorers_instruction is None and not unscorable_sources([data_source]):
+        raise RetainError(f"verl's scorer for {data_source!r} does not take a short answer. Give --instruction.")
     usual = scorers_instruction or BOXED_INSTRUCTION
 
     truths = [problem.ground_truth for problem in problems]
@@ -54,14 +51,10 @@ def convert(
     rows: list[dict[str, Any]] = []
     for index, (problem, truth) in enumerate(zip(problems, truths, strict=True)):
         default = None if problem.data_source else usual
-        rows.append(
-            {
-                "data_source": data_source,
-                "prompt": _asking(problem, default if instruction is None else instruction),
-                "reward_model": {"style": "rule", "ground_truth": truth},
-                "extra_info": {"index": index} | problem.extra_info,
-            }
-        )
+        prompt = _asking(problem, default if instruction is None else instruction)
+        gold = {"style": "rule", "ground_truth": truth}
+        extra_info = {"index": index} | problem.extra_info
+        rows.append({"data_source": data_source, "prompt": prompt, "reward_model": gold, "extra_info": extra_info})
     show_first_problem(str(source), replace(problems[0], messages=rows[0]["prompt"]).transcript(), truths[0])
     try:
         table = pa.Table.from_pylist(rows)
@@ -76,12 +69,13 @@ def convert(
 
 
 def _asking(problem: Problem, instruction: str | None) -> list[dict[str, Any]]:
+    """The problem's messages, with `instruction` at the end of the last."""
     *earlier, last = problem.conversation("")
     return [*earlier, last | {"content": f"{last['content']}\n\n{instruction}"} if instruction else last]
 
 
 def _instruction_for(data_source: str) -> str | None:
-    """Ask for the answer in the form that verl's scorer for this source looks for. None if no short answer passes."""
+    """The instruction that asks for what verl's scorer for this source reads. None if no short answer passes."""
     if unscorable_sources([data_source]):
         warn(f"verl has no scorer for {data_source!r}. To train on it, set reward.custom_reward_function.path.")
         return None
@@ -93,21 +87,11 @@ def _instruction_for(data_source: str) -> str | None:
         return None
 
 
-def _check_instruction_is_not_needed(problems: list[Problem], data_source: str) -> None:
-    if not unscorable_sources([data_source]) and not all(problem.data_source for problem in problems):
-        raise RetainError(f"verl's scorer for {data_source!r} does not take a short answer. Give --instruction.")
-
-
 def _one_text_each(truths: list[Any], source: Path) -> list[str]:
-    """verl's scorers of short answers compare with one text, and give 0 against anything else."""
-    try:
+    """One text for each gold answer. verl's scorers of short answers give 0 against anything else."""
+    with errors_at(f"{source}, for verl's scorer of --data_source"):
         accepted = list(map(accepted_answers, truths))
-    except RetainError as error:
-        raise RetainError(
-            f"{source}: in some row {error}, so verl's scorer for --data_source cannot pass it."
-        ) from None
-    several = [answers for answers in accepted if len(answers) > 1]
-    if several:
+    if several := [answers for answers in accepted if len(answers) > 1]:
         warn(
             f"{source}: {len(several)} problems accept several answers, such as {' or '.join(several[0])[:100]}. "
             "verl's scorer takes one, so the first is written."
@@ -116,6 +100,7 @@ def _one_text_each(truths: list[Any], source: Path) -> list[str]:
 
 
 def _with_plain_numbers(truths: list[Any], leading_zeros: str, source: Path) -> list[Any]:
+    """The gold answers with whole numbers spelt as verl's scorers expect, and leading zeros kept or dropped."""
     padded = [truth for truth in truths if isinstance(truth, str) and _ZERO_PADDED.fullmatch(truth)]
     drops_zeros = leading_zeros == "drop"
     if padded and leading_zeros == "auto":

@@ -2,7 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from retain_grpo.grading.problem import Problem
+from retain_grpo.tables.columns import ColumnSettings
+from retain_grpo.tables.problem_reader import read_problems
 from retain_grpo.tables.rows import SUFFIXES
 from retain_grpo.util.errors import RetainError
 
@@ -16,19 +20,27 @@ BENCHMARKS = {
 }
 
 
+class Datasets(NamedTuple):
+    """The files that models are measured on, and the problems in them. Both are by the dataset's label."""
+
+    paths: dict[str, Path]
+    problems: dict[str, list[Problem]]
+
+
+def read_datasets(names: Sequence[str], data_dir: Path, columns: ColumnSettings, data_source: str) -> Datasets:
+    """Read the files that `locate_datasets` finds. `data_source` is for rows that have none."""
+    datasets = Datasets(locate_datasets(names, data_dir), {})
+    for label, path in datasets.paths.items():
+        datasets.problems[label] = [each.with_default_source(data_source) for each in read_problems(path, columns)]
+    return datasets
+
+
 def locate_datasets(names: Sequence[str], data_dir: Path) -> dict[str, Path]:
-    """Each name is a file, `label=file`, or a benchmark under `data_dir`."""
+    """Each dataset's file, by its label. A name is a file, `label=file`, or a benchmark under `data_dir`."""
     located: dict[str, Path] = {}
     for name in names:
-        if Path(name).is_file():
-            label = Path(name).stem
-            path = Path(name)
-        elif "=" in name:
-            label = name.partition("=")[0]
-            path = Path(name.partition("=")[2]).expanduser()
-        else:
-            label = name
-            path = _find_benchmark(name, data_dir)
+        label, _, file = (Path(name).stem, "", name) if Path(name).is_file() else name.partition("=")
+        path = Path(file).expanduser() if file else _find_benchmark(name, data_dir)
         if label in located:
             raise RetainError(f"Two datasets are named {label!r}. Name one yourself: --datasets other={path}")
         located[label] = path

@@ -11,19 +11,11 @@ from typing import Any
 from retain_grpo.grading.golds import boxed_values, without_delimiters
 from retain_grpo.grading.problem import Problem
 from retain_grpo.store.provenance import digest
-from retain_grpo.tables.cells import DELIMITER, Row, column_name, folded
+from retain_grpo.tables.cells import DELIMITER, Row, column_name, errors_at, folded
 from retain_grpo.tables.choices import Naming, Options, options_in
-from retain_grpo.tables.columns import (
-    ColumnSettings,
-    Prompt,
-    first_column,
-    holds_text,
-    is_empty,
-    media_columns,
-    prompt_from_template,
-    prompt_in,
-)
+from retain_grpo.tables.columns import ColumnSettings, first_column, holds_text, is_empty, media_columns
 from retain_grpo.tables.gold_cells import gold_in_cell, shows_decimal_points
+from retain_grpo.tables.prompts import prompt_in
 from retain_grpo.tables.rows import read_rows
 from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
@@ -38,10 +30,13 @@ class _Gold:
 
 
 def read_problems(path: Path, settings: ColumnSettings | None = None) -> list[Problem]:
-    """Each problem once, however often the file repeats it. The prompts are fit to give to a model."""
+    """The problems in a file, each once however often it is repeated. Their prompts are fit to give to a model."""
     reader = ProblemReader(path, settings or ColumnSettings())
-    in_order = (reader.problem(place, row) for place, row in reader.rows())
-    problems = {problem.id: problem for problem in in_order}
+    problems = {}
+    for place, row in reader.rows():
+        with errors_at(place):
+            problem = reader.problem(row)
+        problems[problem.id] = problem
     if not problems:
         raise RetainError(f"{path} holds no problems.")
     reader.warn()
@@ -74,14 +69,8 @@ class ProblemReader:
     def rows(self) -> Iterator[tuple[str, Row]]:
         return read_rows(self._path, self._settings.is_header)
 
-    def problem(self, place: str, raw: Row, response_column: str = "") -> Problem:
-        try:
-            return self._problem(raw, response_column)
-        except RetainError as error:
-            raise RetainError(f"{place}: {error}") from None
-
     def warn(self) -> None:
-        """Call once, after the last row."""
+        """Tell the user what the rows left unused or unclear. Call this once, after the last row."""
         if self._unused_columns:
             warn(
                 f"{self._path}: these text columns are not used: {', '.join(self._unused_columns)}. If a prompt "
@@ -93,11 +82,12 @@ class ProblemReader:
                 f"answer, such as {self._joined_golds[0][:80]}. If that is wrong, give --answer_column."
             )
 
-    def _problem(self, raw: Row, response_column: str) -> Problem:
+    def problem(self, raw: Row, response_column: str = "") -> Problem:
+        """The problem in one row. `response_column` is a column that the caller has a use for."""
         row = folded(raw)
         media = media_columns(row)
         options = options_in(row)
-        prompt = self._prompt(row, options)
+        prompt = prompt_in(row, self._settings, options)
         signs_of_media = [*media, *re.findall(r"<(?:image|video|audio)(?:[ _]?\d)?>", prompt.text)]
         if signs_of_media and not self._has_responses and self._settings.prompt_template is None:
             raise RetainError(
@@ -125,20 +115,8 @@ class ProblemReader:
         source = str(row.get("data_source") or "")
         return Problem(digest(identity, 8), prompt.text, gold.value, prompt.messages, source, extra_info)
 
-    def _prompt(self, row: Row, options: Options | None) -> Prompt:
-        settings = self._settings
-        if settings.prompt_template is not None:
-            return prompt_from_template(row, settings, options)
-        names = settings.questions
-        if settings.question_column is None:
-            if "prompt" in row and isinstance(structure_in(row.get("reward_model")), dict):
-                names = ["prompt"]
-            elif "instruction" in row and is_empty(row.get("input")):  # an instruction may need no input
-                names = [name for name in names if name != "input"]
-        return prompt_in(row, first_column(row, names, "--question_column"), options)
-
     def _gold(self, row: Row, options: Options | None, delimiter: str | None) -> _Gold:
-        """verl's own ground truths are left as they are, since a reward function expects them so."""
+        """The row's gold answer. verl's own ground truths stay as they are, since a reward function expects them so."""
         reward_model = structure_in(row.get("reward_model"))
         in_verl_form = isinstance(reward_model, dict) and reward_model.get("ground_truth") is not None
         if in_verl_form and self._settings.answer_column is None:
@@ -160,17 +138,17 @@ class ProblemReader:
         written = gold_in_cell(cell, column, delimiter, delimiter == ";" and self._points_may_group)
         if isinstance(cell, str) and len(boxed_values(cell)) > 1:
             self._joined_golds.append(written)
-        return _Gold(_undelimited(written), written, column)
+        return _Gold(without_delimiters(written), written, column)
 
     @cached_property
     def _points_may_group(self) -> bool:
-        """Spreadsheets put semicolons between cells where the decimal mark is a comma. Other answers may settle it."""
+        """Whether 1.125 may be over a thousand, as where semicolons part the cells. Other answers may settle it."""
         rows = (folded(raw) for _, raw in self.rows())
         return not any(shows_decimal_points(row.get(name)) for row in rows for name in self._settings.answers)
 
     @cached_property
     def _naming(self) -> Naming:
-        """The whole file decides, since in one row the gold answer 2 may be a position or an option's text."""
+        """How gold answers name an option. The whole file decides, since in one row 2 may be a position or a text."""
         fitting: list[Naming] | None = None
         for place, raw in self.rows():
             row = folded(raw)
@@ -192,9 +170,3 @@ class ProblemReader:
                 f"If it is by {fitting[1].value}, write the answers as letters."
             )
         return fitting[0]
-
-
-def _undelimited(gold: Any) -> Any:
-    if isinstance(gold, list):
-        return list(map(_undelimited, gold))
-    return without_delimiters(gold) if isinstance(gold, str) else gold
