@@ -4,7 +4,7 @@ from concurrent.futures import Future
 
 
 class InProcess:
-    """Stands in for the worker processes, which take a second or more to start. test_graders.py runs the real ones."""
+    """Stands in for the worker processes, which take a second or more to start. tests/contract runs the real ones."""
 
     def __init__(self, *_, **__):
         self.stop = self.join = lambda: None

@@ -1,6 +1,5 @@
 import json
 
-import pandas as pd
 import pytest
 
 from retain_grpo import RetainError
@@ -83,12 +82,3 @@ def test_benchmark_names_resolve_under_the_data_folder(tmp_path):
     assert locate_datasets(list(files), tmp_path) == files
     with pytest.raises(RetainError, match="--data_dir"):
         locate_datasets(["math500"], tmp_path)
-
-
-@pytest.mark.parametrize(("source", "form"), [("openai/gsm8k", "####"), ("HuggingFaceH4/MATH-500", "boxed")])
-def test_convert_asks_for_the_form_that_verls_scorer_reads(cli, tmp_path, source, form):
-    (tmp_path / "a.csv").write_text("problem,answer\nq,073\n")
-    assert cli("convert", tmp_path / "a.csv", "--data_source", source, "--output", tmp_path / "a.parquet")[0] == 0
-    (written,) = pd.read_parquet(tmp_path / "a.parquet").to_dict("records")
-    assert form in written["prompt"][0]["content"]
-    assert (written["data_source"], written["reward_model"]["ground_truth"]) == (source, "73")

@@ -63,13 +63,6 @@ def test_every_layout_of_pandas_json_is_read_back(folder, rows, layout, encoding
     assert read(folder / "a.json") == rows
 
 
-def test_a_dataset_that_hugging_face_saved_to_disk_is_read(tmp_path):
-    from datasets import Dataset
-
-    Dataset.from_dict({"problem": ["a", "b"], "answer": [["1"], ["2", "3"]]}).save_to_disk(tmp_path)
-    assert read(*tmp_path.glob("*.arrow")) == [("a", ["1"]), ("b", ["2", "3"])]
-
-
 @given(st.lists(st.sampled_from(["q", '"q', 'q"', 'a "b" c', '"a" b']), min_size=1, max_size=5), st.sampled_from(",\t"))
 def test_stray_quotes_never_cost_a_row(folder, questions, delimiter):
     lines = [f"{question}{delimiter}{number}" for number, question in enumerate(questions)]

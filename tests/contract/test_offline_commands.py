@@ -18,6 +18,8 @@ from support.scripted import row, write_prompts, write_rows
 
 SCRIPTED = ("--reward_fn", "pkg://support.scripted", "--grader-workers", 1)
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 
 def saved(path, responses):
     rows = [

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from retain_grpo.tables.problem_reader import read_problems
+from retain_grpo.tables.rows import read_rows
 from support.paths import INPUTS
 
 MATH = "HuggingFaceH4/MATH-500"
@@ -202,3 +203,20 @@ def test_a_gold_answer_may_be_beyond_64_bits(convert):
 def test_doctor_says_that_training_needs_chat_messages(cli):
     status, report, _ = cli("doctor", "--train_file", INPUTS / "string_prompt.parquet")
     assert status == 1 and "error: Training needs chat messages" in report
+
+
+@pytest.mark.parametrize(("source", "form"), [("openai/gsm8k", "####"), ("HuggingFaceH4/MATH-500", "boxed")])
+def test_convert_asks_for_the_form_that_verls_scorer_reads(cli, tmp_path, source, form):
+    (tmp_path / "a.csv").write_text("problem,answer\nq,073\n")
+    assert cli("convert", tmp_path / "a.csv", "--data_source", source, "--output", tmp_path / "a.parquet")[0] == 0
+    (written,) = pd.read_parquet(tmp_path / "a.parquet").to_dict("records")
+    assert form in written["prompt"][0]["content"]
+    assert (written["data_source"], written["reward_model"]["ground_truth"]) == (source, "73")
+
+
+def test_a_dataset_that_hugging_face_saved_to_disk_is_read(tmp_path):
+    from datasets import Dataset
+
+    Dataset.from_dict({"problem": ["a", "b"], "answer": [["1"], ["2", "3"]]}).save_to_disk(tmp_path)
+    rows = read_rows(*tmp_path.glob("*.arrow"), is_header=bool)
+    assert [(row["problem"], row["answer"]) for _, row in rows] == [("a", ["1"]), ("b", ["2", "3"])]
