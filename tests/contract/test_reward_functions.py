@@ -11,7 +11,7 @@ from retain_grpo.evaluation.pipeline import Run
 from retain_grpo.evaluation.rollouts import GenerationSettings, Response, RolloutGenerator
 from retain_grpo.grading.graders import Grader
 from retain_grpo.grading.problem import Problem
-from retain_grpo.store import provenance
+from retain_grpo.training.config.description import _describe_reward
 from support.paths import INPUTS
 from support.saved import grade_saved
 from support.scripted import row, write_rows
@@ -67,7 +67,7 @@ def test_a_reward_function_gets_what_verls_own_loader_gives_it(tmp_path):
     )
     grader = Grader(str(source), reward_kwargs=kwargs)
     assert grader.grade(Problem("id", "q", {"a": [1]}, None, "mine", {"index": 3}), "text").returned == expected
-    assert grader.describe() == provenance._describe_reward(config) != Grader(str(source)).describe()
+    assert grader.describe() == _describe_reward(config) != Grader(str(source)).describe()
 
 
 def test_precompute_banks_the_reward_and_counts_successes(cli, model_says, tmp_path):
