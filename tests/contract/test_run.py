@@ -3,6 +3,7 @@
 import copy
 import logging
 import re
+import weakref
 from collections import Counter
 from itertools import islice
 
@@ -19,7 +20,7 @@ from retain_grpo.data.keys import identify
 from retain_grpo.runs.run import RunFiles, read_runs
 from retain_grpo.training.sampler import DegradationAwareSampler
 from retain_grpo.training.step.protocol import RowSummary
-from support.launches import ANCHORS, END, GRPO, OLD, N, numbered
+from support.launches import ANCHORS, END, GRPO, OLD, N, numbered, rollouts_of
 from support.scripted import row, write_rows
 
 
@@ -152,8 +153,8 @@ def test_a_source_that_verl_cannot_score_stops_the_run_early(launch):
         launch(numbered(4), custom_reward=False)
 
 
-class RecordedStep:
-    """An update that trains nothing, on rows with these advantages and lengths."""
+class RecordedActor:
+    """An actor whose batch has rows with these advantages and lengths."""
 
     def __init__(self, advantages, lengths):
         lengths = np.array(lengths)
@@ -163,16 +164,14 @@ class RecordedStep:
     def summary(self):
         return self._summary
 
-    def update(self, layout):
-        assert layout is None
-
 
 def test_metrics_and_the_warnings_of_collapse(launch, caplog):
     rows = [row(f"q{number}", "4", index=number) for number in range(4)]
     run = launch(rows).begin()
     caplog.clear()
-    values = run.observe(rows, [1] * 12 + [0] * 4)
-    values |= run.run.update_actor(RecordedStep(run.advantages, [1] * 12 + [3] * 4))
+    run.observe(rows, [1] * 12 + [0] * 4)
+    assert run.run.plan(run.observed, RecordedActor(run.advantages, [1] * 12 + [3] * 4)) is None
+    values = run.run.reporter.metrics()
     expected = {
         "mastered_share": 0.75,
         "left_mastery": 1,
@@ -186,7 +185,7 @@ def test_metrics_and_the_warnings_of_collapse(launch, caplog):
     assert {name: values[f"retain/{name}"] for name in expected} == expected
     assert not any(part in name for name in values for part in ("sum", "total", "min", "max"))
     run.observe(rows, [1] * 12 + [0] * 4)
-    run.run.update_actor(RecordedStep(run.advantages, [1] * 12 + [3] * 4))
+    assert run.run.plan(run.observed, RecordedActor(run.advantages, [1] * 12 + [3] * 4)) is None
     assert [record.levelno for record in caplog.records] == [logging.WARNING] * 2
     assert "small effective batch" in caplog.text and "mass is negative" in caplog.text
 
@@ -228,6 +227,16 @@ def test_a_response_that_hit_the_length_limit_is_never_kept(launch, limit, respo
     run = launch(rows, overrides=f"{GRPO} +preset=retain {limit}").begin()
     assert run.observe(rows, [1] * 2 * N, response=response)["retain/success_rate"] == 1
     assert len(run.run.memory.kept) == 2 * kept
+
+
+def test_nothing_holds_verls_batch_once_it_is_observed(launch):
+    rows = numbered(2)
+    run = launch(rows, overrides=ANCHORS).begin().run
+    rollouts = rollouts_of([identify(each).key for each in rows], [1, 0])
+    reader_of_the_batch = weakref.ref(rollouts.fetch)
+    step = run.observe(1, rollouts, prompts=2)
+    del rollouts
+    assert (reader_of_the_batch(), step.rollouts, len(run.memory.kept)) == (None, 2, 1)
 
 
 def test_only_a_watched_run_goes_on_after_a_reward_outside_the_default_range(launch):

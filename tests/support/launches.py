@@ -67,11 +67,14 @@ class Launch:
         """The rewards are dealt to the rows in equal groups. Returns the metrics."""
         keys = [identify(each).key for each in rows for _ in range(len(rewards) // len(rows))]
         self.step += 1
-        return self.run.observe(self.step, rollouts_of(keys, rewards, **details), len(rows))
+        self.observed = self.run.observe(self.step, rollouts_of(keys, rewards, **details), len(rows))
+        return self.run.reporter.metrics()
 
     @property
     def advantages(self):
-        return ema_terms(self.bank.settings, self.run.observation.rewards, self.run.observation.groups).advantages()
+        return ema_terms(
+            self.bank.settings, self.observed.observation.rewards, self.observed.observation.groups
+        ).advantages()
 
     @property
     def means(self):

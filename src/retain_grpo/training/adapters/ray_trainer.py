@@ -4,7 +4,7 @@ import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -24,8 +24,8 @@ from retain_grpo.training.config.run_data import DatasetRow
 from retain_grpo.training.launch.in_flight import CHUNKS_IN_FLIGHT, in_flight
 from retain_grpo.training.run import MemoryRun
 from retain_grpo.training.step.actor_batch import ActorLayout, AddedRow, BatchShape
-from retain_grpo.training.step.protocol import Metrics, RowSummary
-from retain_grpo.training.step.rollouts import RolloutRows, Rollouts
+from retain_grpo.training.step.protocol import RowSummary, Step
+from retain_grpo.training.step.rollouts import Rollouts
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.types import Floats
 
@@ -40,7 +40,8 @@ class RayTrainerAdapter(_Trainer):
 
     def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
         self._retain_options = checked_options(config, v1=False)
-        self._retain_metrics: Metrics = {}
+        self._retain_step: Step | None = None  # from the estimator until the update
+        self._retain_engine_awake = False  # during pre-init
         super().__init__(config, *args, **kwargs)
 
     def _create_dataloader(self, *args: Any, **kwargs: Any) -> None:
@@ -57,18 +58,21 @@ class RayTrainerAdapter(_Trainer):
     def _observe_and_estimate(
         self, stock: Callable[..., DataProto], data: DataProto, *args: Any, **kwargs: Any
     ) -> DataProto:
-        with self._retain.stopwatch.running():
+        with self._retain.reporter.timing():
             rollouts = read_rollouts(data, "token_level_scores")
             prompts = len(data) // self.config.actor_rollout_ref.rollout.n
-            self._retain_metrics = self._retain.observe(self.global_steps, rollouts, prompts)
-        with self._retain.estimating(_one_row_each(data)):
+            self._retain_step = self._retain.observe(self.global_steps, rollouts, prompts)
+        with self._retain.estimating(self._retain_step, rows=[[row] for row in range(len(data))]):
             return stock(data, *args, **kwargs)
 
     def _update_actor(self, batch: DataProto) -> DataProto:
-        step = _PaddedStep(self, batch, super()._update_actor)
-        ours = self._retain_metrics | self._retain.update_actor(step)
-        step.output.meta_info["metrics"].update({name: [value] for name, value in ours.items()})
-        return step.output
+        step, self._retain_step = self._retain_step, None
+        assert step is not None, "verl computes advantages before it updates the actor"
+        actor = _PaddedActor(self, batch)
+        layout = self._retain.plan(step, actor)
+        output = actor.update(layout, super()._update_actor)
+        output.meta_info["metrics"].update({name: [value] for name, value in self._retain.reporter.metrics().items()})
+        return output
 
     def _save_checkpoint(self) -> None:
         self._retain.save(self.global_steps, super()._save_checkpoint)
@@ -76,7 +80,6 @@ class RayTrainerAdapter(_Trainer):
     def _load_checkpoint(self) -> None:
         super()._load_checkpoint()
         if not self.config.trainer.get("val_only"):
-            self._retain_engine_awake = False
             self._retain.begin(self.global_steps, self._generate)
             if self._retain_engine_awake:  # fit wakes it next
                 self.checkpoint_manager.sleep_replicas()
@@ -121,18 +124,12 @@ class RayTrainerAdapter(_Trainer):
         return unpad_dataproto(output, padding)
 
 
-def _one_row_each(batch: DataProto) -> RolloutRows:
-    return [[row] for row in range(len(batch))]
-
-
-@dataclass
-class _PaddedStep:
-    """An `ActorStep` on a padded batch. `output` is what verl's update returned."""
+@dataclass(frozen=True)
+class _PaddedActor:
+    """The `Actor` of this trainer, for one padded batch."""
 
     trainer: RayTrainerAdapter
     batch: DataProto
-    update_actor: Callable[[DataProto], DataProto]
-    output: DataProto = field(init=False)
 
     @property
     def shape(self) -> BatchShape:
@@ -148,10 +145,10 @@ class _PaddedStep:
         log_probs = scored.batch["old_log_probs"].double().numpy()
         return [values[: len(row.response_mask)] for values, row in zip(log_probs, rows, strict=True)]
 
-    def update(self, layout: ActorLayout | None) -> None:
+    def update(self, layout: ActorLayout | None, update_actor: Callable[[DataProto], DataProto]) -> DataProto:
+        """Run verl's `update_actor`, on the real batch or on the copy that `layout` describes."""
         if layout is None:
-            self.output = self.update_actor(self.batch)
-            return
+            return update_actor(self.batch)
         added = self._padded(layout.added)
         added.meta_info = {}
         copy = DataProto.concat([self.batch, added]).select_idxs(layout.order)
@@ -164,7 +161,7 @@ class _PaddedStep:
             tensordict_utils.assign_non_tensor(batch, mini_batch_size=layout.mini_batch)
 
         with adjusting_updates(self.trainer.actor_rollout_wg, resize):
-            self.output = self.update_actor(copy)
+            return update_actor(copy)
 
     def _padded(self, rows: Sequence[AddedRow]) -> DataProto:
         return padded_rows(rows, self.batch, self.trainer.tokenizer.pad_token_id, self.trainer._retain.media)

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,7 @@ from retain_grpo.training.config.run_data import DatasetRow
 from retain_grpo.training.launch.in_flight import CHUNKS_IN_FLIGHT, in_flight
 from retain_grpo.training.run import MemoryRun
 from retain_grpo.training.step.actor_batch import ActorLayout, AddedRow, BatchShape
-from retain_grpo.training.step.protocol import Metrics, RowSummary
+from retain_grpo.training.step.protocol import Metrics, RowSummary, Step
 from retain_grpo.training.step.rollouts import RolloutRows, Rollouts
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.types import Floats
@@ -33,11 +33,22 @@ else:
     _Trainer = object
 
 
+@dataclass(frozen=True)
+class _Update:
+    """One update, on its way from the rewards to the actor. verl's hooks pass only the batch to each other."""
+
+    step: Step
+    rows: RolloutRows
+    spared: SparedRows | None  # None if the forward passes take every row
+    summary: RowSummary | None = None  # of the estimator's output, in a run that leaves the actor's batch alone
+
+
 class V1Adapter(_Trainer):
     """Stands before a V1 trainer among its bases. Our attributes begin with `_retain`, to stay clear of a recipe's."""
 
     def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
         self._retain_options = checked_options(config, v1=True)
+        self._retain_pending: _Update | None = None
         super().__init__(config, *args, **kwargs)
         if filters_groups(config):
             self._observe_dropped_groups()
@@ -58,18 +69,19 @@ class V1Adapter(_Trainer):
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: Metrics, *args: Any, **kwargs: Any) -> KVBatchMeta:
         """The first hook after the rewards are in, and the last before verl pads the batch."""
-        with self._retain.stopwatch.running():
+        with self._retain.reporter.timing():
             tags = queue.tags_of(batch)
             queued = self._retain_reader.read(tags, self.global_steps)
             prompts = self.config.data.train_batch_size // self.parameter_sync_step
-            metrics.update(self._retain.observe(self.global_steps, queued.rollouts, prompts))
+            step = self._retain.observe(self.global_steps, queued.rollouts, prompts)
+            metrics.update(self._retain.reporter.metrics())  # now too, since a critic's warm-up skips the actor
             if self._retain_options.uses_ema:  # any other estimator gets the batch exactly as verl made it
                 queue.fill({row: tags[row] for row in queued.unscored}, "rm_scores", np.nan)
                 batch = queue.batch_of({row: tags[row] for rows in queued.outputs for row in rows}, batch.extra_info)
         batch = super()._balance_batch(batch, metrics, *args, **kwargs)
-        with self._retain.stopwatch.running():
-            self._retain_rows = _rows_in(batch, queued.outputs)
-            self._retain_spared = self._spare_idle_rows(batch) if self._retain.skipping.in_forward_passes else None
+        with self._retain.reporter.timing():
+            rows = _rows_in(batch, queued.outputs)
+            self._retain_pending = _Update(step, rows, self._spare_idle_rows(batch, step, rows))
         return batch
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
@@ -79,15 +91,15 @@ class V1Adapter(_Trainer):
         return self._forward(super()._compute_ref_log_prob, "ref_log_prob", batch, metrics)
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
-        self._retain_summary: RowSummary | None = None
+        update = self._retain_update
         summing_up = partial(self._estimate_and_sum_up, batch)
         with (
-            self._retain.estimating(self._retain_rows),
+            self._retain.estimating(update.step, update.rows),
             wrapping_function(self, "compute_advantage_for_multi_trajectories", summing_up),
         ):
             batch = super()._compute_advantage(batch, metrics)
-        if self._retain_spared is not None:
-            self._retain_spared.correct(metrics)
+        if update.spared is not None:
+            update.spared.correct(metrics)
         return batch
 
     def _estimate_and_sum_up(
@@ -98,34 +110,47 @@ class V1Adapter(_Trainer):
         Rows are added or skipped only by what the actor itself will read, which a recipe may have changed since.
         """
         estimated = stock(*args, **kwargs)
-        if not self._retain.adds_rows:
-            with self._retain.stopwatch.running():
+        if not self._retain.changes_actor_batch:
+            with self._retain.reporter.timing():
                 real = queue.real_rows_of(batch)
-                self._retain_summary = RowSummary.of_padded(real, queue.tokens_of(batch), estimated.batch)
+                summary = RowSummary.of_padded(real, queue.tokens_of(batch), estimated.batch)
+                self._retain_pending = replace(self._retain_update, summary=summary)
         return estimated
 
     def _update_actor(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
-        update_actor = super()._update_actor
-        step = _QueuedStep(self, batch, lambda rows: update_actor(rows, metrics))
-        metrics.update(self._retain.update_actor(step))
+        update, self._retain_pending = self._retain_update, None
+        actor = _QueuedActor(self, batch, update)
+        layout = self._retain.plan(update.step, actor)
+        stock = super()._update_actor
+        actor.update(layout, lambda rows: stock(rows, metrics))
+        metrics.update(self._retain.reporter.metrics())
         return batch
 
     def _save_checkpoint(self) -> None:
         self._retain.save(self.global_steps, super()._save_checkpoint)
 
+    @property
+    def _retain_update(self) -> _Update:
+        assert self._retain_pending is not None, "each update begins in _balance_batch"
+        return self._retain_pending
+
     @cached_property
     def _retain_shape(self) -> BatchShape:
         return BatchShape.of(self.config, data_parallel_ranks(self.actor_rollout_wg))
 
-    def _spare_idle_rows(self, batch: KVBatchMeta) -> SparedRows:
-        busy = compress(self._retain_rows, ~self._retain.likely_idle())
-        needed = np.isin(np.arange(len(batch)), [row for rows in busy for row in rows])
+    def _spare_idle_rows(self, batch: KVBatchMeta, step: Step, rollout_rows: RolloutRows) -> SparedRows | None:
+        if not self._retain.skipping.in_forward_passes:
+            return None
+        needed = np.zeros(len(batch), dtype=bool)
+        for rows in compress(rollout_rows, ~self._retain.likely_idle(step)):
+            needed[list(rows)] = True
         return SparedRows(batch, needed, self._retain_shape)
 
     def _forward(self, forward: ForwardPass, field: str, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
-        if self._retain_spared is None:
+        spared = None if self._retain_pending is None else self._retain_pending.spared
+        if spared is None:
             return forward(batch, metrics)
-        self._retain_spared.run(forward, field, metrics)
+        spared.run(forward, field, metrics)
         return batch
 
     @property
@@ -186,20 +211,20 @@ def _rows_in(batch: KVBatchMeta, outputs: list[list[str]]) -> RolloutRows:
 
 
 @dataclass(frozen=True)
-class _QueuedStep:
-    """An `ActorStep` whose rows are in the queue."""
+class _QueuedActor:
+    """The `Actor` of these trainers, for one batch whose rows are in the queue."""
 
     trainer: V1Adapter
     batch: KVBatchMeta
-    update_actor: Callable[[KVBatchMeta], object]
+    pending: _Update
 
     @property
     def shape(self) -> BatchShape:
         return self.trainer._retain_shape
 
     def summary(self) -> RowSummary:
-        if self.trainer._retain_summary is not None:
-            return self.trainer._retain_summary
+        if self.pending.summary is not None:
+            return self.pending.summary
         data = queue.read(self.batch.keys, "advantages", "loss_mask")
         mask = data["loss_mask"]
         return RowSummary.of(
@@ -217,12 +242,13 @@ class _QueuedStep:
             self.trainer.actor_rollout_wg.compute_log_prob(queue.batch_of(tags, forward_only))
             return queue.response_log_probs(list(tags), [len(row.response_mask) for row in rows])
 
-    def update(self, layout: ActorLayout | None) -> None:
-        if self.trainer._retain_spared is not None:
+    def update(self, layout: ActorLayout | None, update_actor: Callable[[KVBatchMeta], object]) -> None:
+        """Run verl's `update_actor`, on the real batch or on the copy that `layout` describes."""
+        if self.pending.spared is not None:
             real = np.arange(len(self.batch))
-            self.trainer._retain_spared.catch_up(np.isin(real, real if layout is None else layout.order))
+            self.pending.spared.catch_up(np.isin(real, real if layout is None else layout.order))
         if layout is None:
-            self.update_actor(self.batch)
+            update_actor(self.batch)
             return
 
         def resize(batch: KVBatchMeta) -> None:
@@ -233,4 +259,4 @@ class _QueuedStep:
             adjusting_updates(self.trainer.actor_rollout_wg, resize),
         ):
             rows = [*queue.tags_of(self.batch).items(), *added.items()]
-            self.update_actor(queue.batch_of(dict(rows[index] for index in layout.order), self.batch.extra_info))
+            update_actor(queue.batch_of(dict(rows[index] for index in layout.order), self.batch.extra_info))

@@ -1,13 +1,14 @@
-"""Samples prompts before training, with no gradient. Each chunk is journalled, so a crash does not cost the pass."""
+"""Pre-initialisation: one group of rollouts of each new prompt before training, with no gradient."""
 
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
 
-from retain_grpo.core.memory import FetchResponses, Observation, PromptMemory
-from retain_grpo.core.rewards import Rewards
-from retain_grpo.core.success import SuccessRule
-from retain_grpo.training.launch.pre_init_journal import PreInitJournal, Ranges
+from omegaconf import DictConfig
+
+from retain_grpo.training.config.options import Options
+from retain_grpo.training.launch.pre_init_journal import PreInitJournal
+from retain_grpo.training.launch.start import Start
+from retain_grpo.training.step.observer import Observer
+from retain_grpo.training.step.protocol import Generate
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
 
@@ -15,49 +16,73 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class PreInit:
-    def __init__(self, run_dir: Path, memory: PromptMemory, success: SuccessRule, checkpoint: Path | None) -> None:
-        """`checkpoint` holds the weights that will be sampled, if they are not the model's own."""
-        self._memory = memory
-        self._journal = PreInitJournal(run_dir, memory, success, checkpoint)
+    """Samples the training prompts that the bank lacks, and the protected prompts that have no kept response.
 
-    def run(
-        self,
-        keys: list[str],
-        roll_out: Callable[[list[list[str]]], Iterator[tuple[Rewards, FetchResponses]]],
-        ranges: Ranges,
-        observe: Callable[[Rewards, FetchResponses], Observation],
-        chunk_size: int,
-        reuse_earlier: bool,
-    ) -> set[str]:
-        """Observe one group of each prompt in `keys`. Returns those that got a valid reward."""
+    The prompts go to the rollout engine in chunks of one batch. Each chunk is journalled, so that a crash does not cost
+    the pass.
+    """
+
+    def __init__(self, config: DictConfig, options: Options, start: Start, observer: Observer) -> None:
+        self.sampled = set(start.sampled)  # the protected prompts that have been sampled, solved or not
+        self._start = start
+        self._observer = observer
+        self._chunk_size = config.data.train_batch_size
+        self._reuses_journal = config.trainer.resume_mode != "disable"
+        self._fills_bank = options.start.pre_init_memory_bank and start.origin.needs_pre_init
+        self._journal = PreInitJournal(start.folder, start.memory, options.success, start.origin.resumed)
+
+    def run(self, generate: Generate) -> bool:
+        """Sample whatever is still missing, and have the memory observe it. Returns whether it observed anything."""
+        memory = self._start.memory
+        data = self._start.data
+        unseen = [key for key in data.training.table.keys if key not in memory.bank] if self._fills_bank else []
+        unsampled = [key for key in data.protected_keys if key not in memory.kept and key not in self.sampled]
+        keys = list(dict.fromkeys([*unseen, *unsampled]))
         if not keys:
-            return set()
-        if not reuse_earlier:
+            return False
+        if not self._reuses_journal:
             self.discard_journal()
-        outstanding = set(keys)
-        for rewards, fetch in self._journal.replay(outstanding, ranges):
-            outstanding.difference_update(observe(rewards, fetch).groups.keys)
-        remaining = [key for key in keys if key in outstanding]
-        saved = len(keys) - len(remaining)
-        logger.info("Pre-init: sampling %d prompts; %d were saved by an earlier attempt.", len(remaining), saved)
 
-        last_line = time.monotonic()
-        starts = range(0, len(remaining), chunk_size)
-        chunks = [remaining[start : start + chunk_size] for start in starts]
-        for start, chunk, (rewards, fetch) in zip(starts, chunks, roll_out(chunks), strict=True):
-            outstanding.difference_update(observe(rewards, fetch).groups.keys)
-            if not len(self._memory.bank):
-                raise RetainError("No pre-init rollout had a valid reward. Look for the cause earlier in the log.")
-            self._journal.append(rewards)
-            if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES or start + len(chunk) == len(remaining):
-                logger.info("Pre-init: %d of %d prompts.", saved + start + len(chunk), len(keys))
-                last_line = time.monotonic()
+        outstanding = set(keys)  # those with no valid reward yet
+        for rewards, fetch in self._journal.replay(outstanding, self._start.judge.ranges):
+            observation = self._observer.observe(self._start.origin.step, rewards, fetch)
+            outstanding.difference_update(observation.groups.keys)
+        remaining = [key for key in keys if key in outstanding]
+        outstanding -= self._sample(remaining, generate, saved=len(keys) - len(remaining))
         if outstanding:
             example = next(key for key in keys if key in outstanding)
             logger.warning(
                 "Pre-init: %d prompts got no valid reward, such as %s. They start unseen.", len(outstanding), example
             )
-        return set(keys) - outstanding
+
+        self.sampled |= set(unsampled) - outstanding
+        if len(outstanding) == len(keys):
+            return False
+        # A relaunch does not replay pre-init's evictions, which have shuffled these places.
+        memory.kept.draws.set_places({key: place for place, key in enumerate(memory.kept)})
+        return True
 
     def discard_journal(self) -> None:
+        """Delete the journal. Call it once a checkpoint holds what was sampled."""
         self._journal.discard()
+
+    def _sample(self, keys: list[str], generate: Generate, saved: int) -> set[str | int]:
+        """Roll out `keys`, and return those that got a valid reward. `saved` others came from the journal."""
+        logger.info("Pre-init: sampling %d prompts; %d were saved by an earlier attempt.", len(keys), saved)
+        chunks = [keys[first : first + self._chunk_size] for first in range(0, len(keys), self._chunk_size)]
+        rows = ([self._start.data.row(key) for key in chunk] for chunk in chunks)
+        rewarded: set[str | int] = set()
+        done = 0
+        last_line = time.monotonic()
+        for chunk, rollouts in zip(chunks, generate(rows), strict=True):
+            rewards = self._observer.judge(rollouts)
+            observation = self._observer.observe(self._start.origin.step, rewards, rollouts.fetch)
+            rewarded.update(observation.groups.keys)
+            if not len(self._start.memory.bank):
+                raise RetainError("No pre-init rollout had a valid reward. Look for the cause earlier in the log.")
+            self._journal.append(rewards)
+            done += len(chunk)
+            if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES or done == len(keys):
+                logger.info("Pre-init: %d of %d prompts.", saved + done, saved + len(keys))
+                last_line = time.monotonic()
+        return rewarded

@@ -89,6 +89,10 @@ class AddedRow:
         shortest = cls.of_replay(min(plan.replays, key=lambda replay: replay.response.tokens))
         return replace(shortest, advantages=np.zeros_like(shortest.advantages))
 
+    def on_prompt_of(self, other: KeptResponse) -> "AddedRow":
+        """This row's response after the prompt of `other`, and so with that prompt's images."""
+        return replace(self, response=replace(self.response, prompt_ids=other.prompt_ids, key=other.key))
+
     @property
     def loss_mask(self) -> Ints:
         mask = np.zeros_like(self.response_mask)

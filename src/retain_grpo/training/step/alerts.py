@@ -7,6 +7,7 @@ from typing import Any
 from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.success import SuccessRule
+from retain_grpo.data.keys import PromptIdentity
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.step.metrics import Values
 from retain_grpo.util.log import logger
@@ -15,6 +16,7 @@ MASTERED_BATCH_WARNING = 0.75
 NEGATIVE_MASS_WARNING = 0.7
 _STEPS_BETWEEN_WARNINGS = 20
 _UPDATES_BEFORE_JUDGING = 3
+_NAMED_PROMPTS = 5
 
 
 class Alerts:
@@ -115,3 +117,20 @@ class Alerts:
         if topic not in self._said:
             self._said.add(topic)
             logger.warning(message)
+
+
+def log_protected(by_source: Mapping[str, int], unsolved: Sequence[str], prompts: Mapping[str, PromptIdentity]) -> None:
+    """Say how many prompts are protected, and warn of the `unsolved` among them, which nothing anchors."""
+    protected = sum(by_source.values())
+    if protected:
+        counts = ", ".join(f"{count} of {source!r}" for source, count in by_source.items())
+        logger.info("Protecting %d prompts: %s.", protected, counts)
+    if unsolved:
+        examples = ", ".join(f"{key} ({prompts[key].preview[-60:]!r})" for key in unsolved[:_NAMED_PROMPTS])
+        logger.warning(
+            "%d of %d protected prompts have no kept response, so nothing anchors them: they were never solved "
+            "within the length limit. Among them: %s. The report lists them.",
+            len(unsolved),
+            protected,
+            examples,
+        )

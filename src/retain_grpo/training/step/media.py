@@ -14,7 +14,6 @@ from omegaconf import DictConfig
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.training.config import seams
 from retain_grpo.training.config.run_data import RunData
-from retain_grpo.training.step.actor_batch import AddedRow
 from retain_grpo.training.step.rollouts import Rollouts
 from retain_grpo.util.errors import RetainError
 
@@ -63,20 +62,20 @@ class Media:
                 "that are in none of this run's files. Name the earlier stage's data in algorithm.protect_files."
             )
 
-    def filler(self, plain: AddedRow, rollouts: Rollouts) -> AddedRow:
-        """`plain`, on the step's shortest prompt that has media, if there is one.
+    def shortest_with_media(self, rollouts: Rollouts) -> KeptResponse | None:
+        """A rollout of the shortest prompt that has media, if there is one. Filler rows borrow that prompt.
 
         A micro-batch may hold nothing but fillers, and verl's Qwen2-VL fails on one with no image under transformers 5.
         """
         if not self.in_use:
-            return plain
+            return None
         rows = {key: row for row, key in enumerate(rollouts.keys) if key in self._data.prompts}
-        fetched = zip(rows, rollouts.fetch(list(rows.values())) if rows else [], strict=True)
-        prompts = {key: each.prompt_ids for key, each in fetched if each is not None and self._in_prompt(each)}
-        if not prompts:
-            return plain
-        key = min(prompts, key=lambda key: len(prompts[key]))
-        return replace(plain, response=replace(plain.response, prompt_ids=prompts[key], key=key))
+        responses = rollouts.fetch(list(rows.values())) if rows else []
+        found = []
+        for key, response in zip(rows, responses, strict=True):
+            if response is not None and self._in_prompt(response):
+                found.append(replace(response, key=key))
+        return min(found, key=lambda response: len(response.prompt_ids), default=None)
 
     def inputs_of(self, responses: Sequence[KeptResponse]) -> list[ModelInputs | None]:
         """None for a row that is plain text. A step scores rows and then trains on them, so the latest are held."""

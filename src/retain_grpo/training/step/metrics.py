@@ -11,17 +11,13 @@ import numpy as np
 from retain_grpo.core.bank import is_mastered
 from retain_grpo.core.groups import Groups
 from retain_grpo.core.memory import Observation, PromptMemory
-from retain_grpo.core.plan import BatchSize, StepPlan
+from retain_grpo.core.plan import StepPlan
 from retain_grpo.training.step.protocol import RowSummary
 from retain_grpo.util.types import PromptKey
 
+PREFIX = "retain/"
 Values = dict[str, float]
 SourceOf = Callable[[PromptKey], str]
-
-
-def named(values: Values) -> Values:
-    """As verl's loggers get them."""
-    return {f"retain/{name}": float(value) for name, value in values.items()}
 
 
 class TrainingProgress:
@@ -33,24 +29,27 @@ class TrainingProgress:
         entries = memory.bank.entries(memory.scheduler.keys)
         self._mastered = int(is_mastered(entries.mean, self._n).sum())
         self._regressed = int(entries.regressed.sum())
-        self._latest: Values = {}
 
     def record(self, groups: Groups) -> None:
-        """Call this once for each observation."""
+        """Bring the counts up to date. Call it once for each observation."""
         was = is_mastered(groups.before.mean, self._n)
         now = is_mastered(groups.after.mean, self._n)
         trained = self._scheduler.holds(groups.keys)
         self._mastered += int(now[trained].sum() - was[trained].sum())
         self._regressed += int(groups.after.regressed[trained].sum() - groups.before.regressed[trained].sum())
-        self._latest = {
+
+    def values(self, groups: Groups) -> Values:
+        """The shares of the training set, and how mastery changed among `groups`, the latest that were recorded."""
+        was = is_mastered(groups.before.mean, self._n)
+        now = is_mastered(groups.after.mean, self._n)
+        prompts = len(self._scheduler.keys)
+        return {
+            "mastered_share": self._mastered / prompts,
+            "regressed_share": self._regressed / prompts,
             "batch_mastered_share": now.sum() / max(len(now), 1),
             "entered_mastery": (now & ~was).sum(),
             "left_mastery": (was & ~now).sum(),
         }
-
-    def values(self) -> Values:
-        prompts = len(self._scheduler.keys)
-        return {"mastered_share": self._mastered / prompts, "regressed_share": self._regressed / prompts} | self._latest
 
 
 def of_observation(observation: Observation, lost_rollouts: int) -> Values:
@@ -69,7 +68,7 @@ def of_observation(observation: Observation, lost_rollouts: int) -> Values:
     return values
 
 
-def of_plan(memory: PromptMemory, plan: StepPlan, size: BatchSize) -> Values:
+def of_plan(memory: PromptMemory, plan: StepPlan, real_tokens: int) -> Values:
     """Only those of the features that are on."""
     settings = memory.settings
     values: Values = {}
@@ -85,7 +84,7 @@ def of_plan(memory: PromptMemory, plan: StepPlan, size: BatchSize) -> Values:
     if plan.slips:
         values["slip"] = float(np.mean(list(plan.slips.values())))
     if settings.keeps_responses:
-        values["replayed_token_share"] = sum(replay.response.tokens for replay in plan.replays) / size.tokens
+        values["replayed_token_share"] = sum(replay.response.tokens for replay in plan.replays) / real_tokens
         values["kept_responses"] = len(memory.kept)
         values["kept_mb"] = memory.kept.nbytes / 2**20
     return values

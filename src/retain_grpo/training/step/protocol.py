@@ -1,4 +1,4 @@
-"""What a run needs of a trainer. A step has this order:
+"""What a run and a trainer adapter hand each other. A step has this order:
 
     real rollouts -> memory.observe -> verl's estimator -> plan_step -> the actor's own copy of the batch
 
@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from retain_grpo.core.kept import KeptResponse
+from retain_grpo.core.memory import Observation
 from retain_grpo.training.config.run_data import DatasetRow
-from retain_grpo.training.step.actor_batch import ActorLayout, AddedRow, BatchShape
+from retain_grpo.training.step.actor_batch import AddedRow, BatchShape, rows_to_score
 from retain_grpo.training.step.rollouts import Rollouts
 from retain_grpo.util.types import Bools, Floats, Ints
 
@@ -27,6 +29,17 @@ Generate = Callable[[Iterable[list[DatasetRow]]], Iterator[Rollouts]]
 
 
 @dataclass(frozen=True)
+class Step:
+    """One update's real rollouts, once the memory has observed them."""
+
+    number: int  # verl's global step, which several updates share under `separate_async`
+    prompts: int  # how many the batch was to have
+    rollouts: int  # how many it has. In `observation`, those that verl dropped follow them
+    observation: Observation
+    with_media: KeptResponse | None  # the rollout with the shortest prompt that has an image, video or audio
+
+
+@dataclass(frozen=True)
 class RowSummary:
     """The rows of verl's batch after its estimator has run. Arrays are (rows,)."""
 
@@ -37,8 +50,13 @@ class RowSummary:
     negative: Floats  # likewise, as a magnitude
 
     @property
+    def real_tokens(self) -> int:
+        """The tokens of the batch's prompts and responses, without verl's padding."""
+        return int(self.tokens[self.real].sum())
+
+    @property
     def idle(self) -> Bools:
-        """No token has an advantage."""
+        """The rows in which no token has an advantage."""
         return self.positive + self.negative == 0
 
     @classmethod
@@ -59,17 +77,25 @@ class RowSummary:
         return cls.of(real, tokens, mask.sum(dim=-1).long().numpy(), advantages, starts=np.arange(rows) * width)
 
 
-class ActorStep(Protocol):
-    """One update of the actor, on a batch that has its advantages."""
+class Actor(Protocol):
+    """What planning needs of verl's actor, for one batch that has its advantages."""
 
     @property
     def shape(self) -> BatchShape:
-        """Read only if there is something to replay or to leave out."""
+        """How verl divides the actor's work. It is read only if there is something to replay or to leave out."""
 
-    def summary(self) -> RowSummary: ...
+    def summary(self) -> RowSummary:
+        """The lengths and the advantages of the batch's rows."""
 
     def score(self, rows: Sequence[AddedRow]) -> list[Floats]:
-        """The actor's log-probability of each row's response tokens. The rows divide evenly among the ranks."""
+        """The actor's log-probabilities of each row, (response tokens,). The rows divide evenly among the ranks."""
 
-    def update(self, layout: ActorLayout | None) -> None:
-        """Run verl's own update, on the real batch or on the copy that `layout` describes."""
+
+def score_in_parts(actor: Actor, filler: AddedRow, at_once: int, responses: Sequence[KeptResponse]) -> list[Floats]:
+    """The actor's log-probabilities of any number of responses, in forward passes of `at_once` or fewer."""
+    scores: list[Floats] = []
+    for first in range(0, len(responses), at_once):
+        rows, places = rows_to_score(responses[first : first + at_once], actor.shape, filler)
+        scored = actor.score(rows)
+        scores += [scored[place] for place in places]
+    return scores

@@ -1,0 +1,132 @@
+"""Starts or resumes a run's memory. This happens before the model loads, so that bad data or state stops it early."""
+
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from omegaconf import DictConfig
+
+from retain_grpo.core.bank import PromptMemoryBank
+from retain_grpo.core.memory import PromptMemory
+from retain_grpo.core.units import EmaUnits, GroupUnits, Units
+from retain_grpo.data.prompts import Dataset
+from retain_grpo.store.history import History, PromptList
+from retain_grpo.training.config.checks import advice, check_kept_lengths
+from retain_grpo.training.config.description import describe_run
+from retain_grpo.training.config.options import Options
+from retain_grpo.training.config.run_data import RunData
+from retain_grpo.training.config.skipping import Skipping
+from retain_grpo.training.config.unit import measure_unit
+from retain_grpo.training.launch.origin import Origin, restore
+from retain_grpo.training.launch.rescoring import Rescorer
+from retain_grpo.training.launch.storage import RunStorage
+from retain_grpo.training.sampler import PromptQueue
+from retain_grpo.training.step.media import Media
+from retain_grpo.training.step.rollouts import RolloutJudge
+from retain_grpo.util.log import logger
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+
+@dataclass(frozen=True)
+class Start:
+    """The parts of a run, restored and checked. Its folder is locked, and nothing else has been written there."""
+
+    folder: Path
+    data: RunData
+    judge: RolloutJudge
+    skipping: Skipping
+    media: Media
+    memory: PromptMemory
+    origin: Origin
+    storage: RunStorage
+    queue: PromptQueue | None  # None if verl's own sampler chooses the prompts
+    units: Units
+    sampled: frozenset[str]  # the protected prompts that an earlier launch has sampled
+
+    def begin_history(self, history: History) -> None:
+        """Go on with the resumed run's history, or begin a new one with what the bank already holds."""
+        origin = self.origin
+        trained = self.data.training.table.keys
+        prompts = PromptList(self.data.prompts, set(trained), self.memory.protected)
+        history.begin(prompts, origin.state.history_segments, origin.earlier_run, origin.continues_history)
+        if not origin.continues_history:
+            known = list(dict.fromkeys([*trained, *self.memory.protected]))
+            history.record_start(origin.step, self.memory.bank, known)
+
+
+def start_or_resume(
+    config: DictConfig,
+    options: Options,
+    dataset: Dataset,
+    tokenizer: "PreTrainedTokenizerBase",
+    processor: "ProcessorMixin | None",
+) -> Start:
+    """Build the memory for verl's training `dataset`, from a checkpoint or a bank if there is one.
+
+    Raises RetainError if the data or the stored state does not fit the run.
+    """
+    data = RunData.load(config, options, dataset, tokenizer, processor)
+    sources = {key: prompt.data_source for key, prompt in data.prompts.items()}
+    judge = RolloutJudge(config, options, sources, tokenizer.eos_token_id)
+    for message in advice(config, options):
+        logger.warning(message)
+    skipping = Skipping.decide(config, options)
+    if skipping.why_off:
+        logger.warning("algorithm.skip_zero_advantage=auto stays off: %s.", skipping.why_off)
+    adds_rows = options.memory.keeps_responses or skipping.in_update
+    media = Media(config, data, tokenizer, processor if adds_rows else None)
+
+    bank = PromptMemoryBank.from_settings(options.bank)
+    bank.measured_with = describe_run(config, tokenizer, options.bank.reward_range)
+    memory = PromptMemory(bank, data.training.table.keys, options.memory, config.data.get("seed") or 0)
+    storage = RunStorage(config, options, memory, tokenizer)
+    origin = restore(memory, config, options, data, judge.scale, tokenizer)
+    rescorer = Rescorer(config, options, data, judge, tokenizer, storage.scorer)
+    dropped = rescorer.review(memory.kept, origin.state.scorer)
+    _restore_anchors(memory, origin, data)
+    queue = _restore_schedule(memory, origin, config.data.train_batch_size)
+    storage.go_on_from(origin)
+    units = _choose_units(config, options, memory, data, judge)
+    if options.memory.keeps_responses:
+        check_kept_lengths(config, memory.kept)
+    if options.memory.anchor_strength:
+        media.check_carried(memory.kept)
+
+    folder = Path(config.trainer.default_local_dir).absolute()
+    sampled = frozenset(origin.state.sampled) - dropped
+    return Start(folder, data, judge, skipping, media, memory, origin, storage, queue, units, sampled)
+
+
+def _restore_anchors(memory: PromptMemory, origin: Origin, data: RunData) -> None:
+    if origin.state.anchor_rng is not None:
+        memory.anchor_rng.bit_generator.state = origin.state.anchor_rng
+    if memory.settings.anchor_strength:
+        of_earlier_stages = [key for key in memory.kept if key not in data.training.table.prompts]
+        memory.protect(reviewable=data.protected_keys, others=of_earlier_stages)
+
+
+def _restore_schedule(memory: PromptMemory, origin: Origin, batch_size: int) -> PromptQueue | None:
+    memory.scheduler.refresh(memory.scheduler.keys)
+    if not memory.settings.schedules_prompts:
+        return None
+    queue = PromptQueue(memory, batch_size)
+    if origin.state.sampler is not None:
+        queue.load_state_dict(origin.state.sampler)
+    return queue
+
+
+def _choose_units(
+    config: DictConfig, options: Options, memory: PromptMemory, data: RunData, judge: RolloutJudge
+) -> Units:
+    if options.uses_ema:
+        return EmaUnits(memory.bank, judge.range_of)
+    unit_of_range = cache(partial(measure_unit, config))
+    if options.memory.keeps_responses:
+        # Now, so that an estimator that fails does so before the model loads, and is not run in mid-step.
+        ranges = {judge.range_of(key) for key in (*data.prompts, *memory.kept)}
+        for low, high in sorted(ranges):
+            logger.info("One unit is %.4g for rewards from %g to %g.", unit_of_range((low, high)), low, high)
+    return GroupUnits(lambda key: unit_of_range(judge.range_of(key)))

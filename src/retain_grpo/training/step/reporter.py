@@ -1,0 +1,84 @@
+"""Turns what a step found into `retain/` metrics and warnings. To add a metric, compute it in `metrics.py`."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from omegaconf import DictConfig
+
+from retain_grpo.core.memory import Observation, PromptMemory
+from retain_grpo.core.plan import StepPlan
+from retain_grpo.data.keys import PromptIdentity
+from retain_grpo.training.config.checks import filters_groups
+from retain_grpo.training.config.options import Options
+from retain_grpo.training.step import metrics
+from retain_grpo.training.step.alerts import Alerts, log_protected
+from retain_grpo.training.step.metrics import SourceOf, Values
+from retain_grpo.training.step.protocol import RowSummary, Step
+
+
+class Reporter:
+    """Collects a step's metrics until the trainer adapter takes them, and warns of what they show."""
+
+    def __init__(self, config: DictConfig, options: Options, memory: PromptMemory, source_of: SourceOf) -> None:
+        self.alerts = Alerts(options)
+        self._options = options
+        self._memory = memory
+        self._source_of = source_of
+        self._rollout_n = config.actor_rollout_ref.rollout.n
+        self._filters_groups = filters_groups(config)
+        self._progress = metrics.TrainingProgress(memory)
+        self._protected_counts: Values = {}
+        self._values: Values = {}
+        self._seconds = 0.0
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        """Count the block's wall time to the step's `retain/seconds`."""
+        started = time.perf_counter()
+        yield
+        self._seconds += time.perf_counter() - started
+
+    def note(self, observation: Observation) -> None:
+        """Keep the running counts. Call it for every observation, those of pre-init too."""
+        self._progress.record(observation.groups)
+        self.alerts.note_rewards(observation.rewards)
+
+    def count_protected(self, prompts: Mapping[str, PromptIdentity]) -> None:
+        """After pre-init, count and log the protected prompts, and those of them with no kept response."""
+        protected = self._memory.protected
+        unsolved = [str(key) for key in protected if key not in self._memory.kept]
+        by_source = Counter(map(self._source_of, protected))
+        self._protected_counts = metrics.of_protected_prompts(by_source, Counter(map(self._source_of, unsolved)))
+        log_protected(by_source, unsolved, prompts)
+
+    def observed(self, step: Step) -> None:
+        """Begin a step's metrics with those of its rollouts."""
+        observation = step.observation
+        lost = max(0, step.prompts * self._rollout_n - step.rollouts)
+        values = self._progress.values(observation.groups)
+        values |= metrics.of_observation(observation, lost)
+        values |= metrics.of_protected_groups(self._memory, observation.groups, self._source_of)
+        if self._filters_groups:
+            values["dropped_rollouts"] = len(observation.rewards.keys) - step.rollouts
+        self.alerts.after_observing(step.number, values, self._memory)
+        self._values = values
+
+    def planned(self, step: Step, plan: StepPlan, rows: RowSummary, skips: bool, evictions: Values) -> None:
+        """Add the metrics of the step's update, and stop its clock. `skips` says if rows with no advantage left it."""
+        values = metrics.of_plan(self._memory, plan, rows.real_tokens)
+        values |= metrics.of_advantages(rows, plan)
+        values |= metrics.of_protected_anchors(self._memory, plan, self._source_of)
+        values |= self._protected_counts | evictions
+        if self._options.skip.skip_zero_advantage:
+            skipped_tokens = rows.tokens[rows.idle & rows.real].sum() if skips else 0
+            values["skipped_token_share"] = skipped_tokens / rows.real_tokens
+        values["seconds"] = self._seconds
+        self._seconds = 0.0
+        self.alerts.after_updating(step.number, values)
+        self._values |= values
+
+    def metrics(self) -> Values:
+        """The latest step's metrics so far, under the names that verl's loggers get."""
+        return {f"{metrics.PREFIX}{name}": float(value) for name, value in self._values.items()}
