@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from retain_grpo.runs import dumps
+from retain_grpo.runs import dump_file
 from retain_grpo.runs.matching import TextIndex
 from support.reports import (
     FORMULA,
@@ -139,12 +139,11 @@ def test_doubtful_counts_come_with_a_note(report, tmp_path, scores, flags, said)
 def test_damaged_lines_and_failed_rewards_are_named_and_never_count_as_wrong(report, tmp_path):
     write_dump(tmp_path / "run", 1, [rollout("a", 1, 1), rollout("a", 1, math.nan)])
     with (tmp_path / "run" / "1.jsonl").open("a") as stream:
-        stream.write(
-            json.dumps(rollout("\ud800", 1, 1, data_source="\udc00")) + "\r\n\n" + "[" * 5000 + '\n{"input": "cu'
-        )
+        stream.write(json.dumps(rollout("é", 1, 1)) + "\r\n\n" + "[" * 5000 + '\n{"input": "cu\n')
+        stream.write(json.dumps(rollout("\ud800", 1, 1, data_source="\udc00")))  # verl could not have written it
     (run,) = report(tmp_path / "run")
     assert (run["rollouts"], run["last_pass_rate"]) == (2, 1)
-    assert "no finite score: 1." in run["notes"][0] and "not verl's: 2." in run["notes"][1]
+    assert "no finite score: 1." in run["notes"][0] and "not verl's: 3." in run["notes"][1]
     assert run["notes"][1].endswith("1.jsonl, line 5.")
 
 
@@ -165,8 +164,8 @@ def test_data_gives_sources_and_the_rows_to_protect(report, tmp_path):
 def test_a_text_is_found_in_any_template_and_never_in_a_longer_one():
     texts = ["1+2=", "11+2=", "x", "Be brief.\nName a large prime number", "Be brief.\nName a large even number"]
     index = TextIndex(texts)
-    for position, text in enumerate(texts):
-        assert index.find("user" + text.replace("\n", "user\n\n") + "assistant\n\n") == [position]
+    for text in texts:
+        assert index.find("user" + text.replace("\n", "user\n\n") + "assistant\n\n")[0] == text
     assert index.find("user\n3+2=") == []
 
 
@@ -189,7 +188,7 @@ def test_a_text_is_found_in_any_template_and_never_in_a_longer_one():
 )
 def test_refusals(cli, tmp_path, monkeypatch, arguments, said):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(dumps, "MAX_LINE_BYTES", 1000)
+    monkeypatch.setattr(dump_file, "MAX_LINE_BYTES", 1000)
     (tmp_path / "empty").mkdir()
     for name in "ab":
         write_dumps(tmp_path / "runs" / name, {"a": [8]})

@@ -15,6 +15,9 @@ from retain_grpo.util.table import printable
 if TYPE_CHECKING:
     from retain_grpo.runs.run import RunFiles
 
+FORMAT = "retain-grpo-report"
+VERSION = 1
+
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser("report", help="one HTML page of what runs learned and forgot")
@@ -35,9 +38,10 @@ def add_to(commands: Any) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     from retain_grpo.report.page import write_page
-    from retain_grpo.report.summary import summarise
     from retain_grpo.runs.data_files import DataFiles, write_rows
     from retain_grpo.runs.dumps import Judging
+    from retain_grpo.runs.forgetting import FALSE_DISCOVERY_RATE
+    from retain_grpo.runs.prompt_set import TRAINING
     from retain_grpo.runs.run import read_runs
 
     judging = Judging(success_rule(args), parse_reward_range(args.reward_range))
@@ -45,16 +49,16 @@ def _run(args: argparse.Namespace) -> None:
     _check_outputs(args)
     data = DataFiles(args.data, args.prompt_key)
 
-    runs = read_runs(found, judging, data)
-    summary = summarise(runs)
-    write_page(runs, summary, args.output)
-    for run in summary["runs"]:
+    runs = write_page(read_runs(found, judging, data), args.output)
+    for run in runs:
         for line in (*run["notes"], run["verdict"]):
             print(printable(f"{run['name']}: {line}"), file=sys.stderr)
+    summary = {"format": FORMAT, "version": VERSION, "false_discovery_rate": FALSE_DISCOVERY_RATE, "runs": runs}
     print(json.dumps(summary, allow_nan=False) if args.json else args.output)
 
     if args.export_forgotten:
-        forgotten = {key for run in runs for key in run.forgotten_keys}
+        # Training prompts only: to protect a held-out prompt is to train on it.
+        forgotten = {prompt["key"] for run in runs if run["set"] == TRAINING for prompt in run["forgotten_prompts"]}
         rows = data.rows(forgotten)
         if not rows:
             cause = "no forgotten prompt is in the --data files" if forgotten else "no training prompt was forgotten"

@@ -10,6 +10,7 @@ from retain_grpo.evaluation.pipeline import Group, with_opening_tag
 from retain_grpo.evaluation.rollouts import Response
 from retain_grpo.grading.problem import Problem
 from retain_grpo.grading.reasoning import tag_left_open
+from retain_grpo.runs.dump_file import is_padding
 from retain_grpo.store.journal import changed_lines
 from retain_grpo.tables.cells import DELIMITER, Row, errors_at, folded
 from retain_grpo.tables.columns import QUESTION_COLUMNS, ColumnSettings, first_column
@@ -85,7 +86,7 @@ class SavedResponses:
                     saved = pipeline.SavedGroup.model_validate(raw)
                     self._judged_by = saved.judged_by
                     yield saved.group()
-                elif not ("gts" in raw and str(raw.get("uid")).startswith("pad")):  # verl pads a batch with such rows
+                elif not ("gts" in raw and is_padding(raw)):
                     yield self._foreign_group(raw)
 
     def _foreign_group(self, raw: Row) -> Group:

@@ -32,6 +32,7 @@ class _Axis:
         return cls(every[np.linspace(0, len(every) - 1, min(len(every), MAX_POINTS)).round().astype(int)])
 
     def sums(self, steps: ArrayLike, values: ArrayLike) -> Floats:
+        """The sum of the values that fall to each drawn step."""
         points = np.searchsorted(self.steps, steps).clip(max=len(self.steps) - 1)
         return np.bincount(points, values, len(self.steps)).astype(np.float64)
 
@@ -44,7 +45,10 @@ class _Axis:
 
 
 def curves_of(prompts: PromptSet, recorded: Recorded | None = None) -> dict[str, Any]:
-    """`recorded` adds the bank's figures, slip and rests. Prompts never trained on stand only under `sources`."""
+    """The curves of a set of prompts, with their `steps`, and those of each source under `sources`.
+
+    `recorded` adds the bank's figures, slip and rests. Prompts never trained on stand only under `sources`.
+    """
     visits = prompts.visits
     axis = _Axis.of(visits.step if recorded is None else recorded.bank.step)
     is_trained = prompts.prompts.trained.to_numpy()
@@ -73,11 +77,10 @@ def curves_of(prompts: PromptSet, recorded: Recorded | None = None) -> dict[str,
     }
 
 
-def source_groups(prompts: PromptSet) -> list[tuple[str, bool, Ints]]:
-    """(source, protected, its prompts), with the protected first and then the largest."""
+def source_groups(prompts: PromptSet) -> dict[tuple[str, bool], Ints]:
+    """The prompts of each (source, protected), with the protected first and then the largest."""
     groups = prompts.prompts.groupby(["source", "protected"]).indices
-    found = [(source, bool(protected), members) for (source, protected), members in groups.items()]
-    return sorted(found, key=lambda group: (not group[1], -len(group[2]), group[0]))
+    return {name: groups[name] for name in sorted(groups, key=lambda name: (not name[1], -len(groups[name]), name[0]))}
 
 
 def stage_starts(prompts: PromptSet) -> list[int]:
@@ -117,13 +120,13 @@ def heat_map(prompts: PromptSet) -> list[Curve]:
 
 
 def _source_curves(prompts: PromptSet, recorded: Recorded | None, axis: _Axis) -> Iterator[dict[str, Any]]:
-    for source, protected, members in source_groups(prompts)[:MAX_SOURCES]:
+    for (source, protected), members in list(source_groups(prompts).items())[:MAX_SOURCES]:
         is_member = np.isin(np.arange(len(prompts.prompts)), members)
         visits = _of_prompts(prompts.visits, is_member)
         rate = axis.latest_mean(visits, visits.successes / visits["count"])
         # Between a source's visits nothing is known, and a flat line would say that nothing was lost.
         rate[axis.sums(visits.step, visits["count"]) == 0] = np.nan
-        curves = {"source": source, "protected": protected, "pass_rate": _curve(rate)}
+        curves = {"source": source, "protected": bool(protected), "pass_rate": _curve(rate)}
         if recorded is not None and len(slips := _of_prompts(recorded.slips, is_member)):
             drawn = axis.sums(slips.step, np.ones(len(slips)))
             curves["slip"] = _curve(_ratio(axis.sums(slips.step, slips.slip), drawn))

@@ -1,17 +1,17 @@
 """Chooses the prompts of the page's table, the most telling first, until the page is full."""
 
-import heapq
 import json
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from retain_grpo.runs.falls import SHAPES
-from retain_grpo.runs.prompt_set import TRAINING, PromptSet
-from retain_grpo.runs.run import Run
+from retain_grpo.report.findings import Findings
+from retain_grpo.runs.evaluations import encodable
+from retain_grpo.runs.prompt_set import PromptSet
 
 MAX_PROMPTS = 20_000
 MAX_PROMPT_CHARACTERS = 20_000
@@ -19,6 +19,7 @@ MAX_RESPONSE_CHARACTERS = 8_000
 MAX_SLIPS = 100
 # A share of the room. Responses are long, and must not crowd out the prompts themselves.
 _RESPONSES_SHARE = 0.3
+_TAGS = ("recovered", "protected", "unanchored", "never_solved", "too_few_samples")  # and "forgotten", with its shape
 
 
 @dataclass
@@ -32,112 +33,87 @@ class Listing:
 def script_json(value: Any) -> str:
     """JSON that can stand in a script element, whatever its strings hold."""
     text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    return text.replace("<", "\\u003c").encode(errors="backslashreplace").decode()
+    return encodable(text.replace("<", "\\u003c"))
 
 
-class _Room:
-    def __init__(self, size: float) -> None:
-        self.left = size
-        self.is_full = False
+def list_prompts(runs: Sequence[list[Findings]], size: int) -> list[Listing]:
+    """A listing for each run's findings, of `size` bytes in all.
 
-    def take(self, value: Any) -> bool:
-        """Nothing fits after the first value that did not, so that what is left out is always the least telling."""
-        size = len(script_json(value).encode()) + 1
-        self.is_full = self.is_full or size > self.left
-        if not self.is_full:
-            self.left -= size
-        return not self.is_full
-
-
-def list_prompts(runs: Sequence[Run], size: int) -> list[Listing]:
-    """One for each run, of `size` bytes in all."""
+    Nothing follows the first row or response that does not fit, so that what is left out is always the least telling.
+    """
     listings = [Listing() for _ in runs]
-    tables = [
-        _Table(run, prompts, listing) for run, listing in zip(runs, listings, strict=True) for prompts in run.sets
-    ]
-    prompts_room = _Room(size * (1 - _RESPONSES_SHARE))
-    responses_room = _Room(size * _RESPONSES_SHARE)
-    in_turn = heapq.merge(*(table.ranked() for table in tables), key=lambda entry: entry[0])
-    for _, (_, table, prompt) in zip(range(MAX_PROMPTS), in_turn, strict=False):
-        row = table.row(prompt)
-        if not prompts_room.take(row):
+    sets = [(findings, listing) for run, listing in zip(runs, listings, strict=True) for findings in run]
+    ranked = pd.concat(_ranked(findings.table).assign(set_number=number) for number, (findings, _) in enumerate(sets))
+    in_turn = ranked.sort_values(["tier", "place"]).head(MAX_PROMPTS)  # the sets take turns within a tier
+    room_for_prompts = size * (1 - _RESPONSES_SHARE)
+    room_for_responses = size * _RESPONSES_SHARE
+    for prompt in in_turn.itertuples():
+        findings, listing = sets[prompt.set_number]
+        row = _row(findings, prompt)
+        room_for_prompts -= _size(row)
+        if room_for_prompts < 0:
             break
-        table.listing.rows.append(row)
-        if table.prompts.find_response is not None:
-            if not responses_room.is_full and responses_room.take(responses := table.responses(prompt, row)):
+        listing.rows.append(row)
+        if room_for_responses >= 0 and (responses := _responses(findings.prompts, prompt.Index, row)):
+            room_for_responses -= _size(responses)
+            if room_for_responses >= 0:
                 row |= responses
-            else:
-                table.listing.without_responses += 1
+        if findings.prompts.find_response and "responses" not in row:
+            listing.without_responses += 1
     return listings
 
 
-class _Table:
-    """The rows of one set of prompts."""
+def listable(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows of a table of findings that have something to show."""
+    return table[(table.visits > 0) | table.protected]
 
-    def __init__(self, run: Run, prompts: PromptSet, listing: Listing) -> None:
-        self.prompts = prompts
-        self.listing = listing
-        falls = prompts.falls
-        recorded = run.recorded if prompts.name == TRAINING else None
-        protected = prompts.prompts.protected.to_numpy()
-        self._unanchored = np.zeros_like(protected) if recorded is None else recorded.unanchored
-        self._tags = {
-            "forgotten": falls.forgotten,
-            **{shape: falls.forgotten & (falls.shape == number) for number, shape in enumerate(SHAPES)},
-            "recovered": falls.recovered,
-            "protected": protected,
-            "unanchored": self._unanchored,
-            "never solved": prompts.never_solved,
-            "too few samples": falls.too_few,
-        }
-        self._before = prompts.rate(falls.high)
-        self._after = prompts.rate(falls.low)
-        self._names = {name: prompts.prompts[name].array for name in ("key", "source")}
-        self._slips = {} if recorded is None else {name: column.to_numpy() for name, column in recorded.slips.items()}
-        self._latest_slip = np.zeros(len(protected)) if recorded is None else np.nan_to_num(recorded.latest_slip)
 
-    def ranked(self) -> Iterator[tuple[tuple[int, int], "_Table", int]]:
-        """((tier, place in it), this table, prompt), so that tables take turns within a tier."""
-        falls = self.prompts.falls
-        tier = np.select([falls.forgotten | self._unanchored, falls.recovered], [0, 1], 2)
-        order = np.lexsort((np.nan_to_num(self._after - self._before), -self._latest_slip, falls.p_value, tier))
-        order = order[(self.prompts.length > 0)[order] | self._tags["protected"][order]]
-        for each in range(3):
-            for place, prompt in enumerate(order[tier[order] == each][:MAX_PROMPTS].tolist()):
-                yield (each, place), self, prompt
+def _ranked(table: pd.DataFrame) -> pd.DataFrame:
+    """A set's most telling prompts, each with its `tier` and its `place` in that tier."""
+    tier = np.select([table.forgotten | table.unanchored, table.recovered], [0, 1], 2)
+    order = np.lexsort(((table.after - table.before).fillna(0), -table.slip.fillna(0), table.p_value, tier))
+    ranked = listable(table.assign(tier=tier).iloc[order]).head(MAX_PROMPTS)
+    return ranked.assign(place=ranked.groupby("tier").cumcount())
 
-    def row(self, prompt: int) -> dict[str, Any]:
-        prompts = self.prompts
-        falls = prompts.falls
-        row = {
-            "set": prompts.name,
-            **{name: column[prompt] for name, column in self._names.items()},
-            "text": _shortened(prompts.text_of(prompt), MAX_PROMPT_CHARACTERS),
-            "tags": [tag for tag, marks in self._tags.items() if marks[prompt]],
-            "before": _number(self._before[prompt]),
-            "after": _number(self._after[prompt]),
-            "p": _number(falls.p_value[prompt]),
-            "high": [int(edge[prompt]) for edge in falls.high],
-            "low": [int(edge[prompt]) for edge in falls.low],
-            **{name: prompts.of_prompt(prompt, name).tolist() for name in ("step", "count", "successes")},
-        }
-        if self._slips:
-            start, stop = np.searchsorted(self._slips["prompt"], np.array([prompt, prompt + 1], dtype=np.int32))
-            latest = slice(max(start, stop - MAX_SLIPS), stop)
-            if stop > start:
-                row["slip_step"] = self._slips["step"][latest].tolist()
-                row["slip"] = list(map(_number, self._slips["slip"][latest]))
-        return row
 
-    def responses(self, prompt: int, row: dict[str, Any]) -> dict[str, Any]:
-        """A right one from the high window and a wrong one from the low, where there are such."""
-        assert self.prompts.find_response is not None
-        found = {}
-        for name, window, right in (("Before", row["high"], True), ("After", row["low"], False)):
-            steps = row["step"][slice(*window)]
-            if steps and (response := self.prompts.find_response(prompt, steps[0], steps[-1], right)):
-                found[name] = asdict(response) | {"text": _shortened(response.text, MAX_RESPONSE_CHARACTERS)}
-        return {"responses": found}
+def _row(findings: Findings, prompt: Any) -> dict[str, Any]:
+    """What the page knows of one prompt, which is given as a named tuple of its findings."""
+    prompts = findings.prompts
+    fall = ["forgotten", prompt.shape] if prompt.forgotten else []
+    row = {
+        "set": prompts.name,
+        "key": prompt.key,
+        "source": prompt.source,
+        "text": _shortened(prompts.text_of(prompt.Index), MAX_PROMPT_CHARACTERS),
+        "tags": fall + [tag.replace("_", " ") for tag in _TAGS if getattr(prompt, tag)],
+        "before": _number(prompt.before),
+        "after": _number(prompt.after),
+        "p": _number(prompt.p_value),
+        "high": [prompt.high_start, prompt.high_stop],
+        "low": [prompt.low_start, prompt.low_stop],
+        **{name: prompts.of_prompt(prompt.Index, name).tolist() for name in ("step", "count", "successes")},
+    }
+    if findings.recorded and math.isfinite(prompt.slip):
+        start, stop = findings.recorded.slips.prompt.searchsorted(np.array([prompt.Index, prompt.Index + 1], np.int32))
+        latest = findings.recorded.slips.iloc[max(start, stop - MAX_SLIPS) : stop]
+        row |= {"slip_step": latest.step.tolist(), "slip": list(map(_number, latest.slip))}
+    return row
+
+
+def _responses(prompts: PromptSet, prompt: int, row: dict[str, Any]) -> dict[str, Any]:
+    """A row's `responses`: a right one from the high window and a wrong one from the low, where there are such."""
+    if prompts.find_response is None:
+        return {}
+    found = {}
+    for name, window, right in (("Before", row["high"], True), ("After", row["low"], False)):
+        steps = row["step"][slice(*window)]
+        if steps and (response := prompts.find_response(prompt, steps[0], steps[-1], right)):
+            found[name] = response._asdict() | {"text": _shortened(response.text, MAX_RESPONSE_CHARACTERS)}
+    return {"responses": found}
+
+
+def _size(value: Any) -> int:
+    return len(script_json(value).encode()) + 1
 
 
 def _shortened(text: str, limit: int) -> str:

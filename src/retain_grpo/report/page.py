@@ -5,38 +5,57 @@ import hashlib
 import os
 import re
 from collections.abc import Sequence
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from retain_grpo.report import curves, listing
+from retain_grpo.report.findings import Findings, judge
 from retain_grpo.report.listing import Listing
 from retain_grpo.report.summary import Figures, summarise
-from retain_grpo.runs.dumps import encodable
+from retain_grpo.runs.evaluations import encodable
+from retain_grpo.runs.forgetting import FALSE_DISCOVERY_RATE
 from retain_grpo.runs.prompt_set import UNKNOWN_SOURCE
 from retain_grpo.runs.run import Run, RunFiles, read_runs
 from retain_grpo.util.files import write_text
 
 MAX_BYTES = 19_000_000
 _LISTED_SOURCES = 30
-_LISTED_UNANCHORED = 20
+_ASSETS = files("retain_grpo.report") / "assets"
 _OWN_SCRIPTS = ("charts.js", "export.js", "prompts.js", "main.js")
 
 
 def write_report(folders: Sequence[Path], output: Path) -> None:
-    """The page of some run folders, with every option at its default."""
-    runs = read_runs([RunFiles.find(folder) for folder in folders])
-    write_page(runs, summarise(runs), output)
+    """Write the page of some run folders, with every option at its default."""
+    write_page(read_runs([RunFiles.find(folder) for folder in folders]), output)
 
 
-def write_page(runs: Sequence[Run], summary: Figures, output: Path) -> None:
-    """`summary` is that of `runs`."""
-    drawn = [_drawn(run, figures) for run, figures in zip(runs, summary["runs"], strict=True)]
-    bare = _render(runs, summary, drawn, [Listing() for _ in runs])
-    listings = listing.list_prompts(runs, MAX_BYTES - len(bare.encode()))
-    write_text(output, _render(runs, summary, drawn, listings))
+def write_page(runs: Sequence[Run], output: Path) -> list[Figures]:
+    """Judge some runs, and write their page. Returns each run's figures."""
+    findings = list(map(judge, runs))
+    figures = list(map(summarise, runs, findings))
+    drawn = list(map(_drawn, runs, figures))
+    scripts = [library_script(), "\n".join((_ASSETS / name).read_text(encoding="utf-8") for name in _OWN_SCRIPTS)]
+    script_hashes = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts]
+
+    def render(listings: list[Listing]) -> str:
+        data = [each | {"rows": table.rows} for each, table in zip(drawn, listings, strict=True)]
+        page = _template().render(
+            runs=figures,
+            notes=[[_without_folders(note, run.files) for note in run.notes] for run in runs],
+            left_out=list(map(_left_out, findings, figures, listings)),
+            data=listing.script_json(data),
+            scripts=scripts,
+            script_hashes=script_hashes,
+        )
+        return encodable(page)
+
+    room = MAX_BYTES - len(render([Listing() for _ in runs]).encode())
+    write_text(output, render(listing.list_prompts(findings, room)))
+    return figures
 
 
 def library_script() -> str:
@@ -45,7 +64,7 @@ def library_script() -> str:
 
 
 def _drawn(run: Run, figures: Figures) -> dict[str, Any]:
-    """What the charts need."""
+    """What the page's charts need of one run."""
     return {
         "name": run.name,
         "sets": [{"name": each["set"], **each["curves"]} for each in (figures, *figures["held_out"])],
@@ -55,31 +74,14 @@ def _drawn(run: Run, figures: Figures) -> dict[str, Any]:
     }
 
 
-def _render(runs: Sequence[Run], summary: Figures, drawn: list[dict[str, Any]], listings: list[Listing]) -> str:
-    assets = files("retain_grpo.report") / "assets"
-    scripts = [library_script(), "\n".join((assets / name).read_text(encoding="utf-8") for name in _OWN_SCRIPTS)]
-    data = [each | {"rows": table.rows} for each, table in zip(drawn, listings, strict=True)]
-    templates = Environment(
-        loader=PackageLoader("retain_grpo.report", "assets"),
-        autoescape=True,
-        trim_blocks=True,
-        undefined=StrictUndefined,
-    )
+@cache
+def _template() -> Template:
+    loader = PackageLoader("retain_grpo.report", "assets")
+    templates = Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=StrictUndefined)
     templates.filters["count"] = lambda value: "" if value is None else f"{value:,.0f}"
     templates.filters["percent"] = lambda value: "" if value is None else f"{value:.1%}"
-    page = templates.get_template("report.html.j2").render(
-        runs=summary["runs"],
-        notes=[[_without_folders(note, run.files) for note in run.notes] for run in runs],
-        left_out=list(map(_left_out, runs, summary["runs"], listings)),
-        false_discovery_rate=summary["false_discovery_rate"],
-        unknown_source=UNKNOWN_SOURCE,
-        listed_sources=_LISTED_SOURCES,
-        listed_unanchored=_LISTED_UNANCHORED,
-        data=listing.script_json(data),
-        scripts=scripts,
-        script_hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
-    )
-    return encodable(page)
+    templates.globals.update(false_discovery_rate=FALSE_DISCOVERY_RATE, unknown_source=UNKNOWN_SOURCE)
+    return templates.get_template("report.html.j2", globals={"listed_sources": _LISTED_SOURCES})
 
 
 def _without_folders(note: str, run: RunFiles) -> str:
@@ -90,11 +92,11 @@ def _without_folders(note: str, run: RunFiles) -> str:
     return re.sub(rf"(?<![\w./-])(?:{'|'.join(longest_first)})", "", note)
 
 
-def _left_out(run: Run, figures: Figures, table: Listing) -> dict[str, list[str]]:
+def _left_out(findings: list[Findings], figures: Figures, table: Listing) -> dict[str, list[str]]:
     """Sentences on what had no room, under `table` and `charts`."""
     sets = [figures, *figures["held_out"]]
     said: dict[str, list[str]] = {"table": [], "charts": []}
-    prompts = sum(int(((each.length > 0) | each.prompts.protected).sum()) for each in run.sets)
+    prompts = sum(len(listing.listable(each.table)) for each in findings)
     if len(table.rows) < prompts:
         shown = ", ".join(
             f"{sum(tag in row['tags'] for row in table.rows):,} of {sum(each[tag] for each in sets):,} {tag}"

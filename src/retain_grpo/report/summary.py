@@ -1,21 +1,19 @@
 """A run's figures and its verdict, as JSON values: what `--json` prints, and what the page shows."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import stats
 
 from retain_grpo.report import curves
-from retain_grpo.runs.falls import SHAPES, Window
-from retain_grpo.runs.forgetting import FALSE_DISCOVERY_RATE, find_falls
+from retain_grpo.report.findings import Findings
+from retain_grpo.runs.forgetting import find_falls
 from retain_grpo.runs.prompt_set import TRAINING, PromptSet
 from retain_grpo.runs.recorded import Recorded
 from retain_grpo.runs.run import Run
-from retain_grpo.util.types import Bools, Floats, Ints
 
-FORMAT = "retain-grpo-report"
-VERSION = 1
+_PASS_RATES = ["first_pass_rate", "last_pass_rate"]
 _QUOTED_CHARACTERS = 400
 _QUOTED_SOURCE = 60
 # Strict, since every source of every set is tested, and a steady run should be told of no fall.
@@ -26,110 +24,69 @@ _NAMED_MEAN_FALLS = 3
 Figures = dict[str, Any]
 
 
-def summarise(runs: Sequence[Run]) -> Figures:
-    figures = [_run_figures(run) for run in runs]
-    return {"format": FORMAT, "version": VERSION, "false_discovery_rate": FALSE_DISCOVERY_RATE, "runs": figures}
-
-
-def _run_figures(run: Run) -> Figures:
-    """The first set's figures stand at the top: those of training, or else of whatever the run's files show."""
-    main, *others = (_set_figures(each, run.recorded if each.name == TRAINING else None) for each in run.sets)
+def summarise(run: Run, findings: list[Findings]) -> Figures:
+    """A run's figures. Those of its first set stand at the top: of training, or else of whatever its files show."""
+    main, *others = map(_set_figures, findings)
     files = {"history": run.files.history, **{f"{kind}_dumps": path for kind, path in run.files.dumps.items()}}
     return {
         "name": run.name,
         "verdict": _verdict(main, others),
         **main,
         "held_out": others,
-        "evaluations": run.evaluations.results,
+        "evaluations": run.evaluations,
         "files": {kind: str(path) for kind, path in files.items() if path},
         "notes": run.notes,
     }
 
 
-def _set_figures(prompts: PromptSet, recorded: Recorded | None) -> Figures:
-    falls = prompts.falls
-    seen = prompts.length > 0
-    counts = _counts(prompts, np.flatnonzero(seen), prompts.prompts.trained.to_numpy())
+def _set_figures(findings: Findings) -> Figures:
+    prompts = findings.prompts
+    table = findings.table
+    seen = table[table.visits > 0].assign(set=prompts.name)
+    # A protected prompt that is never trained on counts, but stays out of the set's pass rates.
+    seen.loc[~seen.trained, _PASS_RATES] = np.nan
+    (counts,) = _records(_counts(seen, ["set"]))
+    forgotten = table[table.forgotten].sort_values("p_value", kind="stable")
     figures = {
-        "set": prompts.name,
+        **counts,
         "steps": int(prompts.visits.step.max()),
         "rollouts": int(prompts.visits["count"].sum()),
-        **counts,
-        "forgotten_by_shape": {
-            shape: int((falls.forgotten & (falls.shape == number)).sum()) for number, shape in enumerate(SHAPES)
-        },
-        "too_few_samples_for_a_late_fall": int((falls.too_few_if_late & seen).sum()),
-        "visited_once": int((prompts.length == 1).sum()),
+        "forgotten_by_shape": table["shape"].value_counts(sort=False).to_dict(),
+        "too_few_samples_for_a_late_fall": int(seen.too_few_if_late.sum()),
+        "visited_once": int((table.visits == 1).sum()),
         **_raw_falls(prompts),
-        "sources": [
-            {"source": source, "protected": protected, **_counts(prompts, members)}
-            for source, protected, members in curves.source_groups(prompts)
-        ],
-        "forgotten_prompts": _forgotten_prompts(prompts),
-        "curves": curves.curves_of(prompts, recorded),
+        "sources": _records(_counts(table, ["source", "protected"]).loc[list(curves.source_groups(prompts))]),
+        "forgotten_prompts": _quoted(prompts, forgotten[["key", "source", "shape", "before", "after", "p_value"]]),
+        "curves": curves.curves_of(prompts, findings.recorded),
     }
     if prompts.name == TRAINING:
         figures |= _training_figures(prompts)
-    if recorded is not None:
-        figures |= _memory_figures(recorded)
+    if findings.recorded is not None:
+        figures |= _memory_figures(findings.recorded)
     return figures
 
 
-def _counts(prompts: PromptSet, members: Ints, in_means: Bools | None = None) -> Figures:
-    """Of the prompts `members`. The pass rates are over those of them that `in_means` marks."""
-    falls = prompts.falls
-    averaged = members if in_means is None else members[in_means[members]]
-    return {
-        "prompts": len(members),
-        "forgotten": int(falls.forgotten[members].sum()),
-        "recovered": int(falls.recovered[members].sum()),
-        "too_few_samples": int(falls.too_few[members].sum()),
-        "never_solved": int(prompts.never_solved[members].sum()),
-        "first_pass_rate": _mean(prompts.first_rate[averaged]),
-        "last_pass_rate": _mean(prompts.last_rate[averaged]),
-        "pass_rate_fell": _fell_on_average(prompts, averaged),
-    }
-
-
-def _fell_on_average(prompts: PromptSet, members: Ints) -> bool:
-    """Student's paired test of first against latest visits. It sees a broad fall that no one prompt can show."""
-    revisited = members[prompts.length[members] > 1]
-    change = prompts.last_rate[revisited] - prompts.first_rate[revisited]
-    if len(change) < _FEWEST_FOR_A_MEAN:
-        return False
-    standard_error = change.std(ddof=1) / len(change) ** 0.5
-    return bool(-change.mean() > stats.t.isf(_P_OF_A_MEAN_FALL, len(change) - 1) * standard_error)
+def _counts(table: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    """The numbers of prompts and the mean pass rates of a table of findings, with a row for each value of `by`."""
+    groups = table.assign(change=(table.last_pass_rate - table.first_pass_rate)[table.visits > 1]).groupby(by)
+    counts = groups[["forgotten", "recovered", "too_few_samples", "never_solved"]].sum()
+    # Student's paired test of first against latest visits. It sees a broad fall that no one prompt can show.
+    revisited = groups.change.count()
+    is_significant = -groups.change.mean() > stats.t.isf(_P_OF_A_MEAN_FALL, revisited - 1) * groups.change.sem()
+    fell = is_significant & (revisited >= _FEWEST_FOR_A_MEAN)
+    return counts.assign(prompts=groups.size(), **groups[_PASS_RATES].mean(), pass_rate_fell=fell)
 
 
 def _raw_falls(prompts: PromptSet) -> Figures:
-    """Last visits against the earlier ones. Many slight falls show here, though none can be told from noise alone."""
-    revisited = prompts.length > 1
-    if not revisited.any():
-        return {"raw_fell": 0, "raw_fell_by_noise": 0.0}
+    """How many last visits were below the earlier ones. Many slight falls show here, though none does alone."""
     last = (prompts.length - 1).clip(min=0)
     n_before, c_before, n_after, c_after = (
-        prompts.total(column, window)[revisited]
-        for window in (Window(np.zeros_like(last), last), Window(last, prompts.length))
+        prompts.total(column, start, stop)[prompts.length > 1]
+        for start, stop in ((0, last), (last, prompts.length))
         for column in ("count", "successes")
     )
     raw = find_falls(n_before, c_before, n_after, c_after)
     return {"raw_fell": raw.raw, "raw_fell_by_noise": round(raw.raw_by_noise, 1)}
-
-
-def _forgotten_prompts(prompts: PromptSet) -> list[Figures]:
-    falls = prompts.falls
-    before = prompts.rate(falls.high)
-    after = prompts.rate(falls.low)
-    return [
-        _named(prompts, prompt)
-        | {
-            "shape": SHAPES[falls.shape[prompt]],
-            "before": float(before[prompt]),
-            "after": float(after[prompt]),
-            "p_value": float(falls.p_value[prompt]),
-        }
-        for prompt in sorted(np.flatnonzero(falls.forgotten).tolist(), key=falls.p_value.__getitem__)
-    ]
 
 
 def _training_figures(prompts: PromptSet) -> Figures:
@@ -150,42 +107,34 @@ def _training_figures(prompts: PromptSet) -> Figures:
 
 
 def _memory_figures(recorded: Recorded) -> Figures:
-    prompts = recorded.prompts
+    table = recorded.prompts.prompts
     by_prompt = recorded.bank.groupby("prompt").mastered
     mastered = by_prompt.last()
-    slip = recorded.latest_slip
-    protected = [
-        {
-            "source": source,
-            "prompts": len(members),
-            "never_solved": int(recorded.unanchored[members].sum()),
-            "slip": _mean(slip[members]),
-        }
-        for source, is_protected, members in curves.source_groups(prompts)
-        if is_protected
-    ]
+    by_source = table[table.protected].groupby("source")
+    protected = by_source.agg(prompts=("key", "size"), never_solved=("unanchored", "sum"), slip=("slip", "mean"))
     return {
         "mastered": int(mastered.sum()),
         "lost_mastery": int((by_prompt.any() & ~mastered).sum()),
         "rollouts_saved": int(recorded.rests.rollouts.sum()),
-        "slip": _mean(slip),
-        "protected": protected,
-        "protected_never_solved": [_named(prompts, prompt) for prompt in np.flatnonzero(recorded.unanchored).tolist()],
+        "slip": float(table.slip.mean()) if table.slip.notna().any() else None,
+        "protected": _records(protected.sort_values("prompts", ascending=False, kind="stable")),
+        "protected_never_solved": _quoted(recorded.prompts, table.loc[table.unanchored, ["key", "source"]]),
     }
 
 
-def _named(prompts: PromptSet, prompt: int) -> Figures:
-    names = {column: prompts.prompts[column].iat[prompt] for column in ("key", "source")}
-    return names | {"text": prompts.text_of(prompt)[-_QUOTED_CHARACTERS:]}
+def _quoted(prompts: PromptSet, rows: pd.DataFrame) -> list[Figures]:
+    """Some rows of a table of prompts, each with the end of its `text`."""
+    by_prompt = rows.to_dict("index")
+    return [row | {"text": prompts.text_of(prompt)[-_QUOTED_CHARACTERS:]} for prompt, row in by_prompt.items()]
 
 
-def _mean(values: Floats) -> float | None:
-    known = values[np.isfinite(values)]
-    return float(known.mean()) if len(known) else None
+def _records(groups: pd.DataFrame) -> list[Figures]:
+    """The rows of a grouped table as JSON values, each with its group's name. NaN becomes None."""
+    return groups.astype(object).where(groups.notna(), None).reset_index().to_dict("records")
 
 
 def _verdict(main: Figures, others: list[Figures]) -> str:
-    """What was forgotten, and then what could not be told."""
+    """One or two sentences on a run: what was forgotten, and then what could not be told."""
     verdict = _finding(main)
     if main["recovered"]:
         verdict += f"; {main['recovered']:,} {'more ' if main['forgotten'] else ''}fell and recovered"
@@ -206,7 +155,7 @@ def _verdict(main: Figures, others: list[Figures]) -> str:
 
 
 def _mean_falls(figures: Figures) -> list[str]:
-    """Of the whole set, or else of those sources whose fall the others hide."""
+    """Remarks on a fall of the mean pass rate: of the whole set, or else of sources whose fall the others hide."""
     parts = {f"in {figures['set']}": figures}
     if not figures["pass_rate_fell"]:
         parts = {
@@ -234,7 +183,7 @@ def _finding(figures: Figures) -> str:
 
 
 def _is_mostly_untold(figures: Figures) -> bool:
-    """To open by saying that nothing was forgotten would then mislead."""
+    """Whether most prompts had too few samples. To open by saying that nothing was forgotten would then mislead."""
     return not figures["forgotten"] and 2 * figures["too_few_samples"] > figures["prompts"]
 
 

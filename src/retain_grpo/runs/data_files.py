@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from retain_grpo.data.keys import text_of
 from retain_grpo.runs.matching import TextIndex
+from retain_grpo.runs.prompt_set import UNKNOWN_SOURCE
 from retain_grpo.tables.cells import Row
 from retain_grpo.tables.training_data import training_rows
 from retain_grpo.util.errors import RetainError
@@ -16,44 +17,39 @@ from retain_grpo.util.files import atomic_writer
 
 
 class DataFiles:
-    """The distinct prompts of some verl files. `keys`, `sources` and `texts` are parallel."""
+    """The distinct prompts of some verl files. `sources` and `texts` are by prompt key."""
 
     def __init__(self, paths: Sequence[Path], prompt_key: str = "prompt") -> None:
         self._paths = paths
         self._prompt_key = prompt_key
-        self._truths: list[int] = []  # hashes, since a ground truth may be megabytes of unit tests
-        self.position: dict[str, int] = {}
-        self.sources: list[str] = []
-        self.texts: list[str] = []
+        self.sources: dict[str, str] = {}
+        self.texts: dict[str, str] = {}
+        self._keys: dict[tuple[str, int], str] = {}  # by text and digest of the ground truth
         for _, row, prompt in training_rows(paths, prompt_key):
-            if prompt.key not in self.position:
-                self.position[prompt.key] = len(self.position)
-                self.sources.append(prompt.data_source)
-                self.texts.append(text_of(row[prompt_key]))
-                self._truths.append(_digest((row.get("reward_model") or {}).get("ground_truth")))
-        self.keys = list(self.position)
+            self.sources[prompt.key] = prompt.data_source or UNKNOWN_SOURCE
+            text = self.texts.setdefault(prompt.key, text_of(row[prompt_key]))
+            self._keys.setdefault((text, _digest((row.get("reward_model") or {}).get("ground_truth"))), prompt.key)
 
-    def __bool__(self) -> bool:
-        return bool(self.keys)
-
-    def match(self, dumped: Row) -> int | None:
-        """The position of a dumped rollout's prompt. Of rows with the same text and ground truth, the first."""
-        truth = _digest(dumped.get("gts"))
-        found = self._index.find(dumped["input"], lambda each: truth in (self._truths[each], _digest(None)))
-        return found[0] if found else None
+    def match(self, dumped: Row) -> str | None:
+        """The key of a dumped rollout's prompt. Of rows with the same text and ground truth, the first's."""
+        for text in self._index.find(dumped["input"]):
+            for truth in (_digest(dumped.get("gts")), _digest(None)):
+                if (text, truth) in self._keys:
+                    return self._keys[text, truth]
+        return None
 
     def rows(self, keys: Collection[str]) -> dict[str, Row]:
-        """Read again, so that only these are ever held whole."""
+        """The whole rows of some prompts, by key. The files are read again, so that no others are ever held."""
         rows = training_rows(self._paths, self._prompt_key) if keys else ()
         return {prompt.key: row for _, row, prompt in rows if prompt.key in keys}
 
     @cached_property
     def _index(self) -> TextIndex:
-        return TextIndex(self.texts)
+        return TextIndex(self.texts.values())
 
 
 def write_rows(path: Path, rows: Collection[Row]) -> None:
-    """As verl parquet."""
+    """Write rows of the training data as a parquet file that verl reads."""
     names = dict.fromkeys(name for row in rows for name in row)
     try:
         table = pa.table({name: [row.get(name) for row in rows] for name in names})
@@ -64,5 +60,8 @@ def write_rows(path: Path, rows: Collection[Row]) -> None:
 
 
 def _digest(truth: object) -> int:
-    """Texts and numbers only. Lists and structs are spelt in several ways in dumps, so they count as unknown."""
+    """A hash of a ground truth, which may be megabytes of unit tests.
+
+    Lists and structs are spelt in several ways in dumps, so they count as unknown.
+    """
     return hash(str(truth) if isinstance(truth, str | int | float) else None)

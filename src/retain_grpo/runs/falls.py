@@ -41,7 +41,10 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparisons:
-    """Every array is (comparisons,). `charge` is the Bonferroni factor; the reciprocals sum to 1."""
+    """The pairs of windows that are tried on a prompt: is the `low` one below the earlier, `high` one?
+
+    Every array is (comparisons,). `charge` is the Bonferroni factor, and its reciprocals sum to 1.
+    """
 
     high: Window
     low: Window
@@ -75,7 +78,7 @@ class _Block:
         self._right = np.pad(right.cumsum(axis=1), ((0, 0), (1, 0)))
 
     def sample(self, window: Window) -> Sample:
-        """(prompts, windows)."""
+        """The totals of each prompt in each window, as (prompts, windows)."""
         return Sample(*(totals[:, window.stop] - totals[:, window.start] for totals in (self._rollouts, self._right)))
 
     def until_end(self, start: Ints) -> Sample:
@@ -104,14 +107,16 @@ class _Search:
 
     def p_values(self) -> Floats:
         p_value = np.ones(len(self._charge))
-        if (fell := np.isfinite(self._charge)).any():
-            n_high, c_high, n_low, c_low = self._counts[:, fell]
-            p_value[fell] = np.minimum(1, find_falls(n_high, c_high, n_low, c_low).p_value * self._charge[fell])
+        fell = np.isfinite(self._charge)
+        p_value[fell] = np.minimum(1, find_falls(*self._counts[:, fell]).p_value * self._charge[fell])
         return p_value
 
 
 def search_falls(visits: pd.DataFrame, prompts: int, fdr: float = FALSE_DISCOVERY_RATE) -> Falls:
-    """`visits` has `prompt` (0 to `prompts` - 1), `count` and `successes`, ordered by prompt and then by time."""
+    """Find which of `prompts` prompts were forgotten or recovered, at the false discovery rate `fdr`.
+
+    `visits` has `prompt` (0 to `prompts` - 1), `count` and `successes`, ordered by prompt and then by time.
+    """
     prompt, count, successes = (visits[name].to_numpy() for name in ("prompt", "count", "successes"))
     length = np.bincount(prompt, minlength=prompts)
     first = length.cumsum() - length
@@ -167,8 +172,7 @@ def _blocks(first: Ints, length: Ints, count: Ints, successes: Ints) -> Iterator
 
 def _discoveries(p_value: Floats, tested: Bools, fdr: float) -> Bools:
     found = np.zeros(len(p_value), dtype=bool)
-    if tested.any():
-        found[tested] = stats.false_discovery_control(p_value[tested]) <= fdr
+    found[tested] = stats.false_discovery_control(p_value[tested]) <= fdr
     return found
 
 
@@ -177,7 +181,7 @@ def _doublings(most: int) -> list[int]:
 
 
 def _lengths(most: int) -> list[int]:
-    """1, 2, 3, 4, 6, 8, 12 and so on."""
+    """The lengths of windows that are tried: 1, 2, 3, 4, 6, 8, 12 and so on, up to `most`."""
     return sorted({length for each in _doublings(most) for length in (each, each * 3 // 2) if length <= most})
 
 
@@ -203,7 +207,7 @@ def _dips(visits: int) -> Comparisons:
 
 
 def _comparisons(edges: set[tuple[int, int, int, int]]) -> Comparisons:
-    """The few comparisons with all earlier visits find the commonest falls, so they get half of the error budget."""
+    """Charge each comparison. The few with all earlier visits find the commonest falls, and get half of the budget."""
     high_start, high_stop, low_start, low_stop = np.array(sorted(edges)).T
     whole_past = (high_start == 0) & (high_stop == low_start)
     weight = np.where(whole_past, 1 / whole_past.sum(), 1 / max(1, (~whole_past).sum()))
@@ -211,7 +215,7 @@ def _comparisons(edges: set[tuple[int, int, int, int]]) -> Comparisons:
 
 
 def _stays_low(block: _Block, tried: Comparisons) -> Bools:
-    """A low window whose own last visits hint at a rise does not show how the prompt ended."""
+    """Which comparisons show how a prompt ended: not those whose low window hints at a rise in its last visits."""
     starts, which = np.unique(tried.low.start, return_inverse=True)
     earlier, later = np.triu_indices(len(starts), 1)
     rises = _evidence_of_fall(block.until_end(starts[later]), block.sample(Window(starts[earlier], starts[later])))
@@ -220,7 +224,7 @@ def _stays_low(block: _Block, tried: Comparisons) -> Bools:
 
 
 def _comes_back(block: _Block, tried: Comparisons) -> Bools:
-    """The visits after the low window are clearly above it, and regain at least half of what was lost."""
+    """Which comparisons recover: the visits after the low window are clearly above it, and regain half of the loss."""
     high = block.sample(tried.high)
     low = block.sample(tried.low)
     after = block.until_end(tried.low.stop)
@@ -252,7 +256,10 @@ def _least_p_values(block: _Block) -> tuple[Floats, Floats]:
 
 
 def _shape(rates: Floats, visits: int) -> str:
-    """`rates` run from the high window to the last of `visits`. A slope must fit them clearly better than one step."""
+    """Which of SHAPES a fall has. To be gradual, a slope must fit it clearly better than one step does.
+
+    `rates` run from the high window to the last of the prompt's `visits`.
+    """
     starts, lengths, ramps = _ramps(len(rates))
     centred = rates - rates.mean()
     unexplained = centred @ centred - (ramps @ centred).clip(min=0) ** 2

@@ -12,7 +12,7 @@ FALSE_DISCOVERY_RATE = 0.05
 
 @dataclass(frozen=True)
 class Falls:
-    """Arrays are (problems,). Swap the two measurements to find rises."""
+    """Which problems fell between two measurements. Arrays are (problems,). Swap the measurements to find rises."""
 
     p_value: Floats
     significant: Bools

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from itertools import pairwise
 
 import numpy as np
@@ -13,31 +13,28 @@ _ANYWHERE = -1  # the landmark of a text too short to have one
 
 
 class TextIndex:
-    """Each text is filed under its landmark, the rarest pair of neighbouring words in it, so a search checks few."""
+    """Finds which of many texts stand in a longer one.
 
-    def __init__(self, texts: Sequence[str]) -> None:
-        self._texts = texts
+    Each text is filed under its landmark, the rarest pair of neighbouring words in it, so a search checks few.
+    """
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        distinct = dict.fromkeys(filter(str.strip, texts))
         # Counting by hash keeps the memory fixed. A collision only makes a landmark seem less rare.
         frequency = np.zeros(_COUNTERS, dtype=np.int32)
-        for text in texts:
+        for text in distinct:
             frequency[np.array(_landmarks(text), dtype=np.int64) % _COUNTERS] += 1
-        self._filed: dict[int, list[int]] = defaultdict(list)
-        for position, text in enumerate(texts):
-            if text.strip():
-                landmarks = np.array(_landmarks(text) or [_ANYWHERE])
-                self._filed[int(landmarks[frequency[landmarks % _COUNTERS].argmin()])].append(position)
+        self._filed: dict[int, list[str]] = defaultdict(list)
+        for text in distinct:
+            landmarks = np.array(_landmarks(text) or [_ANYWHERE])
+            self._filed[int(landmarks[frequency[landmarks % _COUNTERS].argmin()])].append(text)
 
-    def find(self, rendered: str, admits: Callable[[int], bool] = lambda _position: True) -> list[int]:
-        """The positions of the longest admitted texts whose every line stands in `rendered`."""
+    def find(self, rendered: str) -> list[str]:
+        """The texts whose every line stands in `rendered`, the longest first."""
         pairs = {_ANYWHERE, *map(hash, pairwise(_TOKEN.findall(rendered)))}
-        found = [
-            position
-            for pair in self._filed.keys() & pairs
-            for position in self._filed[pair]
-            if admits(position) and all(line.strip() in rendered for line in self._texts[position].splitlines())
-        ]
-        longest = max((len(self._texts[position]) for position in found), default=0)
-        return sorted(position for position in found if len(self._texts[position]) == longest)
+        candidates = (text for pair in self._filed.keys() & pairs for text in self._filed[pair])
+        found = [text for text in candidates if all(line.strip() in rendered for line in text.splitlines())]
+        return sorted(found, key=lambda text: (-len(text), text))
 
 
 def _landmarks(text: str) -> list[int]:

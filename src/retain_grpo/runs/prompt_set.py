@@ -1,95 +1,67 @@
-"""The one form that histories, dumps and evaluations are read into."""
+"""The one form that histories, dumps and evaluations are read into: a table of prompts and a table of visits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from retain_grpo.runs.falls import Falls, Window, search_falls
-from retain_grpo.util.types import Bools, Floats, Ints
+from retain_grpo.util.types import Ints
 
 TRAINING = "training"
 VALIDATION = "validation"
 UNKNOWN_SOURCE = "(unknown)"
 
 
-@dataclass(frozen=True)
-class Response:
+class Response(NamedTuple):
+    """One rollout's text, with when it was drawn and whether it was right."""
+
     step: int
     right: bool
     text: str
-
-
-# (prompt, first step, last step, whether a right one is preferred) -> a response from those steps, if there is one.
-FindResponse = Callable[[int, int, int, bool], Response | None]
 
 
 @dataclass
 class PromptSet:
     """Prompts that were sampled again and again in one way: in training, in validation, or by `eval`.
 
-    `prompts` has `key`, `source`, `trained` and `protected`, and a prompt is the number of its row. `visits` has
-    `prompt`, `step`, `count` (1 or more) and `successes`, ordered by prompt and then by step.
+    A prompt is the number of its row in `prompts`, whose columns are those of `prompt_table`. A visit is one step's
+    rollouts of a prompt. `visits` has `prompt`, `step`, `count` (1 or more) and `successes`, ordered by prompt and then
+    by step. `find_response` takes (prompt, first step, last step, whether a right one is preferred). It is None where
+    the files hold no responses.
     """
 
     name: str
     prompts: pd.DataFrame
     visits: pd.DataFrame
     text_of: Callable[[int], str]
-    find_response: FindResponse | None = None
+    find_response: Callable[[int, int, int, bool], Response | None] | None = None
 
-    @cached_property
-    def falls(self) -> Falls:
-        return search_falls(self.visits, len(self.prompts))
-
-    @cached_property
-    def length(self) -> Ints:
-        """Each prompt's number of visits."""
-        return np.bincount(self.visits.prompt, minlength=len(self.prompts))
-
-    @cached_property
-    def first(self) -> Ints:
-        """The row of `visits` at which each prompt's begin."""
-        return self.length.cumsum() - self.length
-
-    @cached_property
-    def never_solved(self) -> Bools:
-        return (self.length > 0) & (self.total("successes", Window(np.zeros_like(self.length), self.length)) == 0)
-
-    @cached_property
-    def first_rate(self) -> Floats:
-        return self.rate(Window(np.zeros_like(self.length), self.length.clip(max=1)))
-
-    @cached_property
-    def last_rate(self) -> Floats:
-        return self.rate(Window((self.length - 1).clip(min=0), self.length))
-
-    @cached_property
-    def _columns(self) -> dict[str, Ints]:
-        return {name: column.to_numpy() for name, column in self.visits.items()}
+    def __post_init__(self) -> None:
+        self.length = np.bincount(self.visits.prompt, minlength=len(self.prompts))  # each prompt's number of visits
+        self.first = self.length.cumsum() - self.length  # the row of `visits` at which each prompt's begin
+        self._columns = {name: column.to_numpy() for name, column in self.visits.items()}
 
     def of_prompt(self, prompt: int, column: str) -> Ints:
         """One prompt's part of a column of `visits`."""
         return self._columns[column][self.first[prompt] : self.first[prompt] + self.length[prompt]]
 
-    def total(self, column: str, window: Window) -> Ints:
-        """The sum of a column of `visits` over one window of each prompt."""
+    def total(self, column: str, start: Ints | int, stop: Ints) -> Ints:
+        """Each prompt's sum of a column of `visits`, from its visit `start` up to its visit `stop`. (prompts,)."""
         running = np.pad(self._columns[column].cumsum(), (1, 0))
-        return running[self.first + window.stop] - running[self.first + window.start]
-
-    def rate(self, window: Window) -> Floats:
-        """NaN for an empty window."""
-        with np.errstate(invalid="ignore"):
-            return self.total("successes", window) / self.total("count", window)
+        return running[self.first + stop] - running[self.first + start]
 
 
 def by_prompt(rows: pd.DataFrame) -> pd.DataFrame:
     """Rows that came in order of step, in the order that `PromptSet.visits` has."""
-    return rows.take(rows.prompt.to_numpy().argsort(kind="stable")).reset_index(drop=True)
+    return rows.sort_values("prompt", kind="stable", ignore_index=True)
 
 
-def plain_prompts(keys: list[str], sources: list[str]) -> pd.DataFrame:
-    """`PromptSet.prompts` for files that know nothing of protection."""
-    return pd.DataFrame({"key": keys, "source": sources, "trained": True, "protected": False})
+def prompt_table(keys: Iterable[str], sources: Iterable[str]) -> pd.DataFrame:
+    """`PromptSet.prompts`, with what only a history knows at its defaults.
+
+    `unanchored` marks a protected prompt that has no kept response, and `slip` is that of a prompt's latest anchor.
+    """
+    defaults = {"trained": True, "protected": False, "unanchored": False, "slip": np.nan}
+    return pd.DataFrame({"key": keys, "source": sources, **defaults})

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,48 +10,34 @@ import pyarrow as pa
 
 from retain_grpo.data.keys import source_of
 from retain_grpo.runs.data_files import DataFiles
-from retain_grpo.runs.prompt_set import TRAINING, UNKNOWN_SOURCE, PromptSet, by_prompt
+from retain_grpo.runs.prompt_set import TRAINING, UNKNOWN_SOURCE, PromptSet, by_prompt, prompt_table
 from retain_grpo.store import checkpoint, history
 from retain_grpo.util.errors import RetainError
-from retain_grpo.util.types import Bools, Floats
+from retain_grpo.util.types import Bools
 
-_VISIT_TYPES = {
-    "step": np.int32,
-    "count": np.int32,
-    "successes": np.int32,
-    "mu": np.float32,
-    "mastered": np.bool_,
-    "review_interval": np.int32,
-}
-_SLIP_TYPES = {"step": np.int32, "slip": np.float32}
+_VISIT_TYPES = {"step": "i4", "count": "i4", "successes": "i4", "mu": "f4", "mastered": "?", "review_interval": "i4"}
+_SLIP_TYPES = {"step": "i4", "slip": "f4"}
 _KEYS_AT_ONCE = 100_000
 
 
 @dataclass(frozen=True)
 class Recorded:
-    """The frames are ordered as `PromptSet.visits` is."""
+    """The tables of a run's history. Their rows are ordered as those of `PromptSet.visits` are."""
 
     prompts: PromptSet
     bank: pd.DataFrame  # prompt, step, mu and mastered: after each visit, and as a starting bank gave them
     slips: pd.DataFrame  # prompt, step and slip
     rests: pd.DataFrame  # the step at which a prompt came back, and the rollouts that it had sat out
-    unanchored: Bools  # (prompts,): protected, but never solved, so that no response is kept
-
-    @cached_property
-    def latest_slip(self) -> Floats:
-        """(prompts,), NaN where a prompt was never anchored."""
-        latest = self.slips.groupby("prompt").slip.last()
-        return latest.reindex(self.prompts.prompts.index).to_numpy(dtype=np.float64)
 
 
 def history_folder(run_dir: Path) -> Path | None:
-    """`run_dir` is verl's `trainer.default_local_dir`, or holds that as `checkpoints`."""
+    """A run's history, if any. `run_dir` is verl's `trainer.default_local_dir`, or holds that as `checkpoints`."""
     places = (run_dir / history.FOLDER, run_dir / "checkpoints" / history.FOLDER)
     return next((place for place in places if any(place.glob(history.SEGMENTS))), None)
 
 
 def read_recorded(folder: Path, data: DataFiles, notes: list[str]) -> Recorded:
-    """`folder` is the history's own. Whatever is amiss with it is added to `notes`."""
+    """Read the history in `folder`. `data` gives the prompts' whole texts, and what is amiss is added to `notes`."""
     known = _listed_prompts(folder, notes)
     numbers = {key: number for number, key in enumerate(known.key)}
     rows = _read_rows(history.read_segments(folder, history.SEGMENTS, notes.append), _VISIT_TYPES, numbers)
@@ -60,27 +45,19 @@ def read_recorded(folder: Path, data: DataFiles, notes: list[str]) -> Recorded:
     if not rows["count"].any():
         raise RetainError(" ".join([f"The history in {folder} holds no visit with a valid reward.", *notes]))
 
-    gone = list(numbers)[len(known) :]  # a version 1 history lists only the prompts of its latest data
-    sources = [source or UNKNOWN_SOURCE for source in (*known.data_source, *map(source_of, gone))]
-    prompts = pd.DataFrame(
-        {
-            "key": list(numbers),
-            "source": sources,
-            "trained": np.pad(known.trained.to_numpy(bool), (0, len(gone)), constant_values=True),
-            "protected": np.pad(known.protected.to_numpy(bool), (0, len(gone))),
-        }
-    )
     keys = list(numbers)
-    previews = [*known.text, *[""] * len(gone)]
-
-    def text_of(prompt: int) -> str:
-        position = data.position.get(keys[prompt])
-        return previews[prompt] if position is None else data.texts[position]
-
+    listed = known.reindex(range(len(keys)))  # a version 1 history lists only the prompts of its latest data
+    sources = listed.data_source.fillna(pd.Series(map(source_of, keys))).replace("", UNKNOWN_SOURCE)
+    prompts = prompt_table(keys, sources).assign(
+        trained=listed.trained.ne(False),
+        protected=listed.protected.eq(True),
+        slip=slips.groupby("prompt").slip.last().astype(float),
+    )
     visits = rows.loc[rows["count"] > 0, ["prompt", "step", "count", "successes"]].reset_index(drop=True)
-    prompt_set = PromptSet(TRAINING, prompts, visits, text_of)
-    bank = rows[["prompt", "step", "mu", "mastered"]]
-    return Recorded(prompt_set, bank, slips, _rests(rows), _unanchored(prompt_set, folder.parent, notes))
+    prompts["unanchored"] = prompts.protected & _lacks_kept_response(prompts, visits, folder.parent, notes)
+    texts = [data.texts.get(key, preview) for key, preview in zip(keys, listed.text.fillna(""), strict=True)]
+    prompt_set = PromptSet(TRAINING, prompts, visits, texts.__getitem__)
+    return Recorded(prompt_set, rows[["prompt", "step", "mu", "mastered"]], slips, _rests(rows))
 
 
 def _listed_prompts(folder: Path, notes: list[str]) -> pd.DataFrame:
@@ -91,8 +68,8 @@ def _listed_prompts(folder: Path, notes: list[str]) -> pd.DataFrame:
         return pd.DataFrame(columns=["key", "data_source", "text", "trained", "protected"])
 
 
-def _read_rows(segments: Iterator[pa.Table], types: Mapping[str, type], numbers: dict[str, int]) -> pd.DataFrame:
-    """Narrow columns, with each key replaced by its number. New keys are added to `numbers`."""
+def _read_rows(segments: Iterator[pa.Table], types: Mapping[str, str], numbers: dict[str, int]) -> pd.DataFrame:
+    """Some segments' rows, in narrow columns and with each key replaced by its number. New keys join `numbers`."""
     parts: dict[str, list[np.ndarray]] = {name: [np.empty(0, kind)] for name, kind in types.items()}
     parts["prompt"] = [np.empty(0, np.int32)]
     for segment in segments:
@@ -105,20 +82,19 @@ def _read_rows(segments: Iterator[pa.Table], types: Mapping[str, type], numbers:
 
 
 def _rests(rows: pd.DataFrame) -> pd.DataFrame:
-    """A rest counts once the prompt has come back from it."""
+    """The table `Recorded.rests`. A rest counts once the prompt has come back from it."""
     prompt, step, interval, count = (rows[name].to_numpy() for name in ("prompt", "step", "review_interval", "count"))
     rested = np.flatnonzero((interval[:-1] > 1) & (prompt[:-1] == prompt[1:]))
     return pd.DataFrame({"step": step[rested + 1], "rollouts": (interval[rested] - 1) * count[rested]})
 
 
-def _unanchored(prompts: PromptSet, run_dir: Path, notes: list[str]) -> Bools:
-    """The latest checkpoint also knows of prompts whose only successes hit the length limit."""
-    protected = prompts.prompts.protected.to_numpy()
+def _lacks_kept_response(prompts: pd.DataFrame, visits: pd.DataFrame, run_dir: Path, notes: list[str]) -> Bools:
+    """Which prompts cannot be anchored. Only a checkpoint knows of those whose successes all hit the length limit."""
     # A later checkpoint is from before the run was resumed at an earlier one, and an earlier one may be out of date.
-    current = run_dir / f"global_step_{prompts.visits.step.max()}"
-    if protected.any() and (current / checkpoint.STATE_FILE).exists():
+    current = run_dir / f"global_step_{visits.step.max()}"
+    if prompts.protected.any() and (current / checkpoint.STATE_FILE).exists():
         try:
-            return protected & ~prompts.prompts.key.isin(checkpoint.kept_keys(current)).to_numpy()
+            return ~prompts.key.isin(checkpoint.kept_keys(current)).to_numpy()
         except RetainError as error:
             notes.append(f"Protected prompts are judged by the history alone: {error}")
-    return protected & prompts.never_solved
+    return visits.groupby("prompt").successes.sum().reindex(prompts.index).eq(0).to_numpy()

@@ -1,16 +1,19 @@
 """Finds a run's files, and joins what each of them knows."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from retain_grpo.data.keys import PREVIEW_CHARACTERS
 from retain_grpo.runs.data_files import DataFiles
-from retain_grpo.runs.dumps import Dumps, Judging, dump_files, kind_of
-from retain_grpo.runs.evaluations import Evaluations, evaluation_files, read_evaluations
+from retain_grpo.runs.dump_file import dump_files, read_dump
+from retain_grpo.runs.dumps import Dumps, Judging
+from retain_grpo.runs.evaluations import evaluation_files, read_evaluations
 from retain_grpo.runs.matching import TextIndex
-from retain_grpo.runs.prompt_set import TRAINING, UNKNOWN_SOURCE, VALIDATION, PromptSet, Response
+from retain_grpo.runs.prompt_set import TRAINING, VALIDATION, PromptSet, Response
 from retain_grpo.runs.recorded import Recorded, history_folder, read_recorded
 from retain_grpo.util.errors import RetainError
 
@@ -19,7 +22,7 @@ _FLAGS = {TRAINING: "--rollout_data_dir", VALIDATION: "--validation_data_dir"}
 
 @dataclass(frozen=True)
 class RunFiles:
-    """Where a run's files are."""
+    """Where a run's files are: its history and its dumps, of which either may be missing."""
 
     folder: Path
     history: Path | None
@@ -28,7 +31,7 @@ class RunFiles:
 
     @classmethod
     def find(cls, folder: Path, rollouts: Path | None = None, validation: Path | None = None) -> "RunFiles":
-        """Dumps that are not named are looked for in `folder` and its direct subfolders."""
+        """Find the files of the run in `folder`. Dumps that are not named are sought there and in its subfolders."""
         named = {kind: path for kind, path in ((TRAINING, rollouts), (VALIDATION, validation)) if path}
         for path in (folder, *named.values()):
             if not path.is_dir():
@@ -38,7 +41,7 @@ class RunFiles:
         found: dict[str, list[Path]] = defaultdict(list)
         for place in places:
             if dump_files(place) and place.resolve() not in taken:
-                found[kind_of(place)].append(place)
+                found[_kind_of(place)].append(place)
         doubts = [
             f"Both {alike[0]} and {alike[1]} look like {kind} dumps. If they are two runs, give each as a RUN_DIR. "
             f"Otherwise say which to read, with {' or '.join(_FLAGS.values())}."
@@ -58,26 +61,25 @@ class RunFiles:
         return files
 
 
+def _kind_of(folder: Path) -> str:
+    """Whether dumps are of TRAINING or VALIDATION: by their folder's name, or else by verl's `reward` field."""
+    name = folder.resolve().name.lower()
+    if re.search(r"(?<![a-z])e?val(s|id|idations?)?(?![a-z])", name):
+        return VALIDATION
+    row = next((row for path in dump_files(folder).values() for _, row in read_dump(path)), {})
+    return VALIDATION if "reward" in row and "rollout" not in name else TRAINING
+
+
 @dataclass(frozen=True)
 class Run:
-    """All that the report knows of one run."""
+    """A finished run as tables, with all that its files say."""
 
     name: str
     files: RunFiles
     sets: list[PromptSet]  # training first, if the run's files show it
-    recorded: Recorded | None
-    evaluations: Evaluations
+    recorded: Recorded | None  # with a history, whose prompts are then the first set
+    evaluations: list[dict[str, Any]]  # the pass@k of each result of `eval`
     notes: list[str]  # what a reader should know about the files
-
-    @property
-    def training(self) -> PromptSet | None:
-        return self.sets[0] if self.sets[0].name == TRAINING else None
-
-    @property
-    def forgotten_keys(self) -> list[str]:
-        """Training prompts only: to protect a held-out prompt is to train on it."""
-        training = self.training
-        return [] if training is None else training.prompts.key[training.falls.forgotten].tolist()
 
 
 def read_runs(runs: Sequence[RunFiles], judging: Judging | None = None, data: DataFiles | None = None) -> list[Run]:
@@ -105,72 +107,60 @@ def _read_run(files: RunFiles, name: str, judging: Judging, data: DataFiles) -> 
     sets = {TRAINING: recorded.prompts} if recorded else {}
     if recorded and judging != Judging():
         notes.append("The history holds the run's own verdicts. The flags for success apply only to verl's dumps.")
-    if recorded and data:
-        _note_missing(recorded.prompts, data, notes)
     for kind, folder in sorted(files.dumps.items()):
-        dumps = Dumps(folder, judging)
         try:
-            dumped = dumps.read(kind)
+            dumps = Dumps(folder, kind, judging)
         except RetainError as error:
             if not recorded:
                 raise
             notes.append(f"The {kind} dumps are left out: {error}")
             continue
         if kind in sets:  # the history counts, since it has also seen pre-init and the groups that verl dropped
-            _borrow_responses(sets[kind], dumped)
+            _borrow_responses(sets[kind], dumps.prompts)
             continue
-        notes += dumps.notes(dumped)
-        if data:
-            _identify(dumped, dumps, data)
-            _note_missing(dumped, data, notes)
-        sets[kind] = dumped
+        notes += dumps.notes()
+        if data.texts:
+            _identify(dumps, data)
+        sets[kind] = dumps.prompts
+    for kind, each in sets.items():
+        if data.texts and (missing := sum(key not in data.texts for key in each.prompts.key)):
+            notes.append(f"{missing:,} of {len(each.prompts):,} {kind} prompts are in none of the --data files.")
     if recorded:
-        _note_cut_texts(recorded.prompts, notes)
-    evaluations = read_evaluations(files.folder, notes)
-    if not (sets or evaluations.series):
+        texts = map(recorded.prompts.text_of, recorded.prompts.prompts.index)
+        if cut := sum(len(text) == PREVIEW_CHARACTERS for text in texts):
+            notes.append(
+                f"The history keeps only the last {PREVIEW_CHARACTERS} characters of {cut:,} prompts. "
+                "Give --data for their whole text."
+            )
+    evaluations, evaluated = read_evaluations(files.folder, notes)
+    if not (sets or evaluated):
         raise RetainError(" ".join([f"{files.folder} has no history, no dumps and no step_<N>.json of eval.", *notes]))
-    return Run(name, files, [*sets.values(), *evaluations.series], recorded, evaluations, notes)
+    return Run(name, files, [*sets.values(), *evaluated], recorded, evaluations, notes)
 
 
-def _identify(dumped: PromptSet, dumps: Dumps, data: DataFiles) -> None:
+def _identify(dumps: Dumps, data: DataFiles) -> None:
     """Give dumped prompts the keys and sources of their rows in the data."""
-    keys = dumped.prompts.key.tolist()
-    sources = dumped.prompts.source.tolist()
-    for prompt in range(len(keys)):
-        if (position := data.match(dumps.first_row(prompt))) is not None:
-            keys[prompt] = data.keys[position]
-            sources[prompt] = data.sources[position] or UNKNOWN_SOURCE
-    dumped.prompts = dumped.prompts.assign(key=keys, source=sources)
-
-
-def _note_missing(prompts: PromptSet, data: DataFiles, notes: list[str]) -> None:
-    if missing := sum(key not in data.position for key in prompts.prompts.key):
-        notes.append(f"{missing:,} of {len(prompts.prompts):,} {prompts.name} prompts are in none of the --data files.")
-
-
-def _note_cut_texts(prompts: PromptSet, notes: list[str]) -> None:
-    if cut := sum(len(prompts.text_of(prompt)) == PREVIEW_CHARACTERS for prompt in range(len(prompts.prompts))):
-        notes.append(
-            f"The history keeps only the last {PREVIEW_CHARACTERS} characters of {cut:,} prompts. "
-            "Give --data for their whole text."
-        )
+    table = dumps.prompts.prompts
+    table["key"] = [data.match(dumps.row_of(prompt)) or key for prompt, key in table.key.items()]
+    table["source"] = table.key.map(data.sources).fillna(table.source)
 
 
 def _borrow_responses(recorded: PromptSet, dumped: PromptSet) -> None:
     """Let a history's prompts show the whole texts and responses of the dumps, where a text leaves no doubt."""
-    recorded_text = recorded.text_of
-    index = TextIndex([recorded_text(prompt) for prompt in range(len(recorded.prompts))])
-    twins: dict[int, int | None] = {}
-    for prompt in range(len(dumped.prompts)):
-        if len(found := index.find(dumped.text_of(prompt))) == 1:
+    texts = list(map(recorded.text_of, recorded.prompts.index))
+    copies = Counter(texts)
+    index = TextIndex(texts)
+    twins: dict[str, int | None] = {}  # the one dumped prompt that holds a text
+    for prompt in dumped.prompts.index:
+        if (found := index.find(dumped.text_of(prompt))) and copies[found[0]] == 1:
             twins[found[0]] = None if found[0] in twins else prompt
 
     def text_of(prompt: int) -> str:
-        twin = twins.get(prompt)
-        return recorded_text(prompt) if twin is None else dumped.text_of(twin)
+        twin = twins.get(texts[prompt])
+        return texts[prompt] if twin is None else dumped.text_of(twin)
 
     def find_response(prompt: int, start: int, end: int, right: bool) -> Response | None:
-        twin = twins.get(prompt)
+        twin = twins.get(texts[prompt])
         return None if twin is None or not dumped.find_response else dumped.find_response(twin, start, end, right)
 
     recorded.text_of = text_of

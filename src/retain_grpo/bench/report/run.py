@@ -21,7 +21,6 @@ from retain_grpo.core.groups import update_bank
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.data.keys import PromptIdentity
 from retain_grpo.report import page
-from retain_grpo.report.summary import summarise
 from retain_grpo.runs.run import RunFiles, read_runs
 from retain_grpo.store.history import History, PromptList
 from retain_grpo.util.errors import RetainError
@@ -134,11 +133,10 @@ def _cost(source: str, scenario: report_falls.Scenario) -> dict[str, Any]:
 
 def _measured_report(run: Path, output: Path) -> dict[str, Any]:
     runs = read_runs([RunFiles.find(run)])
-    summary = summarise(runs)
-    page.write_page(runs, summary, output)
+    (summary,) = page.write_page(runs, output)
     # getrusage would count the peak of the process that started this one.
     (peak_kib,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    figures = {name: summary["runs"][0][name] for name in ("prompts", "rollouts", "forgotten")}
+    figures = {name: summary[name] for name in ("prompts", "rollouts", "forgotten")}
     return figures | {"peak_memory_bytes": 1024 * int(peak_kib), "cpu_seconds": time.process_time()}
 
 

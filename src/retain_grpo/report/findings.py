@@ -1,0 +1,54 @@
+"""What became of each prompt of a set, as one table that the figures and the page's list both draw on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from retain_grpo.runs.falls import SHAPES, search_falls
+from retain_grpo.runs.prompt_set import TRAINING, PromptSet
+from retain_grpo.runs.recorded import Recorded
+from retain_grpo.runs.run import Run
+from retain_grpo.util.types import Floats, Ints
+
+
+@dataclass(frozen=True)
+class Findings:
+    """One set of prompts, judged. `table` is `prompts.prompts` with the columns that `_judged` adds."""
+
+    prompts: PromptSet
+    recorded: Recorded | None  # if the set is that of a history
+    table: pd.DataFrame
+
+
+def judge(run: Run) -> list[Findings]:
+    """The findings of each of a run's sets, in their order."""
+    return [Findings(each, run.recorded if each.name == TRAINING else None, _judged(each)) for each in run.sets]
+
+
+def _judged(prompts: PromptSet) -> pd.DataFrame:
+    falls = search_falls(prompts.visits, len(prompts.prompts))
+    length = prompts.length
+
+    def rate(start: Ints | int, stop: Ints) -> Floats:
+        with np.errstate(invalid="ignore"):  # NaN for no visits
+            return prompts.total("successes", start, stop) / prompts.total("count", start, stop)
+
+    return prompts.prompts.assign(
+        visits=length,
+        forgotten=falls.forgotten,
+        recovered=falls.recovered,
+        too_few_samples=falls.too_few,
+        too_few_if_late=falls.too_few_if_late,
+        never_solved=rate(0, length) == 0,
+        first_pass_rate=rate(0, length.clip(max=1)),
+        last_pass_rate=rate((length - 1).clip(min=0), length),
+        shape=pd.Categorical.from_codes(np.where(falls.forgotten, falls.shape, -1), SHAPES),
+        p_value=falls.p_value,
+        before=rate(*falls.high),
+        after=rate(*falls.low),
+        high_start=falls.high.start,
+        high_stop=falls.high.stop,
+        low_start=falls.low.start,
+        low_stop=falls.low.stop,
+    )
