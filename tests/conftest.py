@@ -58,8 +58,10 @@ def cli(capsys):
 
 
 @pytest.fixture
-def report(cli, tmp_path):
+def report(cli, tmp_path, monkeypatch):
     """Runs `retain-grpo report`, which writes report.html in `tmp_path`, and returns the figures of each run."""
+    # The 5 MB of plotly.js would take most of the time, and only a browser needs them.
+    monkeypatch.setattr("retain_grpo.report.page.library_script", lambda: "")
 
     def run(*arguments):
         status, output, error = cli("report", *arguments, "--json", "--output", tmp_path / "report.html")
