@@ -1,5 +1,6 @@
 """Saves, rotation, kills and damage, on a run's folder."""
 
+import errno
 import os
 import shutil
 import signal
@@ -100,7 +101,7 @@ def killed_at(operation, work):
 
     def watch(event, arguments):
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        changes = writes or event in ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.fsync")
+        changes = writes or event in ("os.rename", "os.link", "os.remove", "os.mkdir", "os.rmdir", "os.fsync")
         if changes and next(operations) == operation:
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -128,13 +129,13 @@ def after_each_kill(folder, work):
 @pytest.mark.parametrize(("keep", "seed"), [(1, 0), (2, 1)])
 def test_a_kill_at_any_file_operation_of_a_save_and_its_rotation(tmp_path, keep, seed):
     run = FakeRun(tmp_path / "run", keep, prompts=20, changed=5, seed=seed).run(6)
-    before = set(pool_files(run))
+    before = pool_files(run).items()
     run.train()
     marks, pool_shrank = set(), False
     for _ in after_each_kill(run.folder, run.save):
         marked = checkpoint.marked_step(run.folder)
         marks.add(marked)
-        pool_shrank |= bool(before - set(pool_files(run)))
+        pool_shrank |= bool(before - pool_files(run).items())
         for step in {marked, *(checkpoint.step_of(path.parent) for path in run.folder.glob("*/actor"))}:
             assert stored(run.at(step)) == run.saved[step]
         resumed = FakeRun(run.folder, keep, prompts=20, changed=5, seed=9, resumed=run.at(marked)).run(1)
@@ -170,7 +171,7 @@ def test_a_kill_at_any_file_operation_of_an_edit(tmp_path):
     assert stored(run.at(2)) == run.saved[2]
 
 
-@pytest.mark.parametrize("name", ["*/prompt_memory_bank.json", "*/retain_state.npz", "kept_responses/*"])
+@pytest.mark.parametrize("name", ["*/prompt_memory_bank.json", "*/retain_state.npz", "*/kept_tokens/*"])
 def test_damage_is_read_right_or_named(tmp_path, name):
     run = FakeRun(tmp_path, prompts=6).run(1)
     path = next(tmp_path.glob(name))
@@ -197,22 +198,94 @@ def test_repair_costs_only_the_damaged_response(tmp_path, cli):
     assert stored(run.run(1).at(2)) == run.saved[2]  # the same response, kept again, does not lean on the damaged copy
 
 
-def test_a_checkpoint_travels_with_its_pool_or_packed(tmp_path, cli):
+def without_links(folder):
+    """The checkpoint as release 0.2.0 left it, with its tokens in the run's pool alone."""
+    shutil.rmtree(folder / "kept_tokens")
+    return folder
+
+
+def disk_use(folder):
+    """The bytes of tokens, with each file counted once however many names it has."""
+    return sum({path.stat().st_ino: path.stat().st_size for path in folder.rglob("*.tokens")}.values())
+
+
+@pytest.mark.parametrize("hard_links", [True, False])
+@pytest.mark.parametrize("keep", [None, 3])
+def test_a_checkpoint_is_whole_by_itself_when_verl_gets_it_and_stays_so(tmp_path, monkeypatch, keep, hard_links):
+    def refuse(source, target):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    if not hard_links:
+        monkeypatch.setattr(os, "link", refuse)
+    run = FakeRun(tmp_path / "run", keep)
+    save_as_verl = run._save_as_verl
+
+    def upload_and_save():
+        shutil.copytree(run.at(run.step), tmp_path / "uploaded" / str(run.step))
+        save_as_verl()
+
+    run._save_as_verl = upload_and_save
+    run.run(16)
+    assert {step: stored(tmp_path / "uploaded" / str(step)) for step in range(1, 17)} == run.saved
+    assert disk_use(tmp_path / "uploaded" / "16") < 3 * disk_use(tmp_path / "uploaded" / "1")
+    shutil.rmtree(run.folder / "kept_responses")
+    assert steps_with_state(run) == list(range(14 if keep else 1, 17))
+    assert all(stored(run.at(step)) == run.saved[step] for step in steps_with_state(run))
+
+
+def test_nothing_in_a_checkpoint_changes_between_verls_callback_and_the_next_save(tmp_path):
+    run = FakeRun(tmp_path, keep=2)
+    save_as_verl, seen = run._save_as_verl, []
+
+    def tokens():
+        return {path: path.read_bytes() for path in run.at(run.step).rglob("*.tokens")}
+
+    run._save_as_verl = lambda: (save_as_verl(), seen.append(tokens()))
+    for _ in range(12):
+        run.run(1)
+        assert tokens() == seen[-1] != {}
+
+
+def test_ten_checkpoints_take_less_than_one_and_a_half_times_the_store(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "SEGMENT_BYTES", 4000)
+    run = FakeRun(tmp_path, keep=10, prompts=500, changed=10).run(1)
+    store = disk_use(tmp_path)
+    assert max(disk_use(run.run(1).folder) for _ in range(80)) < 1.5 * store
+
+
+def test_a_checkpoint_of_release_0_2_travels_with_its_pool_or_packed(tmp_path, cli):
     run = FakeRun(tmp_path / "run").run(3)
-    copy = shutil.copytree(run.at(2), tmp_path / "there" / "global_step_2")
+    copy = shutil.copytree(without_links(run.at(2)), tmp_path / "there" / "global_step_2")
     with pytest.raises(RetainError, match=r"40 kept responses.*bring that folder along"):
         stored(copy)
     shutil.copytree(run.folder / "kept_responses", tmp_path / "there" / "kept_responses")
     assert stored(copy) == run.saved[2]
 
+    assert cli("kept", run.at(2), "delete", "--key", "s|0|0")[0] == 0
     assert cli("kept", run.at(2), "pack")[0] == 0
-    assert stored(shutil.copytree(run.at(2), tmp_path / "alone")) == run.saved[2]
-    (tmp_path / "link").symlink_to(run.at(3))
+    alone = shutil.copytree(run.at(2), tmp_path / "alone")
+    assert len(stored(alone)[2]) == 39
+    edits.undo(alone)
+    assert stored(alone) == run.saved[2]
+    (tmp_path / "link").symlink_to(without_links(run.at(3)))
     assert stored(tmp_path / "link") == run.saved[3]
+
+
+def test_the_pool_keeps_what_a_checkpoint_of_release_0_2_needs(tmp_path):
+    old = FakeRun(tmp_path).run(1)
+    FakeRun(tmp_path, keep=1, resumed=without_links(old.at(1)), seed=1).run(30)
+    assert stored(old.at(1)) == old.saved[1]
+
+
+def test_a_save_over_a_packed_checkpoint_is_not_packed(tmp_path):
+    first = FakeRun(tmp_path).run(2)
+    edits.pack(first.at(2))
+    assert steps_with_state(FakeRun(tmp_path, keep=1, seed=1, resumed=first.at(1)).run(2)) == [1, 3]
 
 
 def test_a_reader_finds_tokens_that_a_live_run_moves(tmp_path, monkeypatch):
     run = FakeRun(tmp_path).run(1)
+    without_links(run.at(1))
     listed, moved = pool.Pool._paths, []
 
     def list_and_move(self):

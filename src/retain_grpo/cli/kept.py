@@ -62,7 +62,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--output", required=True, type=Path, metavar="FILE", help="ending in .jsonl or .parquet")
 
     action("undo", _undo, "take back the latest regrade, delete or repair")
-    action("pack", _pack, "copy the checkpoint's tokens into it, so that it can be moved alone")
+    action("pack", _pack, "spare the checkpoint from rotation, and copy into it any tokens that it lacks")
     action("repair", _repair, "delete those whose tokens are damaged or missing")
 
 

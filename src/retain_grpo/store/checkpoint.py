@@ -1,6 +1,8 @@
-"""Our part of a verl checkpoint: the bank, the state around it, and its responses' tokens in the run's pool."""
+"""Our part of a verl checkpoint: the bank, the state around it, and the tokens of its kept responses."""
 
 import re
+import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,8 +10,9 @@ from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.core.success import SuccessRule
 from retain_grpo.store import bank_file, state_file
-from retain_grpo.store.pool import Digest, Pool, digests_of
+from retain_grpo.store.pool import Pool
 from retain_grpo.store.scorer import describe_scorer
+from retain_grpo.store.segment import Digest, digests_of
 from retain_grpo.store.state_file import State
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.types import PromptKey
@@ -18,6 +21,7 @@ BANK_FILE = "prompt_memory_bank.json"
 STATE_FILE = "retain_state.npz"
 STATE_FILES = "retain_state*.npz"  # with the originals that edits leave
 POOL_FOLDER = "kept_responses"  # beside the checkpoints, or inside one that was packed
+LINKS_FOLDER = "kept_tokens"  # inside a checkpoint: links to the segments of the pool that it needs
 MARKER_FILE = "latest_checkpointed_iteration.txt"  # verl's
 
 
@@ -82,10 +86,11 @@ def is_packed(folder: Path) -> bool:
 
 
 def save(folder: Path, bank: PromptMemoryBank, state: State, kept: KeptResponses) -> int:
-    """Returns the bytes of tokens that the run's pool did not have yet."""
-    written = add_tokens(folder.parent, kept)
+    """Write a memory into a `global_step_N` folder. Returns the bytes of tokens that the run's pool gained."""
     # The state goes first and comes back last, so a kill never leaves an earlier attempt's beside this bank.
     remove_state(folder)
+    responses = dict(zip(digests_of(kept), (kept[key] for key in kept), strict=True))
+    written = Pool(folder.parent / POOL_FOLDER).share(responses, folder / LINKS_FOLDER)
     bank.step = step_of(folder)
     bank_file.write(folder / BANK_FILE, bank)
     state_file.write(folder / STATE_FILE, state, kept)
@@ -93,14 +98,34 @@ def save(folder: Path, bank: PromptMemoryBank, state: State, kept: KeptResponses
 
 
 def remove_state(folder: Path) -> None:
-    """The originals of edits go first, so that a kill leaves none that a later rotation would overlook."""
+    """Remove all of a checkpoint's memory but its bank."""
+    # The originals of edits go first, so that a kill leaves none that a later rotation would overlook.
     for path in sorted(folder.glob(STATE_FILES), key=lambda path: path.name == STATE_FILE):
         path.unlink()
+    for name in (LINKS_FOLDER, POOL_FOLDER):
+        if (folder / name).exists():
+            shutil.rmtree(folder / name)
 
 
-def add_tokens(parent: Path, kept: KeptResponses) -> int:
-    """Make the pool in the folder `parent` hold every response. Returns the bytes written."""
-    return Pool(parent / POOL_FOLDER).add(dict(zip(digests_of(kept), (kept[key] for key in kept), strict=True)))
+def own_pools(folder: Path) -> list[Pool]:
+    """The tokens inside a checkpoint, which go with a copy of it."""
+    return [Pool(folder / LINKS_FOLDER), Pool(folder / POOL_FOLDER)]
+
+
+def shared_pools(folder: Path) -> list[Pool]:
+    """The pool of a checkpoint's run. Release 0.2.0 put a checkpoint's tokens there alone."""
+    # A checkpoint may be a link, with its pool beside the link or beside its target.
+    parents = dict.fromkeys([folder.absolute().parent.resolve(), folder.resolve().parent])
+    return [Pool(parent / POOL_FOLDER) for parent in parents]
+
+
+def read_tokens(pools: Iterable[Pool], digests: Iterable[Digest]) -> dict[Digest, KeptResponse]:
+    """The responses of those `digests` that are whole in any of the pools."""
+    wanted = set(digests)
+    found: dict[Digest, KeptResponse] = {}
+    for pool in pools:
+        found |= pool.read(wanted - found.keys())
+    return found
 
 
 def load(folder: Path, kept: KeptResponses) -> tuple[PromptMemoryBank, State]:
@@ -109,8 +134,8 @@ def load(folder: Path, kept: KeptResponses) -> tuple[PromptMemoryBank, State]:
     if found.lost:
         damage = [sentence for pool in found.pools for sentence in pool.damage.values()]
         cause = " ".join(damage[:3]) or (
-            f"Their tokens belong in {found.pools[-1].folder}, which all of a run's checkpoints share. If this one was "
-            "copied or moved, bring that folder along."
+            f"Their tokens are in neither {folder / LINKS_FOLDER} nor {found.pools[-1].folder}. Release 0.2.0 kept "
+            "them only in the second, so if this is a copy of its checkpoint, bring that folder along."
         )
         raise RetainError(
             f"{len(found.lost)} kept responses of {folder} cannot be read. {cause} To go on without them, run: "
@@ -133,13 +158,9 @@ def salvage(folder: Path, kept: KeptResponses) -> Salvage:
     if stored.version == 1:  # it had no success rule to choose, and only its bank names the reward function
         stored = replace(stored, state=replace(stored.state, scorer=describe_scorer(bank.measured_with, SuccessRule())))
 
-    # A checkpoint may be a link, with its pool beside the link or beside its target.
-    parents = dict.fromkeys([folder, folder.absolute().parent.resolve(), folder.resolve().parent])
-    pools = tuple(Pool(parent / POOL_FOLDER) for parent in parents)
+    pools = (*own_pools(folder), *shared_pools(folder))
     digests = stored.digests
-    records: dict[Digest, KeptResponse] = {}
-    for pool in pools:
-        records |= pool.read(digest for digest in digests if digest not in records)
+    records = read_tokens(pools, digests)
     stored.fill(kept, records)
     lost = tuple(key for key, digest in zip(stored.keys, digests, strict=False) if digest not in records)
     return Salvage(bank, stored.state, lost, pools)

@@ -1,6 +1,5 @@
 """A checkpoint's kept responses, opened by a user: finding the checkpoint, and edits that can be undone."""
 
-import shutil
 from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from pathlib import Path
@@ -8,10 +7,12 @@ from pathlib import Path
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.kept import KeptResponses
 from retain_grpo.store import checkpoint, state_file
+from retain_grpo.store.pool import Pool
 from retain_grpo.store.run_folder import lock_run
+from retain_grpo.store.segment import digest_of
 from retain_grpo.store.state_file import State
 from retain_grpo.util.errors import RetainError
-from retain_grpo.util.files import atomic_writer
+from retain_grpo.util.files import copy_file
 from retain_grpo.util.lock import Lock
 
 
@@ -59,9 +60,9 @@ def commit(opened: Opened, removed: set[str]) -> Path:
     path = opened.folder / checkpoint.STATE_FILE
     original = _original(opened.folder, len(_originals(opened.folder)) + 1)
     if state_file.holds_tokens(path):  # it stood alone, and still will
-        checkpoint.add_tokens(opened.folder, opened.kept)
-    with path.open("rb") as source, atomic_writer(original) as target:
-        shutil.copyfileobj(source, target)
+        responses = (opened.kept[key] for key in opened.kept)
+        Pool(opened.folder / checkpoint.POOL_FOLDER).write({digest_of(each): each for each in responses})
+    copy_file(path, original)
     sampled = [key for key in opened.state.sampled if key not in removed]
     state_file.write(path, replace(opened.state, sampled=sampled), opened.kept)
     return original
@@ -77,9 +78,18 @@ def undo(folder: Path) -> None:
 
 
 def pack(folder: Path) -> int:
-    """Give the checkpoint its own copy of its tokens, so that it can travel alone. Returns the bytes added."""
-    opened = Opened.read(folder)
-    return 0 if state_file.holds_tokens(folder / checkpoint.STATE_FILE) else checkpoint.add_tokens(folder, opened.kept)
+    """Copy into a checkpoint the tokens that it lacks, as one of release 0.2.0 does. Returns the bytes added.
+
+    That includes those that `undo` would need. Rotation leaves a packed checkpoint alone.
+    """
+    Opened.read(folder)  # so that one that is not whole is refused
+    missing = set()
+    for path in folder.glob(checkpoint.STATE_FILES):
+        missing.update(state_file.read_digests(path))
+    missing -= checkpoint.read_tokens(checkpoint.own_pools(folder), missing).keys()
+    responses = checkpoint.read_tokens(checkpoint.shared_pools(folder), missing)
+    (folder / checkpoint.POOL_FOLDER).mkdir(exist_ok=True)
+    return Pool(folder / checkpoint.POOL_FOLDER).write(responses)
 
 
 def repair(folder: Path) -> int:

@@ -5,7 +5,6 @@ A step only appends to a buffer. Each checkpoint writes one more segment of each
 
 import hashlib
 import re
-import shutil
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from retain_grpo.core.groups import Groups
 from retain_grpo.data.keys import PromptIdentity, source_of
 from retain_grpo.store.checkpoint import latest_history_segments
 from retain_grpo.util.errors import RetainError
-from retain_grpo.util.files import atomic_writer, check_format, read_json, write_json
+from retain_grpo.util.files import atomic_writer, check_format, copy_file, read_json, write_json
 from retain_grpo.util.log import logger
 from retain_grpo.util.types import Floats, Ints, PromptKey
 
@@ -126,8 +125,7 @@ class History:
                     (self._folder / _DAMAGED).mkdir(exist_ok=True)
                     own.replace(self._folder / _DAMAGED / name)
             elif whole != own:
-                with whole.open("rb") as source, atomic_writer(own) as target:
-                    shutil.copyfileobj(source, target)
+                copy_file(whole, own)
 
     def _write_list(self) -> None:
         """So that a reader of this folder alone notices a missing segment."""

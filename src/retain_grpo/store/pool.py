@@ -1,284 +1,218 @@
-"""The tokens of kept responses, in a folder that all of a run's checkpoints share.
+"""A pool: a folder of segments, which hold the tokens of kept responses.
 
-A response is one record, named by a digest of its bytes. That name is also its checksum, and lets a record move to
-another segment file without a change to any checkpoint. A segment is never changed, only written whole or deleted.
+A run has one pool, and each of its checkpoints has hard links to the segments that it needs. So a checkpoint is whole
+by itself, while a save writes only the responses that changed.
 """
 
-import hashlib
-import json
 import os
+import shutil
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from retain_grpo.core.kept import KeptResponse, KeptResponses
+from retain_grpo.core.kept import KeptResponse
+from retain_grpo.store import segment
+from retain_grpo.store.segment import Digest
 from retain_grpo.util.errors import RetainError
-from retain_grpo.util.files import atomic_writer, check_format
+from retain_grpo.util.files import copy_file
 from retain_grpo.util.log import logger
 
-FORMAT = "retain-grpo-tokens"
-VERSION = 1
-DIGEST_BYTES = 16
 SEGMENT_BYTES = 8 << 20
 # Both are shares of the bytes that are needed. At 2% replaced between saves they keep a save under a tenth of the
-# store, and what nothing needs under a fifth of it.
+# store, and ten checkpoints under 1.5 times it.
 _TOLERATED_WASTE = 0.05
 _MOVED_AT_ONCE = 0.05
-_INDEX = np.dtype([("digest", f"V{DIGEST_BYTES}"), ("size", "<u4")])
-# A record is the lengths of these four arrays, with -1 for None, and then the arrays.
-_ARRAYS = {"prompt_ids": "<i4", "response_ids": "<i4", "log_probs": "<f4", "loss_mask": "?"}
-_LONGEST_HEADER = 4096
-
-Digest = bytes
-
-
-def digests_of(kept: KeptResponses) -> list[Digest]:
-    """The name of each response's record, in the store's order. Only new responses are hashed."""
-    digests = []
-    for key in kept:
-        entry = kept.entry(key)
-        entry.digest = entry.digest or digest_of(entry.response)
-        digests.append(entry.digest)
-    return digests
-
-
-def digest_of(response: KeptResponse) -> Digest:
-    return _digest(_encode(response))
+# A checkpoint links to a segment only if it needs this share of it, and this share of a full one. The first keeps a
+# copy of the checkpoint under three times the store, and the second bounds the number of its files.
+_LEAST_SHARE = 1 / 3
+_LEAST_SHARE_OF_FULL = 1 / 32
 
 
 @dataclass(frozen=True)
-class _Segment:
-    """A header line, an index of digests and sizes, and then the records in that order."""
+class _Use:
+    """How much of a segment is needed."""
 
     path: Path
-    index: NDArray[Any]
-    start: int  # of the first record
-    cut_short: bool  # then `index` has only the records that are left
-
-    @classmethod
-    def read(cls, path: Path) -> "_Segment":
-        with path.open("rb") as stream:
-            size = os.fstat(stream.fileno()).st_size
-            try:
-                header = json.loads(stream.readline(_LONGEST_HEADER))
-                check_format(header, FORMAT, VERSION, path)
-                raw = stream.read(min(header["records"] * _INDEX.itemsize, size))
-                if _digest(raw).hex() != header["index_digest"]:
-                    raise ValueError("its index does not match its checksum")
-            except RetainError:
-                raise
-            except (ValueError, KeyError, TypeError, RecursionError):
-                raise RetainError(f"{path} is damaged.") from None
-            start = stream.tell()
-        index = np.frombuffer(raw, _INDEX)
-        present = start + index["size"].cumsum(dtype=np.int64) <= size
-        return cls(path, index[present], start, not present.all())
-
-    @property
-    def sizes(self) -> dict[Digest, int]:
-        return dict(self.index.tolist())
-
-    def records(self, wanted: Collection[Digest]) -> Iterator[tuple[Digest, bytes | None]]:
-        """Those of `wanted` that it lists, with None for one that is damaged."""
-        offset = self.start
-        with self.path.open("rb") as stream:
-            for digest, size in self.index.tolist():
-                if digest in wanted:
-                    stream.seek(offset)
-                    record = stream.read(size)
-                    yield digest, record if _digest(record) == digest else None
-                offset += size
+    digests: Set[Digest]
+    live: int  # the bytes of those records
+    waste: int  # the bytes of the others
 
 
 class Pool:
-    """Any number of processes may read. The one that calls `tidy` or `repair` must hold the run's lock."""
+    """Reads and writes the records in one folder, by their digests.
+
+    Any number of processes may read. The one that calls `share`, `tidy` or `repair` must hold the run's lock.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.damage: dict[Path, str] = {}  # what has been met so far, as a sentence for each file
 
-    def add(self, responses: Mapping[Digest, KeptResponse]) -> int:
-        """Write those that the folder lacks, and return their bytes."""
-        missing = dict(responses)
-        for segment in self._segments():
-            for digest in segment.sizes:
-                missing.pop(digest, None)
-        return self.write(missing)
-
-    def write(self, responses: Mapping[Digest, KeptResponse]) -> int:
-        """As `add`, for responses that are known to be new."""
-        return self._write((digest, _encode(response)) for digest, response in responses.items())
-
     def read(self, digests: Iterable[Digest]) -> dict[Digest, KeptResponse]:
-        """The arrays of those that are here and whole."""
+        """The responses of those `digests` whose records are here and whole."""
         wanted = set(digests)
         found = {}
         seen: set[Path] = set()
         # A live run may move a record meanwhile. It writes the new segment first, so listing again finds it.
         while wanted and (unseen := [path for path in self._paths() if path not in seen]):
             seen.update(unseen)
-            for segment in self._segments(unseen):
-                try:
-                    for digest, record in self._whole_records(segment, wanted):
-                        found[digest] = _decode(record)
-                        wanted.remove(digest)
-                except FileNotFoundError:
-                    continue
+            for path in unseen:
+                _, records = self._open(path, wanted)
+                wanted.difference_update(records)
+                found.update((digest, segment.decode(record)) for digest, record in records.items())
         return found
 
-    def tidy(self, needed: Collection[Digest], just_written: int = 0) -> None:
-        """Delete the segments that hold nothing `needed`, and rewrite some of those that hold least.
+    def write(self, responses: Mapping[Digest, KeptResponse]) -> int:
+        """Add the responses in new segments, and return the bytes written."""
+        return sum(path.stat().st_size for path in self._write(responses))
 
-        A call moves a small share of the pool, or as many bytes as were `just_written` if that is more.
+    def share(self, responses: Mapping[Digest, KeptResponse], folder: Path) -> int:
+        """Fill the new `folder` with links to segments that hold all the responses. Returns the bytes written.
+
+        Those that the pool lacks are added to it. On a file system with no hard links, the folder gets copies.
+        """
+        missing = dict(responses)
+        reused = []
+        for path in self._paths():
+            sizes, _ = self._open(path)
+            use = _use_of(path, sizes, missing.keys())
+            least = max(_LEAST_SHARE * (use.live + use.waste), _LEAST_SHARE_OF_FULL * SEGMENT_BYTES)
+            if use.live >= least and path not in self.damage:
+                reused.append(path)
+                for digest in use.digests:
+                    del missing[digest]
+        added = self._write(missing)
+        for path in reused + added:
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(path, folder / path.name)
+            except OSError:
+                copy_file(path, folder / path.name)
+        _sync_folder(folder)
+        return sum(path.stat().st_size for path in added)
+
+    def tidy(
+        self, needed: Set[Digest], just_written: int = 0, sharers: Iterable[Path] = (), spared: Path | None = None
+    ) -> None:
+        """Delete the segments that hold nothing `needed`, and trim some of those that hold least.
+
+        A call rewrites a small share of the pool, or as many bytes as were `just_written` if that is more. `sharers`
+        are folders that `share` has filled, and `needed` must cover them. Their links follow each trimmed segment.
+        The segments of one of them, `spared`, are left as they are.
         """
         for draft in self.folder.glob(".*.tmp"):  # of a writer that was killed
             draft.unlink()
-        uses = _uses(self._segments(), needed)
+        links = defaultdict(list)
+        for folder in sharers:
+            for link in folder.glob("*.tokens"):
+                links[link.name].append(link)
+        uses = self._uses(needed, links.keys())
         live = sum(use.live for use in uses)
         waste = sum(use.waste for use in uses)
         allowance = max(_MOVED_AT_ONCE * live, just_written)
-        chosen = []
         moved = 0
-        for use in sorted(uses, key=lambda use: use.live / max(1, use.live + use.waste)):
+        for use in sorted(uses, key=lambda use: use.live / (use.live + use.waste)):
             worthwhile = waste > _TOLERATED_WASTE * live and (not moved or moved + use.live <= allowance)
             if use.live and not worthwhile:
                 break
-            chosen.append(use)
+            if spared and spared / use.path.name in links[use.path.name]:
+                continue
+            self._trim(use.path, use.digests, links[use.path.name])
+            if use.path in self.damage:
+                logger.warning("%s What was whole in it has been saved.", self.damage[use.path])
             moved += use.live
             waste -= use.waste
-        wanted = set().union(*(use.digests for use in chosen))
-        self._replace([use.segment for use in chosen], wanted)
-        for use in chosen:
-            if use.segment.path in self.damage:
-                logger.warning("%s What was whole in it has been saved.", self.damage[use.segment.path])
 
     def repair(self) -> None:
-        """Save what is whole in the damaged segments that were met, so that `add` does not rely on the rest."""
-        segments = list(self._segments(list(self.damage)))
-        self._replace(segments, {digest for segment in segments for digest in segment.sizes})
-
-    def _replace(self, segments: list[_Segment], wanted: set[Digest]) -> None:
-        def records() -> Iterator[tuple[Digest, bytes]]:
-            for segment in segments:
-                for digest, record in self._whole_records(segment, wanted):
-                    wanted.remove(digest)
-                    yield digest, record
-
-        self._write(records())
-        for segment in segments:
-            if segment.path in self.damage:
-                segment.path.replace(segment.path.with_suffix(".damaged"))
-            else:
-                segment.path.unlink()
+        """Take the damaged records that were met out of their segments, so that `share` does not rely on them."""
+        for path in list(self.damage):
+            sizes, _ = self._open(path)
+            if sizes:
+                self._trim(path, sizes.keys())
 
     def _paths(self) -> list[Path]:
         return sorted(self.folder.glob("*.tokens"))
 
-    def _segments(self, paths: Iterable[Path] | None = None) -> Iterator[_Segment]:
-        for path in self._paths() if paths is None else paths:
+    def _open(self, path: Path, wanted: Set[Digest] = frozenset()) -> tuple[dict[Digest, int], dict[Digest, bytes]]:
+        """The size of each of a segment's records, and the whole ones among the `wanted`. Damage is noted."""
+        sizes: dict[Digest, int] = {}
+        records = {}
+        with suppress(FileNotFoundError), path.open("rb") as stream:  # a live run may have deleted it
             try:
-                segment = _Segment.read(path)
-            except FileNotFoundError:
-                continue
+                sizes, cut_short = segment.read_index(stream, path)
+                if cut_short:
+                    self.damage[path] = f"{path} is cut short."
             except RetainError as error:
                 self.damage[path] = str(error)
-                continue
-            if segment.cut_short:
-                self.damage[path] = f"{path} is cut short."
-            yield segment
+            offset = stream.tell()
+            for digest, size in sizes.items():
+                if digest in wanted:
+                    stream.seek(offset)
+                    record = stream.read(size)
+                    if segment.digest(record) == digest:
+                        records[digest] = record
+                    else:
+                        self.damage[path] = f"{path} is damaged."
+                offset += size
+        return sizes, records
 
-    def _whole_records(self, segment: _Segment, wanted: Collection[Digest]) -> Iterator[tuple[Digest, bytes]]:
-        for digest, record in segment.records(wanted):
-            if record is None:
-                self.damage[segment.path] = f"{segment.path} is damaged."
-            else:
-                yield digest, record
+    def _uses(self, needed: Set[Digest], linked_names: Set[str]) -> list[_Use]:
+        """The use of each readable segment. A second copy of a record is waste, unless a checkpoint links to it."""
+        unclaimed = set(needed)
+        uses = []
+        for path in sorted(self._paths(), key=lambda path: path.name in linked_names, reverse=True):
+            sizes, _ = self._open(path)
+            if sizes:
+                uses.append(_use_of(path, sizes, needed if path.name in linked_names else unclaimed))
+                unclaimed -= uses[-1].digests
+        return uses
 
-    def _write(self, records: Iterable[tuple[Digest, bytes]]) -> int:
-        """Only one segment's worth is in memory at a time."""
-        written = 0
-        for batch in _batches(records):
-            index = np.array([(digest, len(record)) for digest, record in batch], dtype=_INDEX).tobytes()
-            header = {"format": FORMAT, "version": VERSION, "records": len(batch), "index_digest": _digest(index).hex()}
-            with atomic_writer(self.folder / f"{uuid.uuid4().hex[:16]}.tokens") as stream:
-                stream.write(json.dumps(header).encode() + b"\n" + index)
-                stream.writelines(record for _, record in batch)
-                written += stream.tell()
-        if written:
-            _sync_folder(self.folder)
-        return written
+    def _trim(self, path: Path, wanted: Set[Digest], links: Iterable[Path] = ()) -> None:
+        """Cut a segment down to its whole `wanted` records. It keeps its name, so no checkpoint ever lacks a file."""
+        _, records = self._open(path, wanted)
+        if path in self.damage:
+            shutil.copyfile(path, path.with_suffix(".damaged"))
+        if not records:
+            path.unlink()
+            return
+        followers = [link for link in links if link.samefile(path)]
+        segment.write(path, records)
+        draft = path.with_name(f".{path.name}.tmp")
+        for link in followers:
+            os.link(path, draft)
+            draft.replace(link)
 
-
-@dataclass(frozen=True)
-class _Use:
-    """How much of a segment is needed, in bytes."""
-
-    segment: _Segment
-    digests: list[Digest]
-    live: int
-    waste: int
-
-
-def _uses(segments: Iterable[_Segment], needed: Collection[Digest]) -> list[_Use]:
-    """Of two copies of a record, which a kill can leave, the second is waste."""
-    unclaimed = set(needed)
-    uses = []
-    for segment in segments:
-        sizes = segment.sizes
-        digests = [digest for digest in sizes if digest in unclaimed]
-        unclaimed.difference_update(digests)
-        live = sum(sizes[digest] for digest in digests)
-        uses.append(_Use(segment, digests, live, sum(sizes.values()) - live))
-    return uses
+    def _write(self, responses: Mapping[Digest, KeptResponse]) -> list[Path]:
+        """Write new segments, with only one of them in memory at a time."""
+        paths = []
+        records = {}
+        size = 0
+        for count, (digest, response) in enumerate(responses.items(), start=1):
+            records[digest] = segment.encode(response)
+            size += len(records[digest])
+            if size >= SEGMENT_BYTES or count == len(responses):
+                paths.append(self.folder / f"{uuid.uuid4().hex[:16]}.tokens")
+                segment.write(paths[-1], records)
+                records = {}
+                size = 0
+        _sync_folder(self.folder)
+        return paths
 
 
-def _batches(records: Iterable[tuple[Digest, bytes]]) -> Iterator[list[tuple[Digest, bytes]]]:
-    batch = []
-    size = 0
-    for digest, record in records:
-        batch.append((digest, record))
-        size += len(record)
-        if size >= SEGMENT_BYTES:
-            yield batch
-            batch = []
-            size = 0
-    if batch:
-        yield batch
+def _use_of(path: Path, sizes: Mapping[Digest, int], needed: Set[Digest]) -> _Use:
+    digests = {digest for digest in sizes if digest in needed}
+    live = sum(sizes[digest] for digest in digests)
+    return _Use(path, digests, live, sum(sizes.values()) - live)
 
 
 def _sync_folder(folder: Path) -> None:
-    """After a power cut, a segment's deletion must not have reached the disk without its successor's name."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network file systems cannot
+    """Put the folder's new names on the disk, so that after a power cut no state names tokens that are not there."""
+    with suppress(OSError):  # some network file systems cannot, and with no responses there is no folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
             os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _digest(content: bytes) -> Digest:
-    return hashlib.sha256(content).digest()[:DIGEST_BYTES]
-
-
-def _encode(response: KeptResponse) -> bytes:
-    arrays = {name: getattr(response, name) for name in _ARRAYS}
-    lengths = np.array([-1 if array is None else len(array) for array in arrays.values()], dtype="<i4")
-    parts = (np.ascontiguousarray(array, _ARRAYS[name]) for name, array in arrays.items() if array is not None)
-    return b"".join([lengths.data, *(part.data for part in parts)])
-
-
-def _decode(record: bytes) -> KeptResponse:
-    lengths = np.frombuffer(record, "<i4", len(_ARRAYS))
-    offset = lengths.nbytes
-    arrays: dict[str, Any] = {}
-    for (name, dtype), length in zip(_ARRAYS.items(), lengths.tolist(), strict=True):
-        if length >= 0:
-            arrays[name] = np.frombuffer(record, dtype, length, offset).copy()
-            offset += arrays[name].nbytes
-    return KeptResponse(**arrays)
+        finally:
+            os.close(descriptor)

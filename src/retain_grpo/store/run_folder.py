@@ -1,12 +1,14 @@
 """A run's `trainer.default_local_dir` as its one writer sees it: the lock, saves in step with verl's, and rotation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.kept import KeptResponses
 from retain_grpo.store import checkpoint, state_file
-from retain_grpo.store.pool import Digest, Pool
+from retain_grpo.store.pool import Pool
+from retain_grpo.store.segment import Digest
 from retain_grpo.store.state_file import State
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import write_text
@@ -27,23 +29,28 @@ class CheckpointWriter:
         self._rotates = rotates
         own = resumed is not None and resumed.parent.resolve() == run_dir.resolve()
         self._last_step = checkpoint.step_of(resumed) if resumed and own else None
-        self._known_states: set[Path] | None = None  # as of this launch's last save
+        self._known_states: set[Path] | None = None  # those that the pool may hold tokens for; None if unknown
+        self._written = 0  # the bytes of tokens that the last save added
 
     def save(
         self, step: int, bank: PromptMemoryBank, state: State, kept: KeptResponses, save_verls_part: Callable[[], None]
     ) -> None:
-        """Ours first: once verl has written its latest-checkpoint marker, a restart will trust the folder."""
+        """Write our part of the checkpoint of `step`, and then have verl write its own.
+
+        Ours is whole before verl begins, since verl's marker and its checkpoint callback both vouch for the folder.
+        """
         folder = checkpoint.folder_of(self._run_dir, step)
+        with _freeing_space():
+            self._free_tokens()
         overwrites = (folder / checkpoint.STATE_FILE).exists()
         self._unmark(step)
-        written = checkpoint.save(folder, bank, state, kept)
+        self._written = checkpoint.save(folder, bank, state, kept)
+        self._known_states = None if overwrites else self._states()
         save_verls_part()
         self._last_step = step
-        try:
+        with _freeing_space():
             self._rotate(folder)
-            self._free_tokens(written, overwrites)
-        except (RetainError, OSError) as error:  # the checkpoint is whole, so training can go on
-            logger.warning("The space of old kept responses was not freed: %s", error)
+            self._free_tokens(spared=folder / checkpoint.LINKS_FOLDER)  # verl's callback may still be uploading it
 
     def _unmark(self, step: int) -> None:
         """A run that went back may be about to overwrite the very checkpoint that a restart would pick."""
@@ -68,12 +75,26 @@ class CheckpointWriter:
                 continue
             checkpoint.remove_state(folder)
 
-    def _free_tokens(self, written: int, overwrote: bool) -> None:
-        """A checkpoint that the user has renamed still counts. Reading them all is put off until one has gone."""
-        states = set(self._run_dir.glob(f"*/{checkpoint.STATE_FILES}"))
-        if overwrote or self._known_states is None or self._known_states - states:
-            needed: set[Digest] = set()
-            for path in states:
-                needed.update(state_file.read_digests(path))
-            Pool(self._run_dir / checkpoint.POOL_FOLDER).tidy(needed, written)
-        self._known_states = states
+    def _free_tokens(self, spared: Path | None = None) -> None:
+        """Tidy the pool, if a checkpoint has gone since we wrote our last. It costs a read of every state file."""
+        states = self._states()
+        if self._known_states is not None and self._known_states <= states:
+            return
+        needed: set[Digest] = set()
+        for path in states:
+            needed.update(state_file.read_digests(path))
+        sharers = {path.parent / checkpoint.LINKS_FOLDER for path in states}
+        Pool(self._run_dir / checkpoint.POOL_FOLDER).tidy(needed, self._written, sharers, spared)
+
+    def _states(self) -> set[Path]:
+        """Every state file of the run, also in a checkpoint that the user has renamed."""
+        return set(self._run_dir.glob(f"*/{checkpoint.STATE_FILES}"))
+
+
+@contextmanager
+def _freeing_space() -> Iterator[None]:
+    """Turn a failure into a warning. It harms no checkpoint, so training can go on."""
+    try:
+        yield
+    except (RetainError, OSError) as error:
+        logger.warning("The space of old kept responses was not freed: %s", error)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from retain_grpo.core.kept import KeptResponse, KeptResponses, Scorer
-from retain_grpo.store.pool import DIGEST_BYTES, Digest, digests_of
+from retain_grpo.store.segment import DIGEST_BYTES, Digest, digests_of
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import atomic_writer, check_format
 from retain_grpo.util.types import PromptKey

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
@@ -46,6 +47,12 @@ def check_writable(path: PathLike, inputs: Iterable[Path | None] = ()) -> None:
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
         raise RetainError(f"Cannot write to {target.parent}: {error.strerror}.") from None
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """Copy a file's bytes, atomically."""
+    with source.open("rb") as original, atomic_writer(target) as copy:
+        shutil.copyfileobj(original, copy)
 
 
 def write_text(path: PathLike, text: str) -> None:

@@ -12,8 +12,9 @@ from retain_grpo.core.memory import FetchResponses, PromptMemory
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.success import SuccessRule
 from retain_grpo.store.journal import Journal
-from retain_grpo.store.pool import Digest, Pool, digest_of, digests_of
+from retain_grpo.store.pool import Pool
 from retain_grpo.store.provenance import digest
+from retain_grpo.store.segment import Digest, digest_of, digests_of
 from retain_grpo.util.log import logger
 from retain_grpo.util.types import Floats
 

@@ -1,0 +1,101 @@
+"""The format of a `.tokens` file, which we call a segment: a header line, an index, and then the records.
+
+A record is the arrays of one kept response. It is named by a digest of its bytes, which is also its checksum, so a
+record can move to another segment with no change to any checkpoint.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from retain_grpo.core.kept import KeptResponse, KeptResponses
+from retain_grpo.util.errors import RetainError
+from retain_grpo.util.files import atomic_writer, check_format
+
+FORMAT = "retain-grpo-tokens"
+VERSION = 1
+DIGEST_BYTES = 16
+_INDEX = np.dtype([("digest", f"V{DIGEST_BYTES}"), ("size", "<u4")])
+# A record is the lengths of these four arrays, with -1 for None, and then the arrays.
+_ARRAYS = {"prompt_ids": "<i4", "response_ids": "<i4", "log_probs": "<f4", "loss_mask": "?"}
+_LONGEST_HEADER = 4096
+
+Digest = bytes
+
+
+def write(path: Path, records: Mapping[Digest, bytes]) -> None:
+    """Write a segment, or replace it, atomically."""
+    index = np.array([(name, len(record)) for name, record in records.items()], dtype=_INDEX).tobytes()
+    header = {"format": FORMAT, "version": VERSION, "records": len(records), "index_digest": digest(index).hex()}
+    with atomic_writer(path) as stream:
+        stream.write(json.dumps(header).encode() + b"\n" + index)
+        stream.writelines(records.values())
+
+
+def read_index(stream: IO[bytes], path: Path) -> tuple[dict[Digest, int], bool]:
+    """The size of each record that an open segment holds, in order, and whether its end has been cut off.
+
+    The stream is left at the first record. Raises RetainError if the header or the index is damaged.
+    """
+    file_size = os.fstat(stream.fileno()).st_size
+    try:
+        header = json.loads(stream.readline(_LONGEST_HEADER))
+        check_format(header, FORMAT, VERSION, path)
+        raw = stream.read(min(header["records"] * _INDEX.itemsize, file_size))
+        if digest(raw).hex() != header["index_digest"]:
+            raise ValueError("its index does not match its checksum")
+    except RetainError:
+        raise
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise RetainError(f"{path} is damaged.") from None
+    index = np.frombuffer(raw, _INDEX)
+    present = stream.tell() + index["size"].cumsum(dtype=np.int64) <= file_size
+    return dict(index[present].tolist()), not present.all()
+
+
+def encode(response: KeptResponse) -> bytes:
+    """A response's record."""
+    lengths = []
+    parts = []
+    for name, dtype in _ARRAYS.items():
+        array = getattr(response, name)
+        lengths.append(-1 if array is None else len(array))
+        if array is not None:
+            parts.append(np.ascontiguousarray(array, dtype).data)
+    return b"".join([np.array(lengths, dtype="<i4").data, *parts])
+
+
+def decode(record: bytes) -> KeptResponse:
+    """The arrays of a record. Where the response came from is in the checkpoint's state."""
+    lengths = np.frombuffer(record, "<i4", len(_ARRAYS))
+    offset = lengths.nbytes
+    arrays: dict[str, Any] = {}
+    for (name, dtype), length in zip(_ARRAYS.items(), lengths.tolist(), strict=True):
+        if length >= 0:
+            arrays[name] = np.frombuffer(record, dtype, length, offset).copy()
+            offset += arrays[name].nbytes
+    return KeptResponse(**arrays)
+
+
+def digest(content: bytes) -> Digest:
+    return hashlib.sha256(content).digest()[:DIGEST_BYTES]
+
+
+def digest_of(response: KeptResponse) -> Digest:
+    """The name of a response's record."""
+    return digest(encode(response))
+
+
+def digests_of(kept: KeptResponses) -> list[Digest]:
+    """The name of each response's record, in the store's order. Only new responses are hashed."""
+    digests = []
+    for key in kept:
+        entry = kept.entry(key)
+        entry.digest = entry.digest or digest_of(entry.response)
+        digests.append(entry.digest)
+    return digests
