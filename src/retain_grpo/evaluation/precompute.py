@@ -94,8 +94,9 @@ def training_problems(paths: Sequence[Path], prompt_key: str) -> list[Problem]:
             )
         if _has_media(row, messages):
             raise RetainError(f"{place}: precompute takes text prompts only. Use algorithm.pre_init_memory_bank.")
-        for_reward = {"data_source": identity.data_source, "extra_info": row.get("extra_info") or {}}
-        problem = Problem(identity.key, identity.preview, reward_model["ground_truth"], messages, **for_reward)
+        gold = reward_model["ground_truth"]
+        extra_info = row.get("extra_info") or {}
+        problem = Problem(identity.key, identity.preview, gold, messages, identity.data_source, extra_info)
         problems.setdefault(identity.key, problem)
     return list(problems.values())
 

@@ -221,7 +221,7 @@ class RolloutGenerator:
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         from retain_grpo.generation.vllm_engine import VllmEngine
 
-        arguments = {
+        arguments: dict[str, Any] = {
             "tokenizer": source.tokenizer,
             "tensor_parallel_size": self.settings.tp,
             "gpu_memory_utilization": self.settings.gpu_mem,

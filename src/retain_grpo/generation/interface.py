@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 @dataclass(frozen=True)
 class Sampling:
-    """The defaults are verl's for training: the model's own distribution, uncut."""
+    """How tokens are drawn. The defaults are verl's for training: the model's own distribution, uncut."""
 
     temperature: float = 1.0
     top_p: float = 1.0
@@ -19,7 +19,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """One sample is drawn for each seed. The prompt and `max_tokens` must fit the context together."""
+    """A prompt to sample from, once for each seed. The prompt and `max_tokens` must fit the context together."""
 
     prompt_ids: tuple[int, ...]
     seeds: tuple[int, ...]
@@ -28,12 +28,16 @@ class Request:
 
 @dataclass(frozen=True)
 class Sample:
+    """One response, as tokens. `truncated` says that it ended at `max_tokens`."""
+
     token_ids: list[int]  # with the end-of-sequence token, if one was drawn
     truncated: bool
     log_probs: list[float] | None = None
 
 
 class Engine(Protocol):
+    """Returns, for each request, one sample for each of its seeds."""
+
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]: ...
 
 

@@ -18,15 +18,20 @@ def stop_token_ids(model: Any, tokenizer: Any) -> set[int]:
 
 
 class TransformersEngine:
-    """A sample depends on its own seed alone, whatever shares its batch (up to float rounding in the model)."""
+    """Samples from a causal language model that is already loaded.
+
+    A sample depends on its own seed alone, whatever shares its batch (up to float rounding in the model).
+    `max_rows` and `max_cached_tokens` bound a batch, and so the memory that it takes.
+    """
 
     def __init__(self, model: Any, stop_ids: set[int], max_rows: int = 256, max_cached_tokens: int = 65536) -> None:
         self.model = model.eval()
-        self._stop_ids = torch.tensor(sorted(stop_ids), dtype=torch.int64, device=model.device)
+        self._stop_ids = stop_ids
         self._max_rows = max_rows
         self._max_cached_tokens = max_cached_tokens
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
+        """For each request, one sample for each of its seeds."""
         samples: list[list[Sample]] = [[] for _ in requests]
         for rows in self._batches(requests):
             drawn = self._sample([(requests[owner], seed) for owner, seed in rows], sampling)
@@ -35,7 +40,7 @@ class TransformersEngine:
         return samples
 
     def _batches(self, requests: Sequence[Request]) -> Iterator[list[tuple[int, int]]]:
-        """(request, seed) rows, sorted so that equal prompts meet and little is padded."""
+        """Batches of (request's position, seed) rows, sorted so that equal prompts meet and little is padded."""
         batch: list[tuple[int, int]] = []
         for owner in sorted(range(len(requests)), key=lambda i: (len(requests[i].prompt_ids), requests[i].prompt_ids)):
             request = requests[owner]
@@ -50,48 +55,38 @@ class TransformersEngine:
 
     @torch.inference_mode()
     def _sample(self, rows: list[tuple[Request, int]], sampling: Sampling) -> list[Sample]:
-        device = self.model.device
+        """One sample for each (request, seed) row. A row leaves the batch when it ends."""
         logits, cache, mask = self._prefill([request.prompt_ids for request, _ in rows])
-        budgets = torch.tensor([request.max_tokens for request, _ in rows], device=device)
-        longest = int(budgets.max())
-        uniforms = torch.tensor(
-            np.stack([np.random.default_rng(seed).random(longest) for _, seed in rows]), device=device
-        )
-        tokens = torch.zeros((len(rows), longest), dtype=torch.int64, device=device)
-        log_probs = torch.zeros((len(rows), longest), device=device)
-        lengths = budgets.clone()
-        stopped = torch.zeros(len(rows), dtype=torch.bool, device=device)
-        active = torch.arange(len(rows), device=device)
-        for step in range(longest):
-            token, log_probs[active, step] = _choose(logits, uniforms[active, step], sampling)
-            tokens[active, step] = token
-            ended = torch.isin(token, self._stop_ids) & (not sampling.ignore_eos)
-            lengths[active[ended]] = step + 1
-            stopped[active[ended]] = True
-            going = torch.nonzero(~ended & (budgets[active] > step + 1))[:, 0]
-            if not len(going):
+        stop_ids = set() if sampling.ignore_eos else self._stop_ids
+        budgets = [request.max_tokens for request, _ in rows]
+        uniforms = np.stack([np.random.default_rng(seed).random(max(budgets)) for _, seed in rows])
+        tokens: list[list[int]] = [[] for _ in rows]
+        log_probs: list[list[float]] = [[] for _ in rows]
+        active = list(range(len(rows)))
+        for step in range(max(budgets)):
+            chosen, chosen_log_probs = _choose(logits, torch.tensor(uniforms[active, step]).to(mask.device), sampling)
+            going = []  # positions in `active`
+            drawn = zip(active, chosen.tolist(), chosen_log_probs.tolist(), strict=True)
+            for position, (row, token, log_prob) in enumerate(drawn):
+                tokens[row].append(token)
+                log_probs[row].append(log_prob)
+                if token not in stop_ids and step + 1 < budgets[row]:
+                    going.append(position)
+            if not going:
                 break
             if len(going) < len(active):
-                cache.reorder_cache(going)
-                active = active[going]
-                token = token[going]
+                cache.reorder_cache(torch.tensor(going, device=mask.device))
+                active = [active[position] for position in going]
+                chosen = chosen[going]
                 mask = mask[going]
             positions = mask.sum(dim=1, keepdim=True)
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-            logits = self.model(
-                input_ids=token[:, None],
-                attention_mask=mask,
-                position_ids=positions,
-                past_key_values=cache,
-                use_cache=True,
-            ).logits[:, -1]
-        return [
-            Sample(tokens[row, :length].tolist(), not bool(stopped[row]), log_probs[row, :length].tolist())
-            for row, length in enumerate(lengths.tolist())
-        ]
+            inputs = {"input_ids": chosen[:, None], "attention_mask": mask, "position_ids": positions}
+            logits = self.model(**inputs, past_key_values=cache, use_cache=True).logits[:, -1]
+        return [Sample(ids, ids[-1] not in stop_ids, values) for ids, values in zip(tokens, log_probs, strict=True)]
 
     def _prefill(self, prompts: list[tuple[int, ...]]) -> tuple[torch.Tensor, Any, torch.Tensor]:
-        """Next-token logits (rows, vocabulary), the cache, and the left-padded mask (rows, width)."""
+        """Run the prompts. Returns next-token logits (rows, vocabulary), the cache, and the mask (rows, width)."""
         distinct = {prompt: position for position, prompt in enumerate(dict.fromkeys(prompts))}
         width = max(map(len, distinct))
         device = self.model.device

@@ -13,8 +13,9 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 class VllmEngine:
-    """A seed on any request turns vLLM's fast sampler off, so the requests' seeds are used only if `repeatable`.
+    """Samples from a model that it loads into vLLM, with a LoRA adapter if there is one.
 
+    A seed on any request turns vLLM's fast sampler off, so the requests' seeds are used only if `repeatable`.
     `arguments` are for `vllm.LLM`.
     """
 
