@@ -16,9 +16,9 @@ from itertools import pairwise
 from pathlib import Path
 
 from retain_grpo.grading.golds import accepted_answers
-from retain_grpo.grading.graders import Grader
+from retain_grpo.grading.graders import Grade, Grader
 from retain_grpo.grading.problem import Problem
-from retain_grpo.grading.workers import Grade, GradingPool
+from retain_grpo.grading.workers import GradingPool
 from retain_grpo.tables.columns import ColumnSettings
 from retain_grpo.tables.problem_reader import ProblemReader, read_problems
 from retain_grpo.util.table import Table

@@ -79,7 +79,8 @@ def _evaluate_saved(args: argparse.Namespace, ks: list[int]) -> None:
     with redirect_stdout(sys.stderr), flags.grading_pool(args) as pool:
         saved = SavedResponses(args.generations, flags.column_settings(args), n, args.data_source, pool.grader.is_ours)
         results = Evaluator(pool, ks, not args.skip_gold_check).of_saved(saved, args.output)
-    _show_evaluation(results)
+    for name, dataset in results["datasets"].items():
+        _show_dataset(name, dataset)
 
 
 def _evaluate_models(args: argparse.Namespace, ks: list[int], whole_run: bool) -> None:
@@ -102,12 +103,12 @@ def _evaluate_models(args: argparse.Namespace, ks: list[int], whole_run: bool) -
             by_step = evaluate_checkpoints(checkpoints, settings, datasets, evaluator)
         else:
             results = evaluator.of_model(settings, datasets, args.output or Path("evaluation.json"))
-    if not whole_run:
-        _show_evaluation(results)
-        return
     for name in datasets.problems:
-        _show_steps(name, {step: each["datasets"][name] for step, each in by_step.items()})
-    if len(checkpoints) > 1:
+        if whole_run:
+            _show_steps(name, {step: each["datasets"][name] for step, each in by_step.items()})
+        else:
+            _show_dataset(name, results["datasets"][name])
+    if whole_run and len(checkpoints) > 1:
         _show_comparison(compare([checkpoint.result for checkpoint in checkpoints], _FDR))
 
 
@@ -121,11 +122,6 @@ def _show_steps(name: str, by_step: dict[int, dict[str, Any]]) -> None:
         failures = counts["timeouts"] + counts["grader_errors"]
         rows.append([str(step), *rates, f"{counts['no_answer'] / counts['total']:.1%}", str(failures)])
     print(Table(["step", *first["pass_at_k"], "no answer", "not graded"], rows).as_markdown(), end="\n\n")
-
-
-def _show_evaluation(results: dict[str, Any]) -> None:
-    for name, dataset in results["datasets"].items():
-        _show_dataset(name, dataset)
 
 
 def _show_dataset(name: str, dataset: dict[str, Any]) -> None:

@@ -23,13 +23,16 @@ _LONGEST_VOTE = 200
 
 
 @dataclass(frozen=True)
-class Scored:
-    """What a grader says of one response."""
+class Grade:
+    """One response's grading. A grader fills in the first four fields, and `GradingPool` the rest."""
 
-    score: float
-    answer: str | None  # what the response votes for; None if it states nothing
-    returned: Mapping[str, Any] = field(default_factory=dict)  # a reward function's dict, if it gave one
+    score: float | None  # None after a failure, which is never a success
+    answer: str | None = None  # what the response votes for; None if it states nothing
+    returned: Mapping[str, Any] = field(default_factory=dict)  # a reward function's dict. It stays in the worker
     gold_is_text: bool = False  # math-verify could not read the gold answer, and compared spellings
+    failure: str | None = None  # a time-out, or the error
+    success: bool = False
+    verdict: bool | None = None  # what the reward function itself said under the success key
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Grader:
         except ValueError:  # compiled functions may have no signature to check
             pass
 
-    def grade(self, problem: Problem, response: str) -> Scored:
+    def grade(self, problem: Problem, response: str) -> Grade:
         """Score one response in this process. Whatever the grader raises is passed on."""
         if self.is_ours:
             return _verify_math(response, problem.ground_truth)
@@ -86,7 +89,7 @@ class Grader:
         answer = marked_answer(response) if self.source == VERL else likely_answer(response)
         vote = answer and plain_number(answer[:_LONGEST_VOTE])
         returned = result if isinstance(result, dict) else {}
-        return Scored(float(result["score"] if returned else result), vote, returned)
+        return Grade(float(result["score"] if returned else result), vote, returned)
 
     def _arguments(self, problem: Problem, response: str) -> dict[str, Any]:
         # verl's reward manager adds these two entries. A prompt and one response make two turns.
@@ -122,13 +125,13 @@ def _reward_function(source: str, name: str) -> Callable[..., Any]:
         raise RetainError(f"Cannot load the function {name} from {source}: {error!r}") from None
 
 
-def _verify_math(response: str, ground_truth: Any) -> Scored:
+def _verify_math(response: str, ground_truth: Any) -> Grade:
     from retain_grpo.grading.equivalence import is_text_only, matches, vote_for  # this imports sympy
 
     golds = accepted_answers(ground_truth)
     gold_is_text = all(map(is_text_only, golds))
     answer = find_answer(response)
     if answer is None:
-        return Scored(0.0, None, gold_is_text=gold_is_text)
+        return Grade(0.0, None, gold_is_text=gold_is_text)
     right = any(matches(gold, answer) for gold in golds)
-    return Scored(float(right), vote_for(answer)[:_LONGEST_VOTE], gold_is_text=gold_is_text)
+    return Grade(float(right), vote_for(answer)[:_LONGEST_VOTE], gold_is_text=gold_is_text)

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import TimeoutError as FutureTimeout
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from typing import Any
 
 from pebble import ProcessExpired, ProcessPool
@@ -15,25 +15,13 @@ from retain_grpo.core.rewards import REWARD_TOLERANCE
 from retain_grpo.core.settings import non_negative, whole_number
 from retain_grpo.core.success import SuccessRule
 from retain_grpo.data.scorers import unscorable_sources
-from retain_grpo.grading.graders import VERL, Grader
+from retain_grpo.grading.graders import VERL, Grade, Grader
 from retain_grpo.grading.problem import Problem
 from retain_grpo.util.errors import RetainError
 
 TIMEOUT = "timeout"
 # Raise this when a change to the grading can change a score. Stored results name the rules that made them.
 RULES_VERSION = 2
-
-
-@dataclass(frozen=True)
-class Grade:
-    """One response's grading. A failure has no score, and is never a success."""
-
-    score: float | None
-    answer: str | None = None
-    failure: str | None = None  # TIMEOUT, or the error
-    success: bool = False
-    verdict: bool | None = None  # what the reward function itself said under the success key
-    gold_is_text: bool = False
 
 
 def _load(grader: Grader) -> None:
@@ -45,13 +33,13 @@ def _load(grader: Grader) -> None:
 
 def _grade(grader: Grader, rule: SuccessRule, full_reward: float, problem: Problem, response: str) -> Grade:
     try:
-        scored = grader.grade(problem, response)
-        success = rule.is_success(scored.score, scored.returned, full_reward)
+        grade = grader.grade(problem, response)
+        if grade.score is None or not math.isfinite(grade.score):
+            return Grade(None, failure=f"the score is {grade.score}")
+        success = rule.is_success(grade.score, grade.returned, full_reward)
     except BaseException as error:  # sys.exit() in a reward function must not end the command
         return Grade(None, failure=repr(error)[:300])
-    if not math.isfinite(scored.score):
-        return Grade(None, failure=f"the score is {scored.score}")
-    return Grade(scored.score, scored.answer, None, success, rule.verdict(scored.returned), scored.gold_is_text)
+    return replace(grade, returned={}, success=success, verdict=rule.verdict(grade.returned))  # a dict may not pickle
 
 
 class GradingPool:
