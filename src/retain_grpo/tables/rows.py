@@ -75,7 +75,8 @@ def _rows_in(text: str, place: str, is_header: IsHeader) -> Iterator[tuple[str, 
     try:
         value = from_json(text.lstrip("\ufeff").rstrip())  # it refuses nesting that would overflow our stack
     except ValueError as error:
-        raise RetainError(f"{place}, is not valid JSON: {str(error).replace('line 1 ', '')}.") from None
+        cause = str(error) if "\n" in text.rstrip() else str(error).replace("line 1 ", "")  # `place` has the line
+        raise RetainError(f"{place}, is not valid JSON: {cause}.") from None
     if isinstance(value, dict):
         rows = _rows_of_columns(value) if is_header(list(value)) else _wrapped_rows(value, is_header)
         if rows is None:
