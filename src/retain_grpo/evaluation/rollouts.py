@@ -163,6 +163,7 @@ class RolloutGenerator:
         return self.context if self._longest_prompt + self.settings.max_tokens > self.context else None
 
     def measured_with(self, reward_function: str, reward_range: tuple[float, float] | None) -> dict[str, Any]:
+        """The model, template and sampling, as a bank records them and as training describes its own."""
         return provenance.describe(
             model=self.source.identity,
             chat_template=[self._tokenizer.chat_template, self.settings.chat_template_kwargs],

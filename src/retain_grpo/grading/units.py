@@ -3,28 +3,13 @@
 import re
 from dataclasses import dataclass
 
-_OPERATIONS = {
-    "tenth": r"\times 10^{-1}",
-    "hundredth": r"\times 10^{-2}",
-    "thousandth": r"\times 10^{-3}",
-    "millionth": r"\times 10^{-6}",
-    "dozen": r"\times 12",
-    "hundred": r"\times 10^{2}",
-    "thousand": r"\times 10^{3}",
-    "万": r"\times 10^{4}",
-    "lakh": r"\times 10^{5}",
-    "million": r"\times 10^{6}",
-    "crore": r"\times 10^{7}",
-    "亿": r"\times 10^{8}",
-    "billion": r"\times 10^{9}",
-    "bn": r"\times 10^{9}",
-    "trillion": r"\times 10^{12}",
-    "quadrillion": r"\times 10^{15}",
-    "pi": r"\times \pi",
-    "squared": "^{2}",
-    "cubed": "^{3}",
-    "factorial": "!",
-}
+_POWERS_OF_TEN = {
+    "millionth": -6, "thousandth": -3, "hundredth": -2, "tenth": -1, "hundred": 2, "thousand": 3, "万": 4, "lakh": 5,
+    "million": 6, "crore": 7, "亿": 8, "billion": 9, "bn": 9, "trillion": 12, "quadrillion": 15,
+}  # fmt: skip
+# The words that change a value, and the LaTeX that does the same.
+_OPERATIONS = {"dozen": r"\times 12", "pi": r"\times \pi", "squared": "^{2}", "cubed": "^{3}", "factorial": "!"}
+_OPERATIONS |= {word: rf"\times 10^{{{power}}}" for word, power in _POWERS_OF_TEN.items()}
 # With one of these, the words go on to state something else: "5 or more", "5 and a half", "5 is wrong".
 _CONTINUATIONS = {"or", "and", "not", "is", "plus", "minus", "over", "sqrt"}
 _FRACTIONS = {"half", "halve", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth"}
