@@ -80,11 +80,11 @@ def _instruction_for(data_source: str) -> str | None:
         warn(f"verl has no scorer for {data_source!r}. To train on it, set reward.custom_reward_function.path.")
         return None
     probe = Problem("probe", "", "42", data_source=data_source)
-    try:
-        forms = (form for form in ANSWER_FORMS if Grader(VERL).grade(probe, form.format(42)).score >= 1)
-        return ANSWER_FORMS.get(next(forms, ""))
-    except (TypeError, KeyError, ValueError, AttributeError):  # the scorer wants a structure for its ground truth
-        return None
+    with suppress(TypeError, KeyError, ValueError, AttributeError):  # the scorer wants a structure for its ground truth
+        for form, instruction in ANSWER_FORMS.items():
+            if (Grader(VERL).grade(probe, form.format(42)).score or 0) >= 1:
+                return instruction
+    return None
 
 
 def _one_text_each(truths: list[Any], source: Path) -> list[str]:
