@@ -11,6 +11,7 @@ from retain_grpo.store.journal import Journal
 from retain_grpo.store.run_folder import lock_run
 from retain_grpo.util.lock import Lock
 path = Path(sys.argv[1])
+{}
 held = {}
 if os.fork():  # as a loader's worker would, the child outlives a kill, until its input closes
     print(flush=True)
@@ -19,9 +20,9 @@ sys.stdin.read()
 
 
 @contextmanager
-def held_elsewhere(expression, path):
-    """Yields the process, once it has evaluated `expression` on `path`."""
-    command = [sys.executable, "-c", _HOLD.format(expression), str(path)]
+def held_elsewhere(expression, path, setup=""):
+    """Yields the process, once it has run `setup` and evaluated `expression` on `path`."""
+    command = [sys.executable, "-c", _HOLD.format(setup, expression), str(path)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout.readline() == b"\n"
         yield process

@@ -1,32 +1,36 @@
 """A lock between processes, which ends with its process however that ends."""
 
-import os
-import socket
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock, SoftFileLease, Timeout
 
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
+
+# Every process that may meet a lease must use the same duration.
+LEASE_SECONDS = 30
 
 
 class Lock:
     """Held from construction until `release`. A second process gets a RetainError that names the holder.
 
-    filelock keeps it from passing to forked loader and grader workers, in which it would outlive us.
+    It has two parts. The kernel's lock refuses at once, but NFS with `nolock` or `local_lock` grants it on every node.
+    The lease is a file that the holder keeps touching, which all nodes can see. filelock keeps both from passing to
+    forked loader and grader workers, in which they would outlive us.
     """
 
     def __init__(self, path: Path, guarded: Path) -> None:
         """`path` is the lock's own file, and `guarded` is what the refusal names."""
         self._lock = FileLock(path, blocking=False, fallback_to_soft=False, thread_local=False, is_singleton=True)
+        self._lease = SoftFileLease(
+            path.with_suffix(".lease"), lease_duration=LEASE_SECONDS, thread_local=False, is_singleton=True
+        )
         try:
-            self._lock.acquire()
-            path.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+            self._acquire(guarded)
         except Timeout:
-            holder = path.read_text() or "another process"
-            raise RetainError(f"{guarded} is in use by {holder}. Wait for that to end, or write elsewhere.") from None
-        except OSError as error:  # such as Lustre, mounted without `flock`
-            logger.warning("Cannot lock %s (%s), so a second writer would not be refused.", guarded, error.strerror)
+            self.release()
+            message = f"{guarded} is in use by {self._holder()}. Wait for that to end, or write elsewhere."
+            raise RetainError(message) from None
 
     @classmethod
     def of_file(cls, path: Path) -> "Lock":
@@ -34,6 +38,7 @@ class Lock:
         return cls(path.with_name(f".{path.name}.lock"), path)
 
     def release(self) -> None:
+        self._lease.release(force=True)
         if self._lock.is_locked:
             Path(self._lock.lock_file).unlink(missing_ok=True)
         self._lock.release(force=True)
@@ -43,3 +48,20 @@ class Lock:
 
     def __exit__(self, *_: object) -> None:
         self.release()
+
+    def _acquire(self, guarded: Path) -> None:
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise
+        except OSError as error:  # such as Lustre, mounted without `flock`
+            logger.debug("Cannot lock %s (%s), so the lease alone guards it.", guarded, error.strerror)
+        try:
+            self._lease.acquire(blocking=False)
+        except Timeout:
+            logger.info("%s was in use by %s. Waiting to see whether that has ended.", guarded, self._holder())
+            self._lease.acquire(timeout=1.5 * LEASE_SECONDS)
+
+    def _holder(self) -> str:
+        owner = self._lease.owner
+        return "another process" if owner is None else f"process {owner.pid} on {owner.hostname}"

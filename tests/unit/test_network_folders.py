@@ -1,0 +1,46 @@
+"""Folders on network file systems, whose faults are played by replacing the system calls."""
+
+import errno
+import fcntl
+import os
+
+import pytest
+
+from retain_grpo import RetainError
+from retain_grpo.store.run_folder import lock_run
+from retain_grpo.util import lock
+from support.locks import held_elsewhere
+
+LEASE_SECONDS = 3
+# As under NFS's nolock: the other node's lock is granted there, and this node never hears of it.
+OTHER_NODE = f"""
+import fcntl, socket, retain_grpo.util.lock
+fcntl.flock = fcntl.lockf = lambda *_: None
+socket.gethostname = lambda: "node-2"
+retain_grpo.util.lock.LEASE_SECONDS = {LEASE_SECONDS}
+"""
+
+
+def failing_with(code):
+    def fail(*_arguments, **_keywords):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+def test_a_run_on_another_node_is_seen_though_locks_are_local_until_it_is_killed(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", LEASE_SECONDS)
+    with held_elsewhere("lock_run(path)", tmp_path, setup=OTHER_NODE) as first:
+        with pytest.raises(RetainError, match=f"{tmp_path} is in use by process {first.pid} on node-2"):
+            lock_run(tmp_path)
+        first.kill()
+        first.wait()
+        lock_run(tmp_path).release()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_second_writer_is_refused_where_there_are_no_locks_at_all(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", LEASE_SECONDS)
+    monkeypatch.setattr(fcntl, "flock", failing_with(errno.ENOSYS))
+    with held_elsewhere("lock_run(path)", tmp_path, setup=OTHER_NODE), pytest.raises(RetainError, match="node-2"):
+        lock_run(tmp_path)
