@@ -7,8 +7,9 @@ import os
 import pytest
 
 from retain_grpo import RetainError
-from retain_grpo.store.run_folder import lock_run
+from retain_grpo.store.run_folder import check_run_folder, lock_run
 from retain_grpo.util import lock
+from retain_grpo.util.files import check_writable
 from support.locks import held_elsewhere
 
 LEASE_SECONDS = 3
@@ -44,3 +45,38 @@ def test_a_second_writer_is_refused_where_there_are_no_locks_at_all(tmp_path, mo
     monkeypatch.setattr(fcntl, "flock", failing_with(errno.ENOSYS))
     with held_elsewhere("lock_run(path)", tmp_path, setup=OTHER_NODE), pytest.raises(RetainError, match="node-2"):
         lock_run(tmp_path)
+
+
+def test_a_sound_folder_passes_and_is_not_created(tmp_path):
+    assert check_run_folder(tmp_path / "runs" / "new") == []
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("call", "code", "named"),
+    [
+        ("replace", errno.ENOSYS, "rename a file.*Function not implemented"),
+        ("fsync", errno.EDQUOT, "write a file.*quota"),
+        ("mkdir", errno.EROFS, "create a folder.*Read-only"),
+        ("utime", errno.EPERM, "touch a file.*not permitted"),
+    ],
+)
+def test_a_folder_that_lacks_what_we_use_is_refused(tmp_path, monkeypatch, call, code, named):
+    monkeypatch.setattr(os, call, failing_with(code))
+    with pytest.raises(RetainError, match=f"{tmp_path}/run: we cannot {named}"):
+        check_run_folder(tmp_path / "run")
+    with pytest.raises(RetainError, match=named):
+        check_writable(tmp_path / "result.json")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_in_the_folders_place_is_refused(tmp_path):
+    (tmp_path / "run").touch()
+    with pytest.raises(RetainError, match="Not a directory"):
+        check_run_folder(tmp_path / "run" / "checkpoints")
+
+
+def test_the_cost_of_having_no_hard_links_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "link", failing_with(errno.EPERM))
+    (warning,) = check_run_folder(tmp_path)
+    assert "no hard links" in warning

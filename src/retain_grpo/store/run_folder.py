@@ -1,5 +1,6 @@
 """A run's `trainer.default_local_dir` as its one writer sees it: the lock, saves in step with verl's, and rotation."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +12,28 @@ from retain_grpo.store.pool import Pool
 from retain_grpo.store.segment import Digest
 from retain_grpo.store.state_file import State
 from retain_grpo.util.errors import RetainError
-from retain_grpo.util.files import write_text
+from retain_grpo.util.files import check_folder, scratch_folder, write_text
 from retain_grpo.util.lock import Lock
 from retain_grpo.util.log import logger
 
 
+def check_run_folder(run_dir: Path) -> list[str]:
+    """Raise RetainError unless a run could be saved in `run_dir`. Returns warnings for a run that keeps responses.
+
+    It creates nothing and needs no lock, so it may be called on the folder of a run that is training.
+    """
+    check_folder(run_dir)
+    with scratch_folder(run_dir) as scratch:
+        (scratch / "file").touch()
+        try:
+            os.link(scratch / "file", scratch / "link")
+        except OSError:
+            return [f"{run_dir} has no hard links, so each checkpoint will hold its own copy of the kept responses."]
+    return []
+
+
 def lock_run(run_dir: Path) -> Lock:
+    """Become the one writer of a run's folder, or raise RetainError naming the process that is."""
     return Lock(run_dir / ".retain.lock", run_dir)
 
 

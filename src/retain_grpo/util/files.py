@@ -42,11 +42,46 @@ def check_writable(path: PathLike, inputs: Iterable[Path | None] = ()) -> None:
         raise RetainError(f"{target} is also an input, and would be overwritten. Choose another output.")
     if target.is_dir():
         raise RetainError(f"{target} is a folder. Give the path of a file.")
+    check_folder(target.parent)
+    target.parent.mkdir(parents=True, exist_ok=True)
+
+
+def check_folder(folder: Path) -> None:
+    """Try each file operation that our writers rely on, and raise RetainError naming the first that fails.
+
+    A mount of an object store may lack some. `folder` need not exist yet, and nothing is left behind.
+    """
+    operation = "create a folder"
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=target.parent).close()
+        with scratch_folder(folder) as scratch:
+            operation = "write a file"
+            for name in ("draft", "file"):
+                with (scratch / name).open("xb") as stream:
+                    stream.write(b"probe")
+                    stream.flush()
+                    os.fsync(stream.fileno())
+            operation = "rename a file over another"
+            os.replace(scratch / "draft", scratch / "file")
+            operation = "append to a file"
+            with (scratch / "file").open("ab") as stream:
+                stream.write(b"probe")
+            operation = "touch a file"
+            os.utime(scratch / "file")
+            operation = "delete a file"
+            (scratch / "file").unlink()
     except OSError as error:
-        raise RetainError(f"Cannot write to {target.parent}: {error.strerror}.") from None
+        raise RetainError(
+            f"Cannot write to {folder}: we cannot {operation} there ({error.strerror}). Choose a folder on a local "
+            "disk or a network file system. To use an object store, copy the results to it afterwards."
+        ) from None
+
+
+@contextmanager
+def scratch_folder(folder: Path) -> Iterator[Path]:
+    """A temporary folder on the file system that holds `folder`, or will hold it once it is created."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    with tempfile.TemporaryDirectory(prefix=".probe_", dir=nearest, ignore_cleanup_errors=True) as name:
+        yield Path(name)
 
 
 def copy_file(source: Path, target: Path) -> None:

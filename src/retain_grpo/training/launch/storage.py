@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 from retain_grpo.core.kept import Scorer
 from retain_grpo.core.memory import PromptMemory
 from retain_grpo.store import provenance
-from retain_grpo.store.run_folder import CheckpointWriter, lock_run
+from retain_grpo.store.run_folder import CheckpointWriter, check_run_folder, lock_run
 from retain_grpo.store.scorer import describe_scorer
 from retain_grpo.store.state_file import State
 from retain_grpo.training.config.options import Options
@@ -39,7 +39,12 @@ class RunStorage:
         self._memory = memory
         self._tokenizer = provenance.describe_tokenizer(tokenizer)
         self._folder = Path(config.trainer.default_local_dir).absolute()
-        self._lock = None if only_validates(config) else lock_run(self._folder)
+        self._lock = None
+        if not only_validates(config):
+            warnings = check_run_folder(self._folder)
+            for warning in warnings if memory.settings.keeps_responses else ():
+                logger.warning(warning)
+            self._lock = lock_run(self._folder)
         self._reported = 0  # evictions
         self._warned_at: dict[bool, int] = {}  # the step, by whether protected responses had gone
 

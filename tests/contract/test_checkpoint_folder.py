@@ -1,11 +1,16 @@
-"""What `trainer.checkpoint_callback_class` is handed is enough to resume from."""
+"""A run's folder as verl and the file system treat it: an upload of a checkpoint, and a mount that lacks rename."""
 
+import errno
+import os
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import pytest
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 
+from retain_grpo import RetainError
 from support.launches import GRPO, numbered
 
 
@@ -29,3 +34,17 @@ def test_a_checkpoint_that_the_callback_uploads_resumes_with_its_kept_responses(
     kept = second.run.memory.kept
     assert list(kept) == list(first.run.memory.kept) and len(kept) == 3  # one of the four is never solved
     assert all(kept[key].response_ids.tolist() == [5, 1] for key in kept)
+
+
+def test_a_folder_with_no_rename_stops_the_run_before_the_model_loads(launch, tmp_path, monkeypatch):
+    replace = os.replace
+
+    def as_on_a_mount_of_s3(source, target):
+        if Path(target).is_relative_to(tmp_path / "bucket"):
+            raise OSError(errno.ENOSYS, "Function not implemented")
+        replace(source, target)
+
+    (tmp_path / "bucket").mkdir()
+    monkeypatch.setattr(os, "replace", as_on_a_mount_of_s3)
+    with pytest.raises(RetainError, match="bucket/run: we cannot rename a file"):
+        launch(numbered(4), name="bucket/run")
