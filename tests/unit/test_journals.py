@@ -41,16 +41,25 @@ def test_a_damaged_line_is_named_and_never_read(tmp_path, caplog):
     path = tmp_path / "work.jsonl"
     records = [{"number": number, "scores": [0.25, 1, 0] * 5} for number in range(8)]
     Journal(path, "work", 1, {"n": 4}).append(records)
+    header, *lines = path.read_bytes().splitlines(keepends=True)
+    assert list(Journal(path, "work", 1, {"n": 4})) == records
+    read = 0
     for _ in each_damage(path, 400):
         caplog.clear()
+        with path.open("rb") as stream:
+            first = stream.readline()
+            left = list(stream)
         try:
             found = list(Journal(path, "work", 1, {"n": 4}))
-        except RetainError as error:  # the header
-            assert str(path) in str(error)
+        except RetainError as error:
+            assert first != header and str(path) in str(error)
             continue
-        assert found == [record for record in records if record in found]
+        read += 1
+        assert found == [record for record, line in zip(records, lines, strict=True) if line in left]
         # A lost end looks like a kill, and is done again without a word.
-        assert found == records[: len(found)] or f"{path}, line" in caplog.text
+        for number, line in enumerate(left, start=2):
+            assert (f"{path}, line {number}," in caplog.text) == (line not in lines and line.endswith(b"\n"))
+    assert read > 300
 
 
 KEYS = [f"s|{number}|0" for number in range(300)]
