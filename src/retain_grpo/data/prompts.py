@@ -42,7 +42,7 @@ class PromptTable:
         columns = columns_of(data_config)
         frame = getattr(dataset, "dataframe", None)
         if columns.prompt in getattr(frame, "column_names", ()) and len(frame or ()) == len(dataset):
-            return cls(_identities(_stored_rows(frame, columns), columns), beside)
+            return cls(_identities(stored_rows(frame, columns), columns), beside)
         rows = (dataset[row] for row in range(len(dataset)))
         return cls(_identities(rows, Columns("raw_prompt", columns.media)), beside)
 
@@ -61,11 +61,26 @@ def _identities(rows: Iterable[Mapping[str, Any]], columns: Columns) -> Iterator
             raise RetainError(f"Row {position} of the data: {error}") from None
 
 
-def _stored_rows(frame: Any, columns: Columns) -> Iterator[dict[str, Any]]:
-    """Straight from Arrow, which is quick and decodes no image."""
+def stored_rows(frame: Any, columns: Columns) -> Iterator[dict[str, Any]]:
+    """The identifying columns of each row of a `datasets.Dataset`.
+
+    They are read straight from Arrow, which is quick and decodes no image. Only columns that hold JSON are decoded.
+    """
     wanted = frame.select_columns([name for name in columns.names if name in frame.column_names])
     for table in wanted.with_format("arrow").iter(batch_size=1024):
-        yield from table.to_pylist()
+        batch = table.to_pydict()
+        for name in json_columns(table.schema):
+            batch[name] = wanted.features.decode_column(batch[name], name)
+        for values in zip(*batch.values(), strict=True):
+            yield dict(zip(batch, values, strict=True))
+
+
+def json_columns(schema: Any) -> list[str]:
+    """The columns of an Arrow schema that hold JSON text at any depth.
+
+    `datasets` 5 stores a field in that way when its rows differ in their keys or types.
+    """
+    return [column.name for column in schema if "extension<arrow.json>" in str(column.type)]
 
 
 class KeyedDataset:

@@ -84,7 +84,7 @@ def _warn_of_failing_golds(pool: GradingPool, problems: list[Problem]) -> None:
 def training_problems(paths: Sequence[Path], prompt_key: str) -> list[Problem]:
     """The distinct prompts of verl's training files. Each one's id is its key in a bank."""
     problems: dict[str, Problem] = {}
-    for place, row, identity in training_rows(paths, prompt_key):
+    for place, row, identity in training_rows(paths, prompt_key, like_verl=True):
         messages = row[prompt_key]
         reward_model = row.get("reward_model")
         if not is_chat(messages) or not isinstance(reward_model, dict) or "ground_truth" not in reward_model:
