@@ -15,6 +15,13 @@ from omegaconf import OmegaConf
 
 _SCHEME = "retain-grpo"
 _TRAINER_CONFIGS = ("ppo_trainer", "ppo_megatron_trainer")
+_VERLS_ESTIMATOR = "gae"
+
+
+def _verls_folder() -> Path | None:
+    """The folder of verl's own trainer configs, or None in a program that has not imported verl."""
+    verl_file = getattr(sys.modules.get("verl"), "__file__", None)
+    return None if verl_file is None else Path(verl_file).parent / "trainer" / "config"
 
 
 class TrainerConfigSource(FileConfigSource):
@@ -49,21 +56,27 @@ class TrainerConfigSource(FileConfigSource):
         }
         if target == "verl.trainer.config.AlgoConfig":
             added["_target_"] = "retain_grpo.training.algo_config.RetainAlgoConfig"
+        if config.algorithm.get("adv_estimator") == _VERLS_ESTIMATOR and Path(self.path) == _verls_folder():
+            # Hydra lets a preset overwrite the user's config file. So a preset names its estimator under another
+            # key, which only verl's default refers to.
+            added["adv_estimator"] = f"${{oc.select:preset_estimator,{_VERLS_ESTIMATOR}}}"
         result.config = OmegaConf.merge(config, {"algorithm": added, "hydra": {"callbacks": {"retain_grpo": check}}})
         return result
 
 
 class TrainerConfigSearchPath(SearchPathPlugin):
+    """Puts `TrainerConfigSource` ahead of verl's configs, and adds our config groups: `preset` and `backend`."""
+
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        verl_file = getattr(sys.modules.get("verl"), "__file__", None)
-        if verl_file is None:
+        verls_folder = _verls_folder()
+        if verls_folder is None:
             return
         import retain_grpo
 
         # A program's own copy of the trainer config wins over verl's, as it does without us.
         own = [Path(entry.path.removeprefix("file://")) for entry in search_path.get_path() if entry.provider == "main"]
         copies = [folder for folder in own if (folder / "ppo_trainer.yaml").is_file()]
-        folder = copies[0] if copies else Path(verl_file).parent / "trainer" / "config"
+        folder = copies[0] if copies else verls_folder
         search_path.prepend("retain-grpo", f"{_SCHEME}://{folder}")
         for package in ("training", "cpu"):
             search_path.append("retain-grpo", f"file://{Path(retain_grpo.__file__).parent / package / 'conf'}")

@@ -21,8 +21,6 @@ from retain_grpo.training.config.options import (
 )
 from retain_grpo.util.errors import RetainError
 
-_VERLS_DEFAULT_ESTIMATOR = "gae"
-
 
 class StartupCheck(Callback):
     """`added_keys` are those that we put under `algorithm`, and `stock_target` is the `_target_` that verl gave it."""
@@ -40,6 +38,7 @@ class StartupCheck(Callback):
     def check(self, config: DictConfig) -> None:
         """Complete `config` in place, and raise RetainError if the run must not start."""
         _check_backend(config)
+        config.algorithm.adv_estimator = config.algorithm.adv_estimator  # in place of the reference to a preset's
         _follow_the_command(config)
         if uses_memory(config):
             _check_memory(config)
@@ -74,9 +73,6 @@ def _follow_the_command(config: DictConfig) -> None:
     only_skips = not algorithm.get("prompt_memory") and reasons_for_memory(algorithm) == ["skip_zero_advantage"]
     if only_skips and "algorithm.pre_init_memory_bank" not in named:
         algorithm.pre_init_memory_bank = False
-    unnamed = algorithm.adv_estimator == _VERLS_DEFAULT_ESTIMATOR and "algorithm.adv_estimator" not in named
-    if unnamed and config.hydra.runtime.choices.get("preset") == "anchor":
-        algorithm.adv_estimator = "grpo"
 
 
 def _check_backend(config: DictConfig) -> None:

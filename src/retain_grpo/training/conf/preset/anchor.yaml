@@ -1,5 +1,5 @@
 # @package _global_
-# The estimator is left alone. The start-up check selects grpo if none is named.
+preset_estimator: grpo  # unless the command or its config file names one
 algorithm:
   prompt_memory: true
   pre_init_memory_bank: false

@@ -1,7 +1,7 @@
 # @package _global_
+preset_estimator: ema_grpo  # unless the command or its config file names one
 algorithm:
   prompt_memory: true
-  adv_estimator: ema_grpo
   review_max_interval: 32
   rescue: true
   rescue_weight: 3.0
