@@ -23,6 +23,15 @@ _CACHED_ROLLOUTS = (
     "actor_rollout_ref.rollout.skip_rollout",
     "actor_rollout_ref.rollout.skip.enable",
 )
+# Under `actor`, the number by which each engine multiplies its token budget for a micro-batch. A config has the keys
+# of one engine only. FSDP has two, of which the first is deprecated.
+_SEQUENCE_PARALLEL_KEYS = (
+    "ulysses_sequence_parallel_size",
+    "fsdp_config.ulysses_sequence_parallel_size",
+    "megatron.context_parallel_size",
+    "veomni.ulysses_parallel_size",
+    "torchtitan.tensor_parallel_size",
+)
 _NEEDS_FRESH_ROLLOUTS = ("distillation.enabled",)
 _UNSEEDED_SUBSET = "Set data.seed: without it, data.train_max_samples takes other prompts at each launch."
 
@@ -159,9 +168,7 @@ def check_kept_lengths(config: DictConfig, kept: KeptResponses) -> None:
         limits["data.max_prompt_length"] = rollout.prompt_length, [len(each.prompt_ids) for each in responses]
         limits["data.max_response_length"] = rollout.response_length, [len(each.response_ids) for each in responses]
     if actor.use_dynamic_bsz:
-        split = max(
-            actor.get("ulysses_sequence_parallel_size") or 1, value_of(actor, "megatron.context_parallel_size") or 1
-        )
+        split = max(value_of(actor, key) or 1 for key in _SEQUENCE_PARALLEL_KEYS)
         tokens = [-(-each.tokens // split) for each in responses]
         limits["actor_rollout_ref.actor.ppo_max_token_len_per_gpu"] = actor.ppo_max_token_len_per_gpu, tokens
         limits["actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu"] = (
