@@ -4,7 +4,6 @@ import os
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
@@ -75,10 +74,9 @@ def test_the_methods_are_alike_in_everything_else():
     }
 
 
-def test_evaluation_takes_the_checkpoints_in_order(tmp_path):
-    for folder in ("global_step_100/actor", "global_step_20/actor", "global_step_10"):
-        (tmp_path / folder).mkdir(parents=True)
-    *evaluations, comparison = dry_run("eval_example.sh", "--k", "4", RUN_DIR=str(tmp_path), BASE_MODEL="base")
-    assert [Path(command[3]).name for command in evaluations] == ["base", "global_step_20", "global_step_100"]
-    assert all(command[-2:] == ["--k", "4"] for command in evaluations)
-    assert [Path(word).stem for word in comparison] == ["retain-grpo", "compare", "step_0", "step_20", "step_100"]
+def test_evaluation_hands_the_run_to_eval_and_keeps_its_results_where_they_were():
+    (command,) = dry_run("eval_example.sh", "--k", "4", RUN_DIR="my run", BASE_MODEL="base")
+    flags = dict(zip(command[2::2], command[3::2], strict=True))
+    wanted = {"--model_dir": "my run", "--output": "my run/evaluations", "--base_model": "base", "--seed": "0"}
+    assert command[:2] == ["retain-grpo", "eval"] and flags.items() >= wanted.items()
+    assert command[-2:] == ["--k", "4"]
