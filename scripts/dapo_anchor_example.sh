@@ -6,6 +6,7 @@
 # The reward function must return `acc`, as verl's scorer for the source math_dapo does.
 # The other variables are those of train_example.sh. Further arguments go to verl. DRY_RUN=1 prints the whole command.
 set -euo pipefail
+if [[ " $* " =~ \ (-h|--help)\  ]]; then sed -nE '/^set /q; s/^#( |$)//p' "$0"; exit; fi
 
 export METHOD=grpo RUN_DIR=${RUN_DIR:-runs/dapo_anchor} N=${N:-16} MAX_RESPONSE_LENGTH=${MAX_RESPONSE_LENGTH:-3072}
 : "${OVERLONG_BUFFER:=$((MAX_RESPONSE_LENGTH / 4))}"

@@ -6,6 +6,7 @@
 # BASE_MODEL, if set, is evaluated as step 0. Run it again to add the checkpoints that have appeared since. Further
 # arguments go to `retain-grpo eval`. DRY_RUN=1 prints the command.
 set -euo pipefail
+if [[ " $* " =~ \ (-h|--help)\  ]]; then sed -nE '/^set /q; s/^#( |$)//p' "$0"; exit; fi
 
 : "${RUN_DIR:=runs/ema_grpo}" "${DATASETS:=math500}" "${DATA_DIR:=data}" "${BASE_MODEL:=}"
 : "${N:=16}" "${TEMPERATURE:=1.0}" "${MAX_TOKENS:=3072}" "${TP:=1}" "${GPU_MEM:=0.85}"

@@ -11,6 +11,7 @@
 #
 # Every node needs retain-grpo installed, and must see RUN_DIR and the data. A requeued job resumes by itself.
 set -euo pipefail
+if [[ " $* " =~ \ (-h|--help)\  ]]; then sed -nE '/^set /q; s/^#( |$)//p' "$0"; exit; fi
 
 train=${SCRIPTS:-scripts}/train_example.sh
 export NNODES=${SLURM_JOB_NUM_NODES:-2} GPUS_PER_NODE=${GPUS_PER_NODE:-8}

@@ -1,14 +1,22 @@
 #!/usr/bin/env bash
-# Train with verl and vLLM. The four methods differ only in the `method` group below.
+# Train with verl and vLLM. The methods differ only in the `method` group below.
 #
 #   METHOD=retain MODEL=Qwen/Qwen2.5-Math-1.5B TRAIN_FILE=train.parquet VAL_FILE=test.parquet scripts/train_example.sh
 #
-# METHOD is grpo, dr_grpo, ema_grpo or retain. Further arguments go to verl, and win. DRY_RUN=1 prints the command.
+# METHOD is grpo, dr_grpo, ema_grpo (the default), or the name of a preset, such as watch, anchor or retain.
+# Further arguments go to verl, and win. With no METHOD, a +preset=NAME among them is the method.
+# DRY_RUN=1 prints the command. The other variables and their defaults are at the top of this file.
 # ATTENTION is flash_attention_2 if flash-attn is installed, and otherwise sdpa, which pads and so is slower.
 # On an existing Ray cluster, run this on its head with RAY_ADDRESS=auto and NNODES set; see slurm_example.sh.
 set -euo pipefail
+if [[ " $* " =~ \ (-h|--help)\  ]]; then sed -nE '/^set /q; s/^#( |$)//p' "$0"; exit; fi
 
-: "${METHOD:=ema_grpo}" "${MODEL:=Qwen/Qwen2.5-Math-1.5B}"
+given_preset=
+for argument in "$@"; do
+  if [[ $argument == +preset=* ]]; then given_preset=${argument#*=}; fi
+done
+
+: "${METHOD:=${given_preset:-ema_grpo}}" "${MODEL:=Qwen/Qwen2.5-Math-1.5B}"
 : "${TRAIN_FILE:=data/train.parquet}" "${VAL_FILE:=data/test.parquet}" "${RUN_DIR:=runs/$METHOD}"
 : "${NNODES:=1}" "${GPUS_PER_NODE:=8}" "${TP:=1}" "${GPU_MEM:=0.7}"
 : "${N:=8}" "${BATCH_SIZE:=128}" "${MINI_BATCH_SIZE:=$BATCH_SIZE}" "${LR:=1e-6}" "${EPOCHS:=15}" "${SEED:=1}"
@@ -32,8 +40,21 @@ case "$METHOD" in
       "actor_rollout_ref.actor.loss_scale_factor=$MAX_RESPONSE_LENGTH"
     ) ;;
   ema_grpo) method=(algorithm.adv_estimator=ema_grpo algorithm.pre_init_memory_bank=true) ;;
-  retain) method=(+preset=retain algorithm.pre_init_memory_bank=true) ;;
-  *) echo "METHOD must be grpo, dr_grpo, ema_grpo or retain, not '$METHOD'." >&2; exit 2 ;;
+  *)
+    presets=$("$PYTHON" -c "import importlib.util as u; print(*u.find_spec('retain_grpo').submodule_search_locations)")
+    presets+=/training/conf/preset
+    if [[ ! -f $presets/$METHOD.yaml ]]; then
+      names=$(basename -s .yaml "$presets"/*.yaml | xargs)
+      echo "METHOD must be grpo, dr_grpo, ema_grpo or a preset ($names), not '$METHOD'." >&2
+      exit 2
+    elif [[ ${given_preset:-$METHOD} != "$METHOD" ]]; then
+      echo "METHOD=$METHOD and +preset=$given_preset are two presets. Give one." >&2
+      exit 2
+    fi
+    method=()
+    if [[ -z $given_preset ]]; then method+=("+preset=$METHOD"); fi
+    # A preset that has no estimator of its own would get verl's, which needs a critic.
+    if ! grep -q '^preset_estimator:' "$presets/$METHOD.yaml"; then method+=(algorithm.adv_estimator=grpo); fi ;;
 esac
 
 # Ray's workers may start in another folder, and Hydra needs quotes around spaces and commas.

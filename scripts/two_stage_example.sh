@@ -7,6 +7,7 @@
 # resumes. The other variables are those of train_example.sh. Further arguments go to verl, in both stages. DRY_RUN=1
 # prints the whole commands.
 set -euo pipefail
+if [[ " $* " =~ \ (-h|--help)\  ]]; then sed -nE '/^set /q; s/^#( |$)//p' "$0"; exit; fi
 
 : "${FIRST_FILE:=data/first.parquet}" "${SECOND_FILE:=data/second.parquet}" "${RUN_DIR:=runs/two_stage}"
 : "${FIRST_STEPS:=200}" "${SECOND_STEPS:=200}"

@@ -6,6 +6,7 @@
 #
 # The other variables are those of train_example.sh. Further arguments go to verl. DRY_RUN=1 prints the whole command.
 set -euo pipefail
+if [[ " $* " =~ \ (-h|--help)\  ]]; then sed -nE '/^set /q; s/^#( |$)//p' "$0"; exit; fi
 
-export METHOD=grpo RUN_DIR=${RUN_DIR:-runs/watch}
-exec "$(dirname "$0")/train_example.sh" +preset=watch trainer.experiment_name=watch "$@"
+export METHOD=watch
+exec "$(dirname "$0")/train_example.sh" "$@"

@@ -13,6 +13,8 @@ from retain_grpo.training.config.checks import checked_options
 from retain_grpo.training.config.preview import preview
 from support.paths import ROOT
 
+PRESETS = sorted(path.stem for path in (ROOT / "src/retain_grpo/training/conf/preset").glob("*.yaml"))
+
 
 def dry_run(script, *arguments, **variables):
     environment = os.environ | {"DRY_RUN": "1", **variables}
@@ -59,6 +61,29 @@ def test_training_asks_for_flash_attention_only_where_it_is_installed(configure,
     (command,) = dry_run("train_example.sh", PYTHON=str(python), PYTHONPATH=str(tmp_path))
     model = configure(*command[3:]).actor_rollout_ref.model
     assert (model.override_config.attn_implementation, model.use_remove_padding) == (attention, installed)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_is_a_method_and_an_argument_that_names_one_gets_nothing_else(configure, preset):
+    (command,) = dry_run("train_example.sh", METHOD=preset)
+    assert [sorted(each) for each in dry_run("train_example.sh", f"+preset={preset}")] == [sorted(command)]
+    algorithm = configure(*command[3:]).algorithm
+    asked = configure(f"+preset={preset}").algorithm
+    asked.adv_estimator = asked.adv_estimator.replace("gae", "grpo")
+    assert algorithm == asked
+
+
+@pytest.mark.parametrize(("method", "said"), [("anchors", " ".join(PRESETS)), ("retain", "are two presets")])
+def test_an_unknown_method_or_a_second_preset_is_refused(capfd, method, said):
+    with pytest.raises(subprocess.CalledProcessError):
+        dry_run("train_example.sh", "+preset=anchor", METHOD=method)
+    assert said in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "scripts").glob("*_example.sh")), ids=lambda path: path.name)
+def test_help_shows_the_usage_and_starts_nothing(script):
+    shown = subprocess.check_output([script, "--help"], env=os.environ | {"DRY_RUN": "1"}, text=True)
+    assert f"scripts/{script.name}" in shown and "--help" not in shown and "SBATCH" not in shown
 
 
 def test_the_methods_are_alike_in_everything_else():
