@@ -105,3 +105,23 @@ def test_evaluation_hands_the_run_to_eval_and_keeps_its_results_where_they_were(
     wanted = {"--model_dir": "my run", "--output": "my run/evaluations", "--base_model": "base", "--seed": "0"}
     assert command[:2] == ["retain-grpo", "eval"] and flags.items() >= wanted.items()
     assert command[-2:] == ["--k", "4"]
+
+
+@pytest.mark.parametrize(("cuda", "seen"), [("0,1", "unset"), ("", "0,1")], ids=["both variables", "AMD's alone"])
+def test_slurm_leaves_ray_one_list_of_gpus_and_asks_for_all_memory(tmp_path, cuda, seen):
+    records = 'echo "${0##*/} ${ROCR_VISIBLE_DEVICES:-unset}"'
+    stand_ins = {
+        "srun": 'while [[ $1 == --* ]]; do shift; done; ROCR_VISIBLE_DEVICES=0,1 exec "$@"',
+        "ray": records,
+        "train_example.sh": records,
+        "python": "true",
+    }
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.defpath}", "SCRIPTS": str(tmp_path)}
+    variables |= {"CUDA_VISIBLE_DEVICES": cuda, "ROCR_VISIBLE_DEVICES": "0,1"}
+    script = ROOT / "scripts" / "slurm_example.sh"
+    said = subprocess.check_output([script], env=variables, text=True, timeout=60)
+    assert sorted(said.splitlines()) == [f"ray {seen}", f"ray {seen}", f"train_example.sh {seen}"]
+    assert "#SBATCH --mem=0" in script.read_text().splitlines()
