@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from retain_grpo.training.config.preview import preview
+from retain_grpo.doctor.preview import preview
 from support.scripted import write_prompts
 
 MAIN_PPO = ["python3", "-m", "verl.trainer.main_ppo"]
@@ -94,7 +94,7 @@ def test_what_doctor_says(cli, overrides, status, said):
 
 
 def test_a_missing_flash_attn_is_named_unless_the_command_does_without(look, monkeypatch):
-    monkeypatch.setattr("retain_grpo.training.config.preview.find_spec", lambda _name: None)
+    monkeypatch.setattr("retain_grpo.doctor.preview.find_spec", lambda _name: None)
     assert "flash-attn" in look(GRPO).warnings[0]
     assert look(f"{GRPO} +actor_rollout_ref.model.override_config.attn_implementation=sdpa").warnings == []
 

@@ -9,8 +9,8 @@ import pytest
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import validate_config
 
+from retain_grpo.doctor.preview import preview
 from retain_grpo.training.config.checks import checked_options
-from retain_grpo.training.config.preview import preview
 from support.paths import ROOT
 
 PRESETS = sorted(path.stem for path in (ROOT / "src/retain_grpo/training/conf/preset").glob("*.yaml"))

@@ -1,1 +1,1 @@
-"""What a command asks for: our options, its data, the checks on both, and what `doctor` previews."""
+"""What a command asks for: our options, its data, and the checks on both."""

@@ -107,7 +107,7 @@ def _examine_seams(report: dict[str, Any]) -> None:
 
 
 def _examine_command(report: dict[str, Any], command: Sequence[str]) -> "DictConfig | None":
-    from retain_grpo.training.config.preview import preview
+    from retain_grpo.doctor.preview import preview
 
     run = preview(command)
     report["command"] = run.features
