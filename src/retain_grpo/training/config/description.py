@@ -30,21 +30,18 @@ def describe_run(
 
 
 def uses_builtin_scorer(config: DictConfig) -> bool:
-    """Whether rewards come from verl's own scorer, which picks a rule by each row's `data_source`."""
+    """Whether rewards come from verl's own scorer, which picks a rule by each row's `data_source`.
+
+    Only `reward.*` counts. A verl that honours the older top-level keys has moved them there before training begins.
+    """
     reward = config.reward
     stock_manager = reward.reward_manager.get("source", "register") == "register"
-    return stock_manager and not _custom_function(config) and not reward.reward_model.enable
-
-
-def _custom_function(config: DictConfig) -> Any:
-    # verl 0.7.1 also reads the key from the top level.
-    sections = (parent.get("custom_reward_function") for parent in (config, config.reward))
-    return next((section for section in sections if section and section.get("path")), {})
+    return stock_manager and not reward.custom_reward_function.path and not reward.reward_model.enable
 
 
 def _describe_reward(config: DictConfig) -> str:
     reward = config.reward
-    custom = _custom_function(config)
+    custom = reward.custom_reward_function if reward.custom_reward_function.path else {}
     parts = [provenance.describe_function(custom.get("path"), custom.get("name") or "compute_score")]
     if reward.reward_model.enable:
         parts.append(f"reward model {reward.reward_model.model_path}")
