@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from retain_grpo.doctor.commands import Command
 from retain_grpo.doctor.preview import preview
 from support.scripted import write_prompts
 
@@ -46,7 +47,7 @@ ONLY_WATCHED = [
 @pytest.fixture
 def look(tiny_model):
     def looked(recipe):
-        return preview([*MAIN_PPO, *recipe.split(), f"actor_rollout_ref.model.path={tiny_model}"])
+        return preview(Command({}, [*recipe.split(), f"actor_rollout_ref.model.path={tiny_model}"]))
 
     return looked
 
@@ -55,26 +56,33 @@ def look(tiny_model):
 def test_recipes_with_groups_can_be_watched_and_anchored(look, recipe, against_skipping):
     watched = look(f"{recipe} +preset=watch")
     anchored = look(f"{recipe} +preset=anchor")
-    assert (watched.refusals, watched.features["memory"], watched.features["anchors"]) == ([], "on", "off")
-    assert (anchored.refusals, anchored.features["anchors"]) == ([], "on")
-    skipping = anchored.features["skipping"]
+    features = watched.sections["command"]
+    assert (watched.errors, features["memory"], features["anchors"]) == (
+        [],
+        "on",
+        "off",
+    )
+    assert (anchored.errors, anchored.sections["command"]["anchors"]) == ([], "on")
+    skipping = anchored.sections["command"]["skipping"]
     assert skipping == "on" if against_skipping is None else skipping.startswith("off") and against_skipping in skipping
 
 
 @pytest.mark.parametrize(("recipe", "reason"), ONLY_WATCHED)
 def test_the_others_can_be_watched_and_are_told_why_not_anchored(look, recipe, reason):
-    assert look(f"{recipe} +preset=watch").refusals == []
-    assert reason in look(f"{recipe} +preset=anchor").refusals[0]
+    assert look(f"{recipe} +preset=watch").errors == []
+    assert reason in look(f"{recipe} +preset=anchor").errors[0]
 
 
-def test_a_pasted_command_is_checked_with_its_variables_and_its_data(cli, tmp_path):
+def test_a_pasted_command_is_checked_with_its_variables_and_its_data(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     data = write_prompts(tmp_path / "my prompts.parquet", ["4", "4", "4"])
     line = (
         f"VERL_PLATFORM=cpu uv run --frozen python -m verl.trainer.main_ppo \\\n +backend=cpu +preset=retain {GROUPS}"
     )
-    status, shown, _ = cli("doctor", "--json", "--", f"{line} 'data.train_files=\"{data}\"'")
+    status, shown, _ = cli("doctor", "--json", "--", f"{line} 'data.train_files=\"{data}\"' 2>&1 | tee log")
     report = json.loads(shown)
-    assert (status, report["command"]["estimator"], report["command"]["rehearsal"]) == (0, "ema_grpo", "on")
+    assert (status, report["command"]["estimator"], report["command"]["rehearsal"]) == (1, "ema_grpo", "on")
+    assert report["errors"] == ["verl cannot score data_source ['scripted']. Set reward.custom_reward_function.path."]
     assert (report["data"]["prompts"], report["data"]["unscorable_sources"]) == (3, ["scripted"])
 
 
@@ -85,6 +93,7 @@ def test_a_pasted_command_is_checked_with_its_variables_and_its_data(cli, tmp_pa
         ("algorithm.kl_gama=1", 1, "error: Hydra rejects the command: Could not override 'algorithm.kl_gama'"),
         (f"{GRPO} algorithm.rescue=true", 0, "warning: algorithm.rescue will do nothing"),
         (f"{GRPO} +preset=anchor reward.reward_model.enable=true", 0, "warning: A reward model's score outside"),
+        (f"{GRPO} --bogus", 1, "error: Hydra rejects the command"),
         (f"{GRPO} data.train_files=absent.parquet", 0, "warning: The data was not checked: absent.parquet"),
     ],
 )
@@ -94,7 +103,7 @@ def test_what_doctor_says(cli, overrides, status, said):
 
 
 def test_a_missing_flash_attn_is_named_unless_the_command_does_without(look, monkeypatch):
-    monkeypatch.setattr("retain_grpo.doctor.preview.find_spec", lambda _name: None)
+    monkeypatch.setattr("retain_grpo.training.config.pitfalls.find_spec", lambda _name: None)
     assert "flash-attn" in look(GRPO).warnings[0]
     assert look(f"{GRPO} +actor_rollout_ref.model.override_config.attn_implementation=sdpa").warnings == []
 

@@ -9,6 +9,7 @@ import pytest
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import validate_config
 
+from retain_grpo.doctor.commands import Command
 from retain_grpo.doctor.preview import preview
 from retain_grpo.training.config.checks import checked_options
 from support.paths import ROOT
@@ -45,8 +46,9 @@ def test_training_variants(configure, method, script, nodes):
 )
 def test_the_recipes_pass_verls_validation_and_our_checks(script, anchors, tmp_path):
     (tmp_path / "first.parquet").touch()
-    runs = list(map(preview, dry_run(script, RUN_DIR="/my runs/a,b", FIRST_FILE=str(tmp_path / "first.parquet"))))
-    assert [(run.refusals, run.features["anchors"]) for run in runs] == [([], each) for each in anchors]
+    commands = dry_run(script, RUN_DIR="/my runs/a,b", FIRST_FILE=str(tmp_path / "first.parquet"))
+    runs = [preview(Command({}, words[3:])) for words in commands]
+    assert [(run.errors, run.sections["command"]["anchors"]) for run in runs] == [([], each) for each in anchors]
     for run in runs:
         validate_config(run.config, need_reference_policy(run.config), need_critic(run.config))
 

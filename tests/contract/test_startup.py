@@ -69,9 +69,9 @@ def test_what_turns_the_memory_on_and_under_which_estimator(launch, overrides, e
     assert (uses_memory(config), config.algorithm.adv_estimator) == (True, estimator)
 
 
-def test_a_released_key_alone_leaves_another_estimator_as_it_is_and_says_so(launch, capsys):
+def test_a_released_key_alone_leaves_another_estimator_as_it_is_and_says_so(launch, caplog):
     assert not uses_memory(launch("algorithm.adv_estimator=grpo", "algorithm.rescue=true"))
-    assert "algorithm.rescue will do nothing" in (said := capsys.readouterr().err) and "prompt_memory=true" in said
+    assert "algorithm.rescue will do nothing" in caplog.text and "prompt_memory=true" in caplog.text
 
 
 @pytest.mark.parametrize("estimator", sorted(ADV_ESTIMATOR_REGISTRY.keys() - {"ema_grpo"}))
@@ -171,11 +171,9 @@ def test_doubtful_settings_get_advice(launch):
         EMA[0],
         "actor_rollout_ref.rollout.n=2",
         "algorithm.ema_alpha=0.9",
-        "trainer.total_epochs=1",
-        "algorithm.pre_init_memory_bank=false",
     )
-    ignored, two, one_epoch = advice(config, Options.from_config(config))
-    assert "ema_alpha is ignored" in ignored and "0.5" in two and "Dr. GRPO" in one_epoch
+    ignored, two = advice(config, Options.from_config(config))
+    assert "ema_alpha is ignored" in ignored and "0.5" in two
 
 
 def test_the_trainer_class_follows_the_memory(launch):

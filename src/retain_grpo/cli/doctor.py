@@ -14,7 +14,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--bank", type=Path)
     parser.add_argument("--prompt_key", help="as data.prompt_key (default: the command's, or prompt)")
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("command", nargs="*", help="after `--`: a whole main_ppo command, which is not run")
+    parser.add_argument("command", nargs="*", help="after `--`: one or more main_ppo commands, which are not run")
     parser.set_defaults(run=_run)
 
 
@@ -25,11 +25,17 @@ def _run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(report, indent=1))
     else:
-        for section in filter(report.get, ("versions", "active", "seams", "command", "data", "bank")):
-            print(section)
-            for name, value in report[section].items():
-                print(printable(f"  {name}: {value if isinstance(value, str) else json.dumps(value)}"))
-        for kind in ("warning", "error"):
+        _show_sections(report)
+        for number, sections in enumerate(report.get("commands", ()), start=1):
+            _show_sections(sections, f" {number}")
+        for kind in ("note", "warning", "error"):
             for message in report[f"{kind}s"]:
                 print(printable(f"{kind}: {message}"))
     return 1 if report["errors"] else 0
+
+
+def _show_sections(sections: dict[str, Any], suffix: str = "") -> None:
+    for section in filter(sections.get, ("versions", "active", "seams", "command", "preset", "data", "bank")):
+        print(section + suffix)
+        for name, value in sections[section].items():
+            print(printable(f"  {name}: {value if isinstance(value, str) else json.dumps(value)}"))

@@ -32,16 +32,22 @@ class Columns:
 
 @dataclass(frozen=True, slots=True)
 class PromptIdentity:
+    """One prompt as the memory knows it: its key in the bank, and enough to show it to a reader."""
+
     key: str
     data_source: str
     index: int | str | None
     preview: str
     # For a row with an index and media: its key with the media in the digest. See `told_apart`.
     key_with_media: str | None = None
+    is_chat: bool = True  # whether the prompt is a list of messages, as verl needs it to be
 
 
 def identify(row: Mapping[str, Any], columns: Columns = Columns()) -> PromptIdentity:
-    """The key is `<data_source>|<index as JSON, or nothing>|<digest of prompt and ground truth>`."""
+    """The prompt that a dataset row holds. Raises RetainError if the row is not in verl's format.
+
+    Its key is `<data_source>|<index as JSON, or nothing>|<digest of prompt and ground truth>`.
+    """
     source = str(row.get("data_source") or "")
     index = _plain(_field(row.get("extra_info"), "index"))
     if not isinstance(index, int | str | None):
@@ -52,11 +58,12 @@ def identify(row: Mapping[str, Any], columns: Columns = Columns()) -> PromptIden
     content = [prompt, _plain(_field(row.get("reward_model"), "ground_truth"))]
     media = [items for name in columns.media if (items := _plain(row.get(name)))]
     preview = text_of(prompt)[-PREVIEW_CHARACTERS:]
+    is_chat = isinstance(prompt, list) and all(map(_is_message, prompt))
     if index is None:
-        return PromptIdentity(f"{source}||{_digest(content + media)}", source, index, preview)
+        return PromptIdentity(f"{source}||{_digest(content + media)}", source, index, preview, None, is_chat)
     start = f"{source}|{json.dumps(index)}|"
     with_media = start + _digest(content + media) if media else None
-    return PromptIdentity(start + _digest(content), source, index, preview, with_media)
+    return PromptIdentity(start + _digest(content), source, index, preview, with_media, is_chat)
 
 
 def told_apart(rows: Sequence[PromptIdentity], beside: Iterable[PromptIdentity] = ()) -> list[PromptIdentity]:
@@ -70,6 +77,10 @@ def told_apart(rows: Sequence[PromptIdentity], beside: Iterable[PromptIdentity] 
         if first_seen.setdefault(row.key, row.key_with_media) != row.key_with_media:
             shared.add(row.key)
     return [replace(row, key=row.key_with_media or row.key) if row.key in shared else row for row in rows]
+
+
+def _is_message(turn: Any) -> bool:
+    return isinstance(turn, dict) and "role" in turn and ("content" in turn or "tool_calls" in turn)
 
 
 def _digest(content: list[Any]) -> str:

@@ -1,5 +1,6 @@
 """The training data as prompts. Keys are computed once, and then travel with each row."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Protocol
@@ -19,7 +20,10 @@ class Dataset(Protocol):
 
 
 class PromptTable:
-    """The distinct prompts of some rows, in order of first appearance."""
+    """The distinct prompts of some rows, in order of first appearance.
+
+    `prompts` and `first_row` are looked up by key. `keys` lists each prompt once, and `row_keys` has one for each row.
+    """
 
     def __init__(self, rows: Iterable[PromptIdentity], beside: "PromptTable | None" = None) -> None:
         """`beside` holds other prompts of the same run, whose keys these must not take."""
@@ -38,7 +42,7 @@ class PromptTable:
     def of_dataset(
         cls, dataset: Dataset, data_config: Mapping[str, Any], beside: "PromptTable | None" = None
     ) -> "PromptTable":
-        """Row positions are the dataset's own, after verl has filtered it."""
+        """The table of a verl dataset. Row positions are the dataset's own, after verl has filtered it."""
         columns = columns_of(data_config)
         frame = getattr(dataset, "dataframe", None)
         if columns.prompt in getattr(frame, "column_names", ()) and len(frame or ()) == len(dataset):
@@ -46,9 +50,39 @@ class PromptTable:
         rows = (dataset[row] for row in range(len(dataset)))
         return cls(_identities(rows, Columns("raw_prompt", columns.media)), beside)
 
+    @property
+    def missing_indices(self) -> int:
+        """How many rows have no `extra_info.index`."""
+        return sum(self.prompts[key].index is None for key in self.row_keys)
+
+    @property
+    def colliding_indices(self) -> int:
+        """How many values of `extra_info.index` belong to more than one prompt."""
+        uses = Counter(prompt.index for prompt in self.prompts.values())
+        del uses[None]
+        return sum(count > 1 for count in uses.values())
+
+    def oddities(self) -> Iterator[str]:
+        """One message for each way in which the rows' indices do not match their prompts. Training handles all."""
+        if repeats := len(self.row_keys) - len(self.keys):
+            yield f"{repeats} rows repeat another row's prompt. They share one bank entry."
+        if missing := self.missing_indices:
+            yield f"{missing} rows have no extra_info.index. They are told apart by their content."
+        if colliding := self.colliding_indices:
+            yield f"{colliding} indices belong to more than one prompt. They are told apart by source and content."
+
+    def check_chats(self) -> None:
+        """Raise RetainError unless every prompt is a list of messages, as verl's own dataset needs."""
+        rows = [self.first_row[key] for key, prompt in self.prompts.items() if not prompt.is_chat]
+        if rows:
+            raise RetainError(
+                f"Training needs chat messages, each with a role and content. {len(rows)} prompts are something else, "
+                f"such as that of row {rows[0]}, counted from 0. `retain-grpo convert` makes them."
+            )
+
 
 def columns_of(data_config: Mapping[str, Any]) -> Columns:
-    """From verl's `data` config."""
+    """The columns that identify a prompt, as verl's `data` config names them."""
     media = tuple(data_config.get(f"{kind}_key", f"{kind}s") for kind in ("image", "video", "audio"))
     return Columns(data_config.get("prompt_key", "prompt"), media)
 
@@ -99,14 +133,15 @@ class KeyedDataset:
         return {**self._dataset[row], KEY_COLUMN: self.table.row_keys[row]}
 
     def row_of(self, key: str) -> dict[str, Any]:
+        """The first row that holds the prompt."""
         return self[self.table.first_row[key]]
 
     @property
     def columns(self) -> set[str]:
-        """Those of its files. Empty for a dataset class that does not keep them as verl's does."""
+        """The columns of the dataset's files. Empty for a dataset class that does not keep them as verl's does."""
         return set(getattr(getattr(self._dataset, "dataframe", None), "column_names", ()))
 
     @cached_property
     def row_fields(self) -> list[str]:
-        """Those of a row as the loader gets it."""
+        """The names in a row as the loader gets it, which include some that verl adds."""
         return list(self[0])

@@ -6,7 +6,10 @@ from contextlib import redirect_stderr, redirect_stdout
 
 
 def unscorable_sources(sources: Iterable[str]) -> list[str]:
-    """Asks the installed verl with an empty answer, since forks add sources of their own."""
+    """Those of `sources` that verl's scorer has no rule for.
+
+    The installed verl is asked to score an empty answer, since forks add sources of their own.
+    """
     from verl.utils.reward_score import default_compute_score
 
     def is_unknown(source: str) -> bool:
@@ -18,3 +21,8 @@ def unscorable_sources(sources: Iterable[str]) -> list[str]:
         return False
 
     return sorted(filter(is_unknown, set(sources)))
+
+
+def unscorable_message(sources: list[str]) -> str:
+    """What to tell the user of the sources that `unscorable_sources` found."""
+    return f"verl cannot score data_source {sources}. Set reward.custom_reward_function.path."

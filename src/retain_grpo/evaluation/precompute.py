@@ -18,7 +18,7 @@ from retain_grpo.grading.success_check import with_success_check
 from retain_grpo.grading.workers import GradingPool
 from retain_grpo.store.provenance import differences, digest
 from retain_grpo.tables.cells import Row
-from retain_grpo.tables.training_data import is_chat, training_rows
+from retain_grpo.tables.training_data import training_rows
 from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
 
@@ -87,7 +87,7 @@ def training_problems(paths: Sequence[Path], prompt_key: str) -> list[Problem]:
     for place, row, identity in training_rows(paths, prompt_key, like_verl=True):
         messages = row[prompt_key]
         reward_model = row.get("reward_model")
-        if not is_chat(messages) or not isinstance(reward_model, dict) or "ground_truth" not in reward_model:
+        if not identity.is_chat or not isinstance(reward_model, dict) or "ground_truth" not in reward_model:
             raise RetainError(
                 f"{place}: training needs chat messages in {prompt_key}, and reward_model.ground_truth. "
                 "See `retain-grpo convert`."
@@ -102,7 +102,7 @@ def training_problems(paths: Sequence[Path], prompt_key: str) -> list[Problem]:
 
 
 def _has_media(row: Row, messages: list[Any]) -> bool:
-    contents = [turn["content"] for turn in messages]
+    contents = [turn.get("content") for turn in messages]
     parts = [part for content in contents if isinstance(content, list) for part in content]
     in_messages = any(isinstance(part, dict) and part.get("type", "text") != "text" for part in parts)
     return in_messages or any(row.get(name) for name in Columns().media)

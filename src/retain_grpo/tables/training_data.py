@@ -6,7 +6,6 @@ from contextlib import redirect_stderr, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -69,10 +68,3 @@ def _through_datasets(path: Path, rows: list[tuple[str, Row]], columns: Columns)
         values = [{}] * len(rows)
     for (place, row), as_read in zip(rows, values, strict=True):
         yield place, row | as_read
-
-
-def is_chat(prompt: Any) -> bool:
-    """Whether `prompt` is the list of messages that verl's dataset needs."""
-    return isinstance(prompt, list) and all(
-        isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in prompt
-    )

@@ -1,6 +1,7 @@
-"""A Hydra callback that runs in the launching process, before Ray starts.
+"""The start-up check: a Hydra callback that judges a command in the launching process, before Ray starts.
 
-verl logs a plugin's load error at debug level, and first looks at the estimator's name after a whole rollout.
+`doctor` runs it too. verl alone would report late or not at all: it logs a plugin's load error at debug level, and
+first looks at the estimator's name after a whole rollout.
 """
 
 import os
@@ -11,6 +12,7 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, open_dict
 
+from retain_grpo.training.config import pitfalls
 from retain_grpo.training.config.options import (
     KEYS_THAT_IMPLY_MEMORY,
     PLUGIN_MODULE,
@@ -20,10 +22,14 @@ from retain_grpo.training.config.options import (
     uses_memory,
 )
 from retain_grpo.util.errors import RetainError
+from retain_grpo.util.log import logger
 
 
 class StartupCheck(Callback):
-    """`added_keys` are those that we put under `algorithm`, and `stock_target` is the `_target_` that verl gave it."""
+    """Completes a composed config, warns of what is doubtful in it, and stops a run that must not start.
+
+    `added_keys` are those that we put under `algorithm`, and `stock_target` is the `_target_` that verl gave it.
+    """
 
     def __init__(self, added_keys: list[str], stock_target: str | None) -> None:
         self._added_keys = list(added_keys)
@@ -40,6 +46,7 @@ class StartupCheck(Callback):
         _check_backend(config)
         config.algorithm.adv_estimator = config.algorithm.adv_estimator  # in place of the reference to a preset's
         _follow_the_command(config)
+        _check_pitfalls(config)
         if uses_memory(config):
             _check_memory(config)
             config.algorithm.retain_plugin_loaded = f"${{{PRESENCE_RESOLVER}:}}"
@@ -50,10 +57,10 @@ class StartupCheck(Callback):
         """Hand a run with no memory the config that verl alone would have made."""
         changed = [key for key in changed_keys(algorithm) if key in self._added_keys and key != "prompt_memory"]
         if changed:
-            print(
-                f"retain-grpo: algorithm.{', algorithm.'.join(changed)} will do nothing, since the memory is off. "
-                "To use them under this estimator, set algorithm.prompt_memory=true.",
-                file=sys.stderr,
+            logger.warning(
+                "algorithm.%s will do nothing, since the memory is off. To use them under this estimator, set "
+                "algorithm.prompt_memory=true.",
+                ", algorithm.".join(changed),
             )
         with open_dict(algorithm):
             for key in set(self._added_keys) - set(changed):
@@ -63,7 +70,7 @@ class StartupCheck(Callback):
 
 
 def _follow_the_command(config: DictConfig) -> None:
-    """What depends on a key's being named, and not on its value."""
+    """Set what follows from a key's being named on the command line, even at its default value."""
     named = {override.partition("=")[0].lstrip("+") for override in config.hydra.overrides.task}
     algorithm = config.algorithm
     implying = {key for key in KEYS_THAT_IMPLY_MEMORY if f"algorithm.{key}" in named} - {"skip_zero_advantage"}
@@ -79,6 +86,17 @@ def _check_backend(config: DictConfig) -> None:
     rollout = config.actor_rollout_ref.rollout
     if "name" in rollout and rollout.name == "cpu" and os.environ.get("VERL_PLATFORM", "").strip().lower() != "cpu":
         raise RetainError("+backend=cpu needs the environment variable VERL_PLATFORM=cpu.")
+
+
+def _check_pitfalls(config: DictConfig) -> None:
+    """A run with no memory is told of its mistakes, but never stopped: it is verl's alone."""
+    trainer_config = pitfalls.as_the_trainer_gets_it(config)
+    for message in pitfalls.verl_warnings(trainer_config):
+        logger.warning(message)
+    if fault := pitfalls.unknown_reward_manager(trainer_config):
+        if uses_memory(config):
+            raise RetainError(fault)
+        logger.error(fault)
 
 
 def _check_memory(config: DictConfig) -> None:

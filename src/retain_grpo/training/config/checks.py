@@ -7,10 +7,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from retain_grpo.core.kept import KeptResponses
-from retain_grpo.data.prompts import KeyedDataset
-from retain_grpo.data.scorers import unscorable_sources
 from retain_grpo.training.config import seams
-from retain_grpo.training.config.description import uses_builtin_scorer
 from retain_grpo.training.config.options import DEFAULTS, EMA_ONLY_KEYS, Options, changed_keys, reasons_for_memory
 from retain_grpo.training.config.skipping import LEGACY_WORKERS_KEY, Skipping, routing_replay_keys, uses_legacy_workers
 from retain_grpo.training.config.verl_config import value_of
@@ -70,11 +67,7 @@ def advice(config: DictConfig, options: Options) -> Iterator[str]:
         and not options.only_watches
     ):
         yield "A reward model's score outside [0, 1] will stop the run. Set algorithm.reward_range to its range."
-    if options.uses_ema:
-        starts_empty = not options.start.pre_init_memory_bank and not options.start.memory_bank_init_path
-        if config.trainer.total_epochs == 1 and starts_empty:
-            yield "One epoch without pre_init_memory_bank sees each prompt once, so this run is Dr. GRPO."
-    else:
+    if not options.uses_ema:
         unused = [*EMA_ONLY_KEYS, *([] if options.memory.degradation_gamma else ["ema_warmup_steps"])]
         for key in filter(changed.__contains__, unused):
             yield f"algorithm.{key} is ignored: it belongs to ema_grpo, and not to {config.algorithm.adv_estimator}."
@@ -142,20 +135,6 @@ def _replay_conflicts(config: DictConfig, options: Options) -> Iterator[str]:
     for path in options.memory.protected_paths:
         if "://" not in path and not Path(path).is_file():
             yield f"algorithm.protect_files names {path}, which is not a file."
-
-
-def check_dataset(config: DictConfig, dataset: KeyedDataset) -> None:
-    """For the training data, and for the protected."""
-    # Other agent loops and reward managers may bring their own scores.
-    stock_scoring = (
-        "agent_name" not in dataset.columns
-        and "single_turn" in config.actor_rollout_ref.rollout.agent.default_agent_loop
-        and config.reward.reward_manager.name in ("naive", "dapo")
-    )
-    if stock_scoring and uses_builtin_scorer(config):
-        unknown = unscorable_sources(prompt.data_source for prompt in dataset.table.prompts.values())
-        if unknown:
-            raise RetainError(f"verl cannot score data_source {unknown}. Set reward.custom_reward_function.path.")
 
 
 def check_kept_lengths(config: DictConfig, kept: KeptResponses) -> None:

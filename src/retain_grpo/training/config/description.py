@@ -12,21 +12,28 @@ if TYPE_CHECKING:
 
 
 def describe_run(
-    config: DictConfig, tokenizer: "PreTrainedTokenizerBase", reward_range: tuple[float, float] | None
+    config: DictConfig, tokenizer: "PreTrainedTokenizerBase | None", reward_range: tuple[float, float] | None
 ) -> dict[str, Any]:
-    """The `measured_with` record of this run's bank: its model, chat template, sampling settings and reward."""
+    """The `measured_with` record of this run's bank: its model, chat template, sampling settings and reward.
+
+    Without a `tokenizer`, which `doctor` does not load, the record leaves the chat template out.
+    """
     model = config.actor_rollout_ref.model
     rollout = config.actor_rollout_ref.rollout
     template_arguments = _plain(config.data.get("apply_chat_template_kwargs"))
-    return provenance.describe(
+    template = model.get("custom_chat_template") or (None if tokenizer is None else tokenizer.chat_template)
+    record = provenance.describe(
         model=model.get("lora_adapter_path") or model.path,
-        chat_template=[model.get("custom_chat_template") or tokenizer.chat_template, template_arguments],
+        chat_template=[template, template_arguments],
         n=rollout.n,
         sampling=Sampling(rollout.temperature, rollout.top_p, rollout.top_k),
         response_length=rollout.response_length,
         reward_function=_describe_reward(config),
         reward_range=reward_range,
     )
+    if tokenizer is None:
+        del record["chat_template"]
+    return record
 
 
 def uses_builtin_scorer(config: DictConfig) -> bool:

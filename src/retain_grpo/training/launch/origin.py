@@ -11,7 +11,7 @@ from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.rewards import RewardScale
 from retain_grpo.store import checkpoint, provenance
-from retain_grpo.store.starting_bank import count_covered, open_bank
+from retain_grpo.store.starting_bank import count_covered, log_fit, open_bank
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.run_data import RunData
 from retain_grpo.util.errors import RetainError
@@ -42,7 +42,7 @@ def restore(
     options: Options,
     data: RunData,
     scale: RewardScale,
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: "PreTrainedTokenizerBase | None",
 ) -> Origin:
     """Fill an empty memory's bank and kept responses. A checkpoint's memory wins over `memory_bank_init_path`."""
     memory.kept.set_bound(math.inf)  # until the run knows which prompts are protected
@@ -56,6 +56,8 @@ def restore(
         return Origin(resumed)
 
     path = Path(options.start.memory_bank_init_path).expanduser()
+    if not path.exists():
+        raise RetainError(f"algorithm.memory_bank_init_path names {path}, which does not exist.")
     if not path.is_dir():
         stored = open_bank(path, data.training.table, scale)
         count_covered(stored, data.training.table, path)
@@ -101,11 +103,12 @@ def _memory_to_resume(resumed: Path) -> Path | None:
 
 
 def _restore_checkpoint(
-    memory: PromptMemory, folder: Path, data: RunData, tokenizer: "PreTrainedTokenizerBase"
+    memory: PromptMemory, folder: Path, data: RunData, tokenizer: "PreTrainedTokenizerBase | None"
 ) -> tuple[checkpoint.State, int]:
     """Returns the rest of the checkpoint's state, and how many training prompts its bank holds."""
     stored, state = checkpoint.load(folder, memory.kept)
-    _check_tokenizer(memory, folder, state, tokenizer)
+    if tokenizer is not None:  # `doctor` has none
+        _check_tokenizer(memory, folder, state, tokenizer)
     covered = _absorb(memory.bank, stored, folder / checkpoint.BANK_FILE, data)
 
     trained = data.training.table.prompts
@@ -142,12 +145,6 @@ def _check_tokenizer(
 
 
 def _absorb(bank: PromptMemoryBank, stored: PromptMemoryBank, path: Path, data: RunData) -> int:
-    keys = data.training.table.keys
-    covered = sum(key in stored for key in keys)
-    logger.info("%s covers %d of %d training prompts (%.1f%%).", path, covered, len(keys), 100 * covered / len(keys))
-    if not stored.measured_with:
-        logger.warning("%s does not record what it was measured with.", path)
-    for difference in provenance.differences(stored.measured_with, bank.measured_with):
-        logger.warning("The bank was measured with a different %s.", difference)
+    covered = log_fit(stored, path, data.training.table.keys, bank.measured_with)
     bank.absorb(stored)
     return covered

@@ -1,0 +1,105 @@
+"""Takes a command through what its launch does before the model loads: reading the data, and restoring the memory.
+
+It calls the launch's own code, with no tokenizer. Nothing is locked, and the run's folder is only read.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from unittest.mock import patch
+
+from omegaconf import DictConfig, open_dict
+from verl.utils.dataset.rl_dataset import RLHFDataset
+
+from retain_grpo.core.bank import PromptMemoryBank
+from retain_grpo.core.memory import PromptMemory
+from retain_grpo.core.rewards import RewardScale
+from retain_grpo.data.prompts import KeyedDataset, PromptTable
+from retain_grpo.doctor.files import examine_bank, summarise_data
+from retain_grpo.doctor.preview import Preview
+from retain_grpo.store.starting_bank import log_fit
+from retain_grpo.training.config.checks import check_kept_lengths
+from retain_grpo.training.config.data_checks import check_dataset
+from retain_grpo.training.config.description import describe_run, uses_builtin_scorer
+from retain_grpo.training.config.options import Options, uses_memory
+from retain_grpo.training.config.run_data import RunData, unreadable_message
+from retain_grpo.training.launch.origin import restore
+from retain_grpo.util.errors import RetainError
+
+# verl's dataset then needs no tokenizer, starts no tool, and copies no file.
+_ONLY_READING = {
+    "filter_overlong_prompts": False,
+    "use_shm": False,
+    "tool_config_path": None,
+    "function_tool_path": None,
+}
+
+
+def rehearse(found: Preview, bank: Path | None, earlier_runs: Sequence[Path]) -> None:
+    """Add what the launch would say to `found`, which must have a config.
+
+    `bank` is a file to hold against the command. `earlier_runs` are the folders that commands before it would fill.
+    """
+    config, options = found.config, found.options
+    assert config is not None
+    with open_dict(config.data):
+        config.data.update(_ONLY_READING)
+    # `datasets` would otherwise report the load to its makers.
+    with patch("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False):
+        data = _read_data(found, config, options if uses_memory(config) else None)
+    if options is None:
+        return
+
+    scale = RewardScale(options.bank.reward_range, uses_builtin_scorer(config))
+    table = data.training.table
+    if table.keys:
+        found.sections["data"] = summarise_data(table, scale, asks_verl=scale.builtin_scorer)
+    measured_with = describe_run(config, None, options.bank.reward_range)
+    if bank is not None:
+        with found.listening():
+            log_fit(examine_bank(found, bank, table, scale), bank, [], measured_with)
+    if not uses_memory(config):
+        return
+
+    start = Path(options.start.memory_bank_init_path or ".").expanduser().absolute()
+    if not start.exists() and any(map(start.is_relative_to, earlier_runs)):
+        found.notes.append(f"{start} was not checked, since an earlier command has yet to make it.")
+        return
+    with found.listening():
+        memory = PromptMemory(PromptMemoryBank.from_settings(options.bank), table.keys, options.memory)
+        memory.bank.measured_with = measured_with
+        restore(memory, config, options, data, scale, None)
+        if options.memory.keeps_responses:
+            check_kept_lengths(config, memory.kept)
+
+
+def _read_data(found: Preview, config: DictConfig, options: Options | None) -> RunData:
+    """The run's data, with no rows where it cannot be read here. `options` are None for a run with no memory."""
+    training = KeyedDataset([], PromptTable([]))
+    if config.data.custom_cls.path:
+        found.warnings.append("The data was not checked, since data.custom_cls reads it in its own way.")
+        return RunData(training, None)
+
+    named = config.data.train_files
+    files = [Path(name).expanduser() for name in ([named] if isinstance(named, str) else named or ())]
+    with found.listening():
+        if absent := [file for file in files if not file.is_file()]:
+            found.warnings.append(f"The data was not checked: {absent[0]} is not a file on this machine.")
+        else:
+            training = _read_training_data(config, files)
+    with found.listening():
+        if options is None:
+            found.warnings += training.table.oddities()
+            check_dataset(config, training)
+        elif any("://" in path for path in options.memory.protected_paths):
+            found.warnings.append("The data was not checked, since algorithm.protect_files are not on this machine.")
+        else:
+            return RunData.checked(config, options, training, None, None)
+    return RunData(training, None)
+
+
+def _read_training_data(config: DictConfig, files: list[Path]) -> KeyedDataset:
+    try:
+        rows = RLHFDataset(list(map(str, files)), None, config.data, None, config.data.get("train_max_samples", -1))
+    except Exception as error:  # `datasets` raises errors of many kinds
+        raise RetainError(unreadable_message("data.train_files", error)) from error
+    return KeyedDataset(rows, PromptTable.of_dataset(rows, config.data))
