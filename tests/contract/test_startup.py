@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 import verl
@@ -139,11 +141,21 @@ def test_another_estimator_gets_verls_own_config(launch, monkeypatch):
         ("algorithm.protect_files=absent.parquet algorithm.anchor_weight=0", "must not be 0"),
         ("algorithm.protect_review_share=0.25", "needs protect_files"),
         ("+backend=cpu", "VERL_PLATFORM=cpu"),
+        ("+backend=cpu actor_rollout_ref.rollout.name=vllm", "VERL_PLATFORM=cpu"),
     ],
 )
 def test_bad_settings_say_what_to_change(launch, overrides, message):
     with pytest.raises(SystemExit, match=message):
         launch(*EMA, *overrides.split())
+
+
+@pytest.mark.parametrize(("version", "refused"), [("0.27.1", True), ("0.27.1+cpu", False)])
+def test_vllm_on_a_cpu_must_be_a_cpu_build(launch, monkeypatch, version, refused):
+    monkeypatch.setenv("VERL_PLATFORM", "cpu")
+    installed = SimpleNamespace(distributions=lambda name: [SimpleNamespace(version=version)])
+    monkeypatch.setattr("retain_grpo.training.startup.metadata", installed)
+    with pytest.raises(SystemExit, match="needs a CPU build of vLLM") if refused else nullcontext():
+        assert uses_memory(launch(*EMA, "+backend=cpu", "actor_rollout_ref.rollout.name=vllm"))
 
 
 def test_an_untested_verl_that_has_the_seams_runs_with_one_warning(launch, monkeypatch):

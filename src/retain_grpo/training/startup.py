@@ -6,7 +6,7 @@ first looks at the estimator's name after a whole rollout.
 
 import os
 import sys
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import Any
 
 from hydra.experimental.callback import Callback
@@ -21,6 +21,7 @@ from retain_grpo.training.config.options import (
     reasons_for_memory,
     uses_memory,
 )
+from retain_grpo.training.config.verl_config import value_of
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
 
@@ -83,9 +84,16 @@ def _follow_the_command(config: DictConfig) -> None:
 
 
 def _check_backend(config: DictConfig) -> None:
-    rollout = config.actor_rollout_ref.rollout
-    if "name" in rollout and rollout.name == "cpu" and os.environ.get("VERL_PLATFORM", "").strip().lower() != "cpu":
+    """Refuse the CPU back end where it cannot work."""
+    engine = value_of(config, "actor_rollout_ref.rollout.name")
+    on_cpu = engine == "cpu" or config.trainer.device == "cpu"
+    if on_cpu and os.environ.get("VERL_PLATFORM", "").strip().lower() != "cpu":
         raise RetainError("+backend=cpu needs the environment variable VERL_PLATFORM=cpu.")
+    if on_cpu and engine == "vllm" and not any("cpu" in each.version for each in metadata.distributions(name="vllm")):
+        raise RetainError(
+            "On a CPU, rollout.name=vllm needs a CPU build of vLLM (docs/cpu-back-end.md). Install one, or set "
+            "actor_rollout_ref.rollout.name=cpu."
+        )
 
 
 def _check_pitfalls(config: DictConfig) -> None:
