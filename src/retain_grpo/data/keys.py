@@ -67,9 +67,10 @@ def identify(row: Mapping[str, Any], columns: Columns = Columns()) -> PromptIden
 
 
 def told_apart(rows: Sequence[PromptIdentity], beside: Iterable[PromptIdentity] = ()) -> list[PromptIdentity]:
-    """`rows`, where those that share a key but not their media, with each other or with `beside`, get longer keys.
+    """Return `rows`, with different keys for those that differ only in their images or other media.
 
-    A key with an index leaves the media out, and stored banks hold such keys. So only these rows' keys may change.
+    A key with an index leaves the media out, and stored banks hold such keys. So a row gets its `key_with_media` only
+    where it would otherwise share a key with another of `rows`, or with one of `beside`.
     """
     first_seen: dict[str, str | None] = {}
     shared = set()

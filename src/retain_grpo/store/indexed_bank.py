@@ -14,6 +14,7 @@ from retain_grpo.util.types import PathLike
 
 
 def is_indexed_bank(document: Any) -> bool:
+    """Whether a parsed JSON file is in one of the authors' two layouts, and not in ours."""
     if not isinstance(document, dict) or not document or "format" in document or "sha256" in document:
         return False
     return isinstance(document.get("bank"), dict) or all(isinstance(entry, list) for entry in document.values())
@@ -22,7 +23,10 @@ def is_indexed_bank(document: Any) -> bool:
 def import_indexed_bank(
     document: dict[str, Any], path: PathLike, prompts: Sequence[PromptIdentity], scale: RewardScale
 ) -> PromptMemoryBank:
-    """`prompts` are the distinct prompts of the training data. Entries that match none of them are left out."""
+    """Turn one of the authors' banks into ours, with keys for indices and with means scaled to [0, 1].
+
+    `prompts` are the distinct prompts of the training data. Entries that match none of them are left out.
+    """
     wrapped = isinstance(document.get("bank"), dict)
     entries, first_means = (document["bank"], document.get("initial_acc", {})) if wrapped else (document, {})
     if not isinstance(first_means, dict):
@@ -57,6 +61,7 @@ def import_indexed_bank(
 
 
 def _parse_entry(path: PathLike, index: str, entry: Any, first_means: dict[str, Any]) -> tuple[float, float, int]:
+    """The mean, the first mean and the visits of one entry, in reward units."""
     if isinstance(entry, list) and len(entry) in (2, 3):
         values: Any = entry[0], first_means.get(index, entry[0]), entry[-1]
         if all(type(value) in (int, float) and abs(value) < 2**53 for value in values) and values[2] >= 1:

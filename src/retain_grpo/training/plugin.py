@@ -15,7 +15,10 @@ from retain_grpo.training.step.plain_rewards import with_plain_rewards
 
 
 def _adapt(module: Any, trainer: str) -> None:
-    """A verl without this class must still import. The start-up check refuses it, to a run with a memory."""
+    """Have the class named `trainer` take on our adapter whenever it is constructed for a run with a memory.
+
+    A verl that lacks the class must still import. The start-up check refuses it only to a run with a memory.
+    """
     if hasattr(module, trainer):
         getattr(module, trainer).__new__ = staticmethod(choose_trainer)
 

@@ -97,7 +97,7 @@ def _check_backend(config: DictConfig) -> None:
 
 
 def _check_pitfalls(config: DictConfig) -> None:
-    """A run with no memory is told of its mistakes, but never stopped: it is verl's alone."""
+    """Report what would go wrong in verl itself. A run with no memory is told, but never stopped."""
     trainer_config = pitfalls.as_the_trainer_gets_it(config)
     for message in pitfalls.verl_warnings(trainer_config):
         logger.warning(message)
@@ -108,6 +108,7 @@ def _check_pitfalls(config: DictConfig) -> None:
 
 
 def _check_memory(config: DictConfig) -> None:
+    """Refuse a run whose memory would be wrong, or would be absent because verl did not load the plugin."""
     from retain_grpo.training.config.checks import checked_options
 
     if config.hydra.job.name == "main_ppo_sync":

@@ -1,6 +1,7 @@
 """Refuses the settings under which the memory would be wrong, before anything costly starts."""
 
 import difflib
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,12 +30,18 @@ _SEQUENCE_PARALLEL_KEYS = (
     "veomni.ulysses_parallel_size",
     "torchtitan.tensor_parallel_size",
 )
-_NEEDS_FRESH_ROLLOUTS = ("distillation.enabled",)
+_TOKEN_BUDGETS = (
+    "actor_rollout_ref.actor.ppo_max_token_len_per_gpu",
+    "actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu",
+)
 _UNSEEDED_SUBSET = "Set data.seed: without it, data.train_max_samples takes other prompts at each launch."
 
 
 def checked_options(config: DictConfig, v1: bool) -> Options:
-    """Our settings, or a RetainError with one line for each thing to change. `v1` says which trainer will run."""
+    """Read our settings, and hold them against the rest of verl's config and against the installed verl.
+
+    `v1` says whether the V1 trainer will run, or RayPPOTrainer. A RetainError has one line for each thing to change.
+    """
     options = Options.from_config(config)
     if missing := list(seams.faults(_seams_needed(options, v1))):
         raise RetainError("\n".join([*missing, f"Install a tested release: {', '.join(seams.TESTED_RELEASES)}."]))
@@ -44,12 +51,12 @@ def checked_options(config: DictConfig, v1: bool) -> Options:
     if problems:
         raise RetainError("\n".join(problems))
     if options.skip.skip_zero_advantage is True:
-        Skipping.decide(config, options)
+        Skipping.decide(config, options)  # raises where skipping would change the gradient
     return options
 
 
 def advice(config: DictConfig, options: Options) -> Iterator[str]:
-    """Settings that work, but probably not as the user hopes."""
+    """One warning for each setting that works, but probably not as the user hopes."""
     if untested := seams.untested_release():
         yield untested
     changed = changed_keys(config.algorithm)
@@ -61,25 +68,27 @@ def advice(config: DictConfig, options: Options) -> Iterator[str]:
         yield f"With rollout.n={n} the mastery threshold is 0.5, so prompts count as mastered very early."
     if _takes_an_unseeded_subset(config):
         yield _UNSEEDED_SUBSET
-    if (
-        value_of(config, "reward.reward_model.enable")
-        and options.bank.reward_range is None
-        and not options.only_watches
-    ):
+    checks_default_range = options.bank.reward_range is None and not options.only_watches
+    if value_of(config, "reward.reward_model.enable") and checks_default_range:
         yield "A reward model's score outside [0, 1] will stop the run. Set algorithm.reward_range to its range."
     if not options.uses_ema:
-        unused = [*EMA_ONLY_KEYS, *([] if options.memory.degradation_gamma else ["ema_warmup_steps"])]
+        unused = list(EMA_ONLY_KEYS)
+        if not options.memory.degradation_gamma:  # the sampler waits for the warm-up too
+            unused.append("ema_warmup_steps")
         for key in filter(changed.__contains__, unused):
             yield f"algorithm.{key} is ignored: it belongs to ema_grpo, and not to {config.algorithm.adv_estimator}."
 
 
 def filters_groups(config: DictConfig) -> bool:
+    """Whether verl drops the groups whose rewards are all equal, as DAPO does."""
     return bool(value_of(config, "algorithm.filter_groups.enable"))
 
 
 def _seams_needed(options: Options, v1: bool) -> list[seams.Seam]:
-    resizes = options.memory.keeps_responses or options.skip.skip_zero_advantage
-    return [*seams.MEMORY, *(seams.V1_TRAINER if v1 else seams.RAY_TRAINER), *(seams.ACTOR_BATCH if resizes else ())]
+    needed = seams.MEMORY + (seams.V1_TRAINER if v1 else seams.RAY_TRAINER)
+    if options.memory.keeps_responses or options.skip.skip_zero_advantage:
+        needed += seams.ACTOR_BATCH
+    return needed
 
 
 def _takes_an_unseeded_subset(config: DictConfig) -> bool:
@@ -87,7 +96,7 @@ def _takes_an_unseeded_subset(config: DictConfig) -> bool:
 
 
 def _mistyped_keys(config: DictConfig) -> Iterator[str]:
-    """Hydra rejects a mistyped key itself, unless it was added with a plus sign."""
+    """Name each key that is nearly one of ours. Hydra rejects such a key only if it was typed with no plus sign."""
     for name in config.algorithm:
         close = difflib.get_close_matches(name, DEFAULTS, n=1, cutoff=0.85)
         if close and name not in DEFAULTS:
@@ -95,6 +104,7 @@ def _mistyped_keys(config: DictConfig) -> Iterator[str]:
 
 
 def _conflicts(config: DictConfig, options: Options, v1: bool) -> Iterator[str]:
+    """One line, with its remedy, for each setting that the memory cannot work with."""
     if options.start.prompt_memory is False:
         yield f"algorithm.{reasons_for_memory(config.algorithm)[0]} needs the memory. Drop prompt_memory=false."
     if config.actor_rollout_ref.rollout.n < 2 and not options.only_watches:
@@ -121,11 +131,15 @@ def _conflicts(config: DictConfig, options: Options, v1: bool) -> Iterator[str]:
 
 
 def _replay_conflicts(config: DictConfig, options: Options) -> Iterator[str]:
+    """As `_conflicts`, for a run that replays kept responses."""
     from retain_grpo.training.config.unit import why_no_unit
 
     if uses_legacy_workers(config):
         yield f"verl's legacy workers cannot take the rows that {_REPLAY} add. Set {LEGACY_WORKERS_KEY}=disable."
-    for key in [*(key for key in _NEEDS_FRESH_ROLLOUTS if value_of(config, key)), *routing_replay_keys(config)]:
+    need_fresh_rollouts = routing_replay_keys(config)
+    if value_of(config, "distillation.enabled"):
+        need_fresh_rollouts.append("distillation.enabled")
+    for key in need_fresh_rollouts:
         yield f"{key} needs data that a kept response does not have. Turn it off, or {_REPLAY}."
     if not options.uses_ema and config.actor_rollout_ref.rollout.n >= 2 and (reason := why_no_unit(config)):
         yield (
@@ -138,22 +152,24 @@ def _replay_conflicts(config: DictConfig, options: Options) -> Iterator[str]:
 
 
 def check_kept_lengths(config: DictConfig, kept: KeptResponses) -> None:
-    """An earlier stage may have kept longer responses than this run's batches can hold."""
+    """Refuse kept responses that this run's batches cannot hold, as those of an earlier stage may be."""
     rollout = config.actor_rollout_ref.rollout
     actor = config.actor_rollout_ref.actor
     responses = [kept[key] for key in kept]
-    limits = {}
+    if not responses:
+        return
     if not config.trainer.get("use_v1"):  # RayPPOTrainer pads every row to these widths
-        limits["data.max_prompt_length"] = rollout.prompt_length, [len(each.prompt_ids) for each in responses]
-        limits["data.max_response_length"] = rollout.response_length, [len(each.response_ids) for each in responses]
+        longest_prompt = max(len(each.prompt_ids) for each in responses)
+        longest_response = max(len(each.response_ids) for each in responses)
+        _check_room("data.max_prompt_length", rollout.prompt_length, longest_prompt)
+        _check_room("data.max_response_length", rollout.response_length, longest_response)
     if actor.use_dynamic_bsz:
-        split = max(value_of(actor, key) or 1 for key in _SEQUENCE_PARALLEL_KEYS)
-        tokens = [-(-each.tokens // split) for each in responses]
-        limits["actor_rollout_ref.actor.ppo_max_token_len_per_gpu"] = actor.ppo_max_token_len_per_gpu, tokens
-        limits["actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu"] = (
-            rollout.log_prob_max_token_len_per_gpu,
-            tokens,
-        )
-    for key, (limit, lengths) in limits.items():
-        if max(lengths, default=0) > limit:
-            raise RetainError(f"Some kept responses do not fit this run's batches. Raise {key} to {max(lengths)}.")
+        gpus_per_sequence = max(value_of(actor, key) or 1 for key in _SEQUENCE_PARALLEL_KEYS)
+        tokens_per_gpu = math.ceil(max(each.tokens for each in responses) / gpus_per_sequence)
+        for key in _TOKEN_BUDGETS:
+            _check_room(key, value_of(config, key), tokens_per_gpu)
+
+
+def _check_room(key: str, limit: int, needed: int) -> None:
+    if needed > limit:
+        raise RetainError(f"Some kept responses do not fit this run's batches. Raise {key} to {needed}.")

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 ESTIMATOR = "ema_grpo"
 PLUGIN_MODULE = "retain_grpo.training.plugin"
-# A process without the plugin fails to resolve this, and the name is all that its error can show.
+# An OmegaConf resolver that the plugin registers, and that a run's config refers to. A node without the plugin then
+# fails at once. The name is a sentence because it is all that the error shows.
 PRESENCE_RESOLVER = "ema_grpo_needs_retain_grpo_installed_and_enabled_on_every_node"
 
 
@@ -56,8 +57,8 @@ DEFAULTS: dict[str, Any] = {
     for settings in (StartSettings, BankSettings, MemorySettings, SuccessRule, SkipSettings)
     for field, default in _defaults_of(settings).items()
 }
-# The other keys are older than `prompt_memory`. Users share them between a baseline and a treatment, so alone they
-# must leave another estimator's run as it is.
+# Setting one of these keys turns the memory on. Our other keys do not: users share them between a baseline and a
+# treatment, so alone they must leave another estimator's run as it is.
 KEYS_THAT_IMPLY_MEMORY = tuple(key for key in DEFAULTS if key.startswith(("success_", "anchor_", "protect_", "skip_")))
 EMA_ONLY_KEYS = ("mastery_filter", "mastery_soft_alpha", "kl_gamma")
 
@@ -70,10 +71,13 @@ def changed_keys(algorithm: "DictConfig") -> list[str]:
 def reasons_for_memory(algorithm: "DictConfig") -> list[str]:
     """The settings that need the memory, other than `prompt_memory` itself."""
     reasons = [key for key in changed_keys(algorithm) if key in KEYS_THAT_IMPLY_MEMORY]
-    return [f"adv_estimator={ESTIMATOR}", *reasons] if algorithm.get("adv_estimator") == ESTIMATOR else reasons
+    if algorithm.get("adv_estimator") == ESTIMATOR:
+        reasons.insert(0, f"adv_estimator={ESTIMATOR}")
+    return reasons
 
 
 def uses_memory(config: "DictConfig | None") -> bool:
+    """Whether a run with this config has a memory. False for anything that is not a trainer's config."""
     algorithm = getattr(config, "algorithm", None)
     return algorithm is not None and bool(algorithm.get("prompt_memory") or reasons_for_memory(algorithm))
 
@@ -87,7 +91,7 @@ class Options:
     memory: MemorySettings
     success: SuccessRule
     skip: SkipSettings
-    uses_ema: bool
+    uses_ema: bool  # whether the estimator is ema_grpo
 
     @classmethod
     def from_config(cls, config: "DictConfig") -> "Options":

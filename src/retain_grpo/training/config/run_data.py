@@ -64,7 +64,7 @@ class RunData:
         return data
 
     def row(self, key: str) -> DatasetRow:
-        """The prompt as verl's loader would give it."""
+        """The row of a training or protected prompt, as verl's loader would give it."""
         if key in self.training.table.first_row:
             return self.training.row_of(key)
         assert self._protected is not None, f"{key} is in none of the run's files"

@@ -10,13 +10,16 @@ TESTED_RELEASES = ("0.7.1", "0.8.0", "0.9.0", "0.9.1")
 
 @dataclass(frozen=True)
 class Seam:
-    """`name` is `module:attribute`. `parameters` are the first that a function must take, in order."""
+    """A function, method or table in verl that we override or call.
+
+    `name` is `module:attribute`. `parameters` are the first that the function must take, in order.
+    """
 
     name: str
     parameters: tuple[str, ...] = ()
 
     def fault(self) -> str | None:
-        """None if the installed verl has this seam."""
+        """What is wrong with this seam in the installed verl, such as "is missing". None if it is as we need it."""
         try:
             found = resolve_name(self.name)
         except AttributeError:
@@ -32,6 +35,7 @@ class Seam:
 
 
 def _seams(prefix: str, **parameters: str) -> list[Seam]:
+    """A seam for each keyword, named `prefix` plus the keyword. Its value lists the parameters, with spaces."""
     return [Seam(f"{prefix}{name}", tuple(taken.split())) for name, taken in parameters.items()]
 
 

@@ -28,15 +28,15 @@ _NEEDS_EVERY_ROW = (
 
 @dataclass(frozen=True)
 class Skipping:
-    """What `skip_zero_advantage` comes to in one run."""
+    """Where one run leaves out the rows with no advantage, given `skip_zero_advantage` and its other settings."""
 
-    in_update: bool = False
-    in_forward_passes: bool = False  # whether those for the old and the reference log-probabilities leave rows out too
-    why_off: str | None = None  # of `auto`
+    in_update: bool = False  # whether the actor's update leaves them out
+    in_forward_passes: bool = False  # whether the passes for the old and the reference log-probabilities do too
+    why_off: str | None = None  # why `auto` leaves skipping off
 
     @classmethod
     def decide(cls, config: DictConfig, options: Options) -> "Skipping":
-        """Raises RetainError if skipping is demanded where it would change the gradient."""
+        """Work out the run's skipping. Raises RetainError if it is demanded where it would change the gradient."""
         asked = options.skip.skip_zero_advantage
         if not asked:
             return cls()
@@ -53,6 +53,7 @@ class Skipping:
 
 
 def _why_not_exact(config: DictConfig) -> Iterator[str]:
+    """One phrase for each setting under which leaving rows out would change the gradient."""
     actor = config.actor_rollout_ref.actor
     if uses_legacy_workers(config):
         yield f"{LEGACY_WORKERS_KEY} must be disable, since the legacy workers cut mini-batches of one fixed size"
@@ -82,7 +83,10 @@ def _why_not_exact(config: DictConfig) -> Iterator[str]:
 
 
 def uses_legacy_workers(config: DictConfig) -> bool:
-    """verl 0.7.1's default. Those workers take no mini-batch size from the trainer, and have no global denominator."""
+    """Whether the actor runs on verl's legacy workers, which are 0.7.1's default.
+
+    They take no mini-batch size from the trainer, and have no global denominator.
+    """
     return value_of(config, LEGACY_WORKERS_KEY) not in (None, "disable")
 
 
@@ -95,7 +99,10 @@ def routing_replay_keys(config: DictConfig) -> list[str]:
 
 
 def _why_not_with_this_model(config: DictConfig) -> Iterator[str]:
-    """FSDP trains no router loss. Other engines may, by a default of the model's that verl's config does not show."""
+    """The phrase for a mixture of experts, whose auxiliary loss needs every row.
+
+    FSDP trains no such loss. Other engines may, by a default of the model's that verl's config does not show.
+    """
     from transformers import PretrainedConfig
 
     engine = config.actor_rollout_ref.actor.strategy
@@ -121,7 +128,10 @@ def _has_experts(settings: dict[str, Any]) -> bool:
 
 
 def _can_spare_forward_passes(config: DictConfig) -> bool:
-    """RayPPOTrainer, rollout correction and some estimators read every row's log-probabilities."""
+    """Whether the passes for log-probabilities can leave skipped rows out too.
+
+    They cannot under RayPPOTrainer, rollout correction or an estimator that reads every row's log-probabilities.
+    """
     from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY
 
     has_groups = config.actor_rollout_ref.rollout.n > 1 and config.algorithm.adv_estimator != "gae"

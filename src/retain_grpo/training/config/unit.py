@@ -47,7 +47,10 @@ def measure_unit(config: DictConfig, reward_range: tuple[float, float]) -> float
 
 
 def why_no_unit(config: DictConfig) -> str | None:
-    """None if the estimator has a unit, or is not registered yet: a recipe may add its own in the trainer's process."""
+    """Why the run's estimator has no unit, as a phrase for a message. None if it has one.
+
+    It is also None for an estimator that is not registered yet, since a recipe may add its own later.
+    """
     from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY
 
     name = config.algorithm.adv_estimator
