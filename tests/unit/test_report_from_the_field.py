@@ -2,7 +2,8 @@
 
 import pytest
 
-from support.reports import RIGHT, data_row, write_dump, write_dumps, write_history
+from support.paths import INPUTS
+from support.reports import RIGHT, data_row, rollout, write_dump, write_dumps, write_history
 from support.scripted import write_rows
 
 
@@ -37,3 +38,63 @@ def test_the_page_does_not_say_where_the_runs_lie(report, tmp_path):
 def test_runs_are_named_by_as_much_of_their_path_as_tells_them_apart(report, tmp_path):
     folders = [write_dumps(tmp_path / name / "rollouts", {"a": [8]}) for name in ("home/lr1", "disk/lr2")]
     assert [run["name"] for run in report(*folders)] == ["lr1/rollouts", "lr2/rollouts"]
+
+
+def write_scores(folder, scores):
+    """`scores` has each prompt's groups of scores, one for each step."""
+    for step, groups in enumerate(zip(*scores.values(), strict=True), start=1):
+        by_text = zip(scores, groups, strict=True)
+        write_dump(folder, step, [rollout(text, step, score) for text, group in by_text for score in group])
+    return folder
+
+
+def test_a_format_penalty_is_not_forgetting(report, tmp_path):
+    (run,) = report(INPUTS / "partial_credit_dump")
+    assert (run["forgotten"], run["forgotten_prompts"]) == (0, [])
+    assert run["verdict"].startswith("No verdict") and "0.1, 0.9, 1" in run["verdict"]
+    assert "--success_threshold" in run["verdict"]
+    assert "<td>3</td><td>?</td>" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+    (run,) = report(INPUTS / "partial_credit_dump", "--success_threshold", 0.5)
+    assert run["verdict"].startswith("None of the 3") and run["last_pass_rate"] == 20 / 24
+
+
+@pytest.mark.parametrize("flags", [["--success_threshold", 2], ["--reward_range", 0, 2]])
+def test_a_format_reward_does_not_hide_collapses(report, tmp_path, flags):
+    folder = write_scores(tmp_path / "run", {f"sum {number}": [[2] * 8, [2] * 8, [1] * 8] for number in range(10)})
+    (run,) = report(folder)
+    assert run["verdict"].startswith("No verdict") and "(1, 2)" in run["verdict"]
+    assert report(folder, *flags)[0]["forgotten"] == 10
+
+
+@pytest.mark.parametrize(("right", "wrong"), [(1, 0), (1, -1), (1, 0.1), (5, 0), (1.1, 0.1)])
+def test_scores_that_show_which_are_right_get_a_verdict(report, tmp_path, right, wrong):
+    (run,) = report(write_scores(tmp_path / "run", {"sum": [[right] * 8, [right] * 8, [wrong] * 8]}))
+    assert run["verdict"].startswith("Forgot 1 of 1")
+
+
+def test_a_growing_length_penalty_is_no_broad_fall_and_exports_nothing(report, cli, tmp_path):
+    scores = {f"sum {number}": [[1] * 8, [1] * 8, [0.9 - number / 100] * 8] for number in range(20)}
+    folder = write_scores(tmp_path / "run", scores)
+    (run,) = report(folder)
+    assert not run["pass_rate_fell"] and "fell" not in run["verdict"] and "from 0.71 to 1" in run["verdict"]
+    data = write_rows(tmp_path / "train.parquet", map(data_row, scores))
+    outputs = ["--output", tmp_path / "report.html", "--export_forgotten", tmp_path / "forgotten.parquet"]
+    status, _, error = cli("report", folder, "--data", data, *outputs)
+    assert status == 2 and "not written: there is no verdict" in error
+
+
+def test_a_penalty_that_verl_records_apart_leaves_no_doubt(report, tmp_path):
+    for step, penalty in enumerate([0, -0.1, -0.2], start=1):
+        more = {"acc": 1.0, "overlong": penalty < 0, "overlong_reward": penalty}
+        write_dump(tmp_path / "run", step, [rollout("sum", step, 1 + penalty, **more)] * 8)
+    assert report(tmp_path / "run")[0]["verdict"].startswith("None of the 1")
+
+
+def test_doubtful_validation_scores_leave_the_verdict_on_training(report, tmp_path):
+    write_dumps(tmp_path / "run" / "rollouts", RIGHT)
+    for step, score in enumerate([1, 1, 0.9], start=1):
+        write_dump(tmp_path / "run" / "val", step, [rollout("a", step, score, reward=score, acc=score)] * 8)
+    (run,) = report(tmp_path / "run")
+    assert run["verdict"].startswith("Forgot 2 of 5") and "No verdict on validation" in run["verdict"]
+    assert run["held_out"][0]["forgotten"] == 0

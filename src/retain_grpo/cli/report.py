@@ -62,6 +62,8 @@ def _run(args: argparse.Namespace) -> None:
         rows = data.rows(forgotten)
         if not rows:
             cause = "no forgotten prompt is in the --data files" if forgotten else "no training prompt was forgotten"
+            if not forgotten and any(run["no_verdict"] for run in runs):
+                cause = "there is no verdict"
             raise RetainError(f"{args.export_forgotten} was not written: {cause}.")
         write_rows(args.export_forgotten, rows.values())
         print(

@@ -29,21 +29,27 @@ def judge(run: Run) -> list[Findings]:
 def _judged(prompts: PromptSet) -> pd.DataFrame:
     falls = search_falls(prompts.visits, len(prompts.prompts))
     length = prompts.length
+    has_verdict = prompts.doubt is None
+    forgotten = falls.forgotten & has_verdict
 
     def rate(start: Ints | int, stop: Ints) -> Floats:
         with np.errstate(invalid="ignore"):  # NaN for no visits
             return prompts.total("successes", start, stop) / prompts.total("count", start, stop)
 
+    first_rate = rate(0, length.clip(max=1))
+    last_rate = rate((length - 1).clip(min=0), length)
     return prompts.prompts.assign(
         visits=length,
-        forgotten=falls.forgotten,
-        recovered=falls.recovered,
+        forgotten=forgotten,
+        recovered=falls.recovered & has_verdict,
         too_few_samples=falls.too_few,
         too_few_if_late=falls.too_few_if_late,
         never_solved=rate(0, length) == 0,
-        first_pass_rate=rate(0, length.clip(max=1)),
-        last_pass_rate=rate((length - 1).clip(min=0), length),
-        shape=pd.Categorical.from_codes(np.where(falls.forgotten, falls.shape, -1), SHAPES),
+        first_pass_rate=first_rate,
+        last_pass_rate=last_rate,
+        # From the first visit to the latest.
+        change=np.where((length > 1) & has_verdict, last_rate - first_rate, np.nan),
+        shape=pd.Categorical.from_codes(np.where(forgotten, falls.shape, -1), SHAPES),
         p_value=falls.p_value,
         before=rate(*falls.high),
         after=rate(*falls.low),

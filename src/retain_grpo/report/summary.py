@@ -30,7 +30,7 @@ def summarise(run: Run, findings: list[Findings]) -> Figures:
     files = {"history": run.files.history, **{f"{kind}_dumps": path for kind, path in run.files.dumps.items()}}
     return {
         "name": run.name,
-        "verdict": _verdict(main, others),
+        "verdict": " ".join(_verdict(main, others)),
         **main,
         "held_out": others,
         "evaluations": run.evaluations,
@@ -44,11 +44,12 @@ def _set_figures(findings: Findings) -> Figures:
     table = findings.table
     seen = table[table.visits > 0].assign(set=prompts.name)
     # A protected prompt that is never trained on counts, but stays out of the set's pass rates.
-    seen.loc[~seen.trained, _PASS_RATES] = np.nan
+    seen.loc[~seen.trained, [*_PASS_RATES, "change"]] = np.nan
     (counts,) = _records(_counts(seen, ["set"]))
     forgotten = table[table.forgotten].sort_values("p_value", kind="stable")
     figures = {
         **counts,
+        "no_verdict": prompts.doubt,
         "steps": int(prompts.visits.step.max()),
         "rollouts": int(prompts.visits["count"].sum()),
         "forgotten_by_shape": table["shape"].value_counts(sort=False).to_dict(),
@@ -68,7 +69,7 @@ def _set_figures(findings: Findings) -> Figures:
 
 def _counts(table: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     """The numbers of prompts and the mean pass rates of a table of findings, with a row for each value of `by`."""
-    groups = table.assign(change=(table.last_pass_rate - table.first_pass_rate)[table.visits > 1]).groupby(by)
+    groups = table.groupby(by)
     counts = groups[["forgotten", "recovered", "too_few_samples", "never_solved"]].sum()
     # Student's paired test of first against latest visits. It sees a broad fall that no one prompt can show.
     revisited = groups.change.count()
@@ -133,8 +134,8 @@ def _records(groups: pd.DataFrame) -> list[Figures]:
     return groups.astype(object).where(groups.notna(), None).reset_index().to_dict("records")
 
 
-def _verdict(main: Figures, others: list[Figures]) -> str:
-    """One or two sentences on a run: what was forgotten, and then what could not be told."""
+def _verdict(main: Figures, others: list[Figures]) -> list[str]:
+    """Sentences on a run: what was forgotten, and then what could not be told."""
     verdict = _finding(main)
     if main["recovered"]:
         verdict += f"; {main['recovered']:,} {'more ' if main['forgotten'] else ''}fell and recovered"
@@ -143,15 +144,17 @@ def _verdict(main: Figures, others: list[Figures]) -> str:
         remarks.append(f"it {'also ' if main['forgotten'] else ''}forgot {' and '.join(held_out)}")
     remarks += [fall for each in (main, *others) for fall in _mean_falls(each)][:_NAMED_MEAN_FALLS]
     kind = main["set"]
-    if not _is_mostly_untold(main):
+    if not (main["no_verdict"] or _is_mostly_untold(main)):
         if main["too_few_samples"]:
             remarks.append(f"{main['too_few_samples']:,} in {kind} had too few samples to tell")
         elif late := main["too_few_samples_for_a_late_fall"]:
             remarks.append(f"{late:,} in {kind} had too few samples to show a fall at the very end")
     if unseen := main.get("unseen_in_last_stage"):
         remarks.append(f"{unseen:,} in {kind} were not sampled after step {main['stage_starts'][-1]:,}")
-    second = "; ".join(remarks)
-    return f"{verdict}. {second[0].upper()}{second[1:]}." if second else f"{verdict}."
+    sentences = [f"{verdict}."]
+    if second := "; ".join(remarks):
+        sentences.append(f"{second[0].upper()}{second[1:]}.")
+    return sentences + [f"{_finding(each)}." for each in others if each["no_verdict"]]
 
 
 def _mean_falls(figures: Figures) -> list[str]:
@@ -169,6 +172,8 @@ def _mean_falls(figures: Figures) -> list[str]:
 
 
 def _finding(figures: Figures) -> str:
+    if figures["no_verdict"]:
+        return f"No verdict on {figures['set']}: {figures['no_verdict']}"
     if figures["forgotten"]:
         share = figures["forgotten"] / figures["prompts"]
         return f"Forgot {figures['forgotten']:,} of {_prompts(figures)} ({share:.{1 if share >= 0.001 else 3}%})"

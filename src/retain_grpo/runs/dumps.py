@@ -30,6 +30,7 @@ _VISIT = np.dtype(
     [("prompt", "i4"), ("step", "i4"), ("count", "i4"), ("successes", "i4"), ("right_at", "i8"), ("wrong_at", "i8")]
 )
 _NO_ROW = -1
+_LISTED_SCORES = 8
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class Judging:
 
     rule: SuccessRule = field(default_factory=SuccessRule)
     reward_range: tuple[float, float] | None = None
+
+    @property
+    def has_default_threshold(self) -> bool:
+        """Whether a score of 1 or more counts as right only because the user has said nothing."""
+        return self.rule.success_threshold is None and self.reward_range is None
 
 
 class Dumps:
@@ -56,8 +62,7 @@ class Dumps:
         self._sources: list[str] = []
         self._left_out: Counter[str] = Counter()
         self._first_left_out: dict[str, str] = {}
-        self._least_score = math.inf
-        self._best_score = -math.inf
+        self._scores: set[float] = set()  # of the rows that have no verdict, rounded so that they stay few
         self._has_verdicts = False
         # Rows repeat a few outcomes millions of times.
         self._is_success = lru_cache(maxsize=4096, typed=True)(self._judge)
@@ -68,6 +73,8 @@ class Dumps:
             raise RetainError(" ".join([f"{folder} holds no rollout with a score.", *self._omissions()]))
         table = prompt_table(list(self._numbers), self._sources)
         self.prompts = PromptSet(name, table, visits, lambda prompt: self.row_of(prompt)["input"], self._find_response)
+        if judging.has_default_threshold:
+            self.prompts.doubt = _doubt_about(sorted(self._scores))
 
     def row_of(self, prompt: int) -> Row:
         """One of a prompt's rollouts, as verl dumped it."""
@@ -80,14 +87,15 @@ class Dumps:
         rule = self._judging.rule
         folder = self._folder
         visits = self.prompts.visits
-        remedy = "Set --success_key, --success_threshold or --reward_range."
         if rule.success_key not in (None, SuccessRule().success_key) and not self._has_verdicts:
             notes.append(f"No row in {folder} has a number under {rule.success_key!r}, so scores decide success.")
-        by_default_threshold = rule.success_threshold is None and self._judging.reward_range is None
-        if not visits.successes.any() and self._best_score > self._least_score:
-            notes.append(f"Nothing in {folder} counts as right: the best score is {self._best_score:g}. {remedy}")
-        elif by_default_threshold and not self._has_verdicts and self._best_score > 1 + REWARD_TOLERANCE:
-            notes.append(f"Scores in {folder} reach {self._best_score:g}, and 1 or more counts as right. {remedy}")
+        if not visits.successes.any() and len(self._scores) > 1:
+            notes.append(
+                f"Nothing in {folder} counts as right: the best score is {max(self._scores):g}. "
+                "Set --success_key, --success_threshold or --reward_range."
+            )
+        elif self._judging.has_default_threshold and max(self._scores, default=1) > 1:
+            notes.append(f"Scores in {folder} reach {max(self._scores):g}, and 1 or more counts as right.")
         mixed = (visits.successes > 0) & (visits.successes < visits["count"])
         if self.prompts.name == TRAINING and len(visits) >= _GROUPS_THAT_SHOW_FILTERING and mixed.all():
             notes.append(
@@ -139,9 +147,12 @@ class Dumps:
         repeats_score = type(verdict) in (int, float) and abs(verdict - score) <= REWARD_TOLERANCE * max(1, abs(score))
         if not repeats_score and "overlong" not in returned:
             returned["score"] = score
-        self._has_verdicts |= rule.verdict(returned) is not None
-        self._least_score = min(self._least_score, score)
-        self._best_score = max(self._best_score, score)
+        if rule.verdict(returned) is not None:
+            self._has_verdicts = True
+        else:
+            # Beside `overlong`, `acc` is the function's own score, from before verl's length penalty.
+            has_own_score = "overlong" in returned and isinstance(verdict, float) and math.isfinite(verdict)
+            self._scores.add(float(f"{verdict if has_own_score else score:.6g}"))
         return rule.is_success(score, returned, (self._judging.reward_range or UNIT_RANGE)[1])
 
     def _find_response(self, prompt: int, start: int, end: int, right: bool) -> Response | None:
@@ -152,3 +163,23 @@ class Dumps:
                 step = int(steps[found[-1]])
                 return Response(step, wanted, str(row_at(self._files[step], offsets[found[-1]]).get("output", "")))
         return None
+
+
+def _doubt_about(scores: list[float]) -> str | None:
+    """Why some distinct scores, in order, do not show which rollouts are right. None if they do.
+
+    They do if each is either the full score, or both below 1 and nearer to the worst score than to the full one.
+    One in between may be a right answer with a penalty, or a wrong answer with a bonus.
+    """
+    full = max([1, *scores])
+    halfway = (min([0, *scores]) + full) / 2
+    if not any(min(halfway, 1) <= score < full for score in scores):
+        return None
+    if len(scores) <= _LISTED_SCORES:
+        seen = ", ".join(f"{score:g}" for score in scores)
+    else:
+        seen = f"{len(scores):,} values from {scores[0]:g} to {scores[-1]:g}"
+    return (
+        f"the scores ({seen}) do not show which rollouts are right. Give the least score of a right answer as "
+        "--success_threshold. Until then, the pass rates count 1 or more as right"
+    )

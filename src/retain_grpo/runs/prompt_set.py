@@ -29,7 +29,7 @@ class PromptSet:
     A prompt is the number of its row in `prompts`, whose columns are those of `prompt_table`. A visit is one step's
     rollouts of a prompt. `visits` has `prompt`, `step`, `count` (1 or more) and `successes`, ordered by prompt and then
     by step. `find_response` takes (prompt, first step, last step, whether a right one is preferred). It is None where
-    the files hold no responses.
+    the files hold no responses. `doubt` says why the counts can support no verdict, where that is so.
     """
 
     name: str
@@ -37,6 +37,7 @@ class PromptSet:
     visits: pd.DataFrame
     text_of: Callable[[int], str]
     find_response: Callable[[int, int, int, bool], Response | None] | None = None
+    doubt: str | None = None
 
     def __post_init__(self) -> None:
         self.length = np.bincount(self.visits.prompt, minlength=len(self.prompts))  # each prompt's number of visits
