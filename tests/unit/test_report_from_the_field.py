@@ -98,3 +98,31 @@ def test_doubtful_validation_scores_leave_the_verdict_on_training(report, tmp_pa
     (run,) = report(tmp_path / "run")
     assert run["verdict"].startswith("Forgot 2 of 5") and "No verdict on validation" in run["verdict"]
     assert run["held_out"][0]["forgotten"] == 0
+
+
+def test_pictures_that_share_a_text_get_no_verdict(report):
+    (run,) = report(INPUTS / "pooled_image_prompts")
+    assert run["forgotten"] == 0 and run["verdict"].startswith("No verdict")
+    assert "pooled" in run["verdict"] and "+preset=watch" in run["verdict"]
+
+
+@pytest.mark.parametrize("has_uids", [True, False])
+def test_a_few_pooled_prompts_are_named_in_the_verdict(report, tmp_path, has_uids):
+    for step in (1, 2, 3):
+        rows = []
+        for group, text in enumerate(["dial", "a", "b", "c", "dial"]):
+            for sample in range(8):
+                uid = {"uid": f"g{group}_{sample}_0"} if has_uids else {}
+                rows.append(rollout(text, step, step < 3 or text in "bc", **uid))
+        write_dump(tmp_path / "run", step, rows)
+    (run,) = report(tmp_path / "run")
+    assert (run["forgotten"], run["pooled"]) == (2, 1)
+    assert "1 in training, and 1 of the forgotten, may be several prompts" in run["verdict"]
+    assert "+preset=watch" in run["verdict"]
+
+
+def test_data_shows_pictures_that_share_a_text_and_never_a_step(report, tmp_path):
+    rows = [data_row("dial") | {"images": [{"image": name}]} for name in ("a.png", "b.png")]
+    folder = write_dumps(tmp_path / "run", {"dial": [8, 8, 0]})
+    assert report(folder, "--data", write_rows(tmp_path / "two.parquet", rows))[0]["pooled"] == 1
+    assert report(folder, "--data", write_rows(tmp_path / "copies.parquet", rows[:1] * 2))[0]["pooled"] == 0

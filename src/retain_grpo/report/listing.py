@@ -19,7 +19,7 @@ MAX_RESPONSE_CHARACTERS = 8_000
 MAX_SLIPS = 100
 # A share of the room. Responses are long, and must not crowd out the prompts themselves.
 _RESPONSES_SHARE = 0.3
-_TAGS = ("recovered", "protected", "unanchored", "never_solved", "too_few_samples")  # and "forgotten", with its shape
+_TAGS = ("recovered", "protected", "unanchored", "pooled", "never_solved", "too_few_samples")  # beside a fall's
 
 
 @dataclass

@@ -61,7 +61,7 @@ def _set_figures(findings: Findings) -> Figures:
         "curves": curves.curves_of(prompts, findings.recorded),
     }
     if prompts.name == TRAINING:
-        figures |= _training_figures(prompts)
+        figures |= _training_figures(findings)
     if findings.recorded is not None:
         figures |= _memory_figures(findings.recorded)
     return figures
@@ -90,7 +90,8 @@ def _raw_falls(prompts: PromptSet) -> Figures:
     return {"raw_fell": raw.raw, "raw_fell_by_noise": round(raw.raw_by_noise, 1)}
 
 
-def _training_figures(prompts: PromptSet) -> Figures:
+def _training_figures(findings: Findings) -> Figures:
+    prompts = findings.prompts
     visits = prompts.visits
     stage_starts = curves.stage_starts(prompts)
     unseen = 0
@@ -101,6 +102,8 @@ def _training_figures(prompts: PromptSet) -> Figures:
     groups = prompts.prompts.trained.to_numpy()[visits.prompt] & (visits["count"] > 1) & (visits.step > 0)
     alike = (visits.successes == 0) | (visits.successes == visits["count"])
     return {
+        "pooled": int(findings.table.pooled.sum()),
+        "pooled_and_forgotten": int((findings.table.pooled & findings.table.forgotten).sum()),
         "stage_starts": stage_starts,
         "unseen_in_last_stage": unseen,
         "no_signal_share": float((alike & groups).sum() / groups.sum()) if groups.any() else None,
@@ -154,6 +157,11 @@ def _verdict(main: Figures, others: list[Figures]) -> list[str]:
     sentences = [f"{verdict}."]
     if second := "; ".join(remarks):
         sentences.append(f"{second[0].upper()}{second[1:]}.")
+    if main.get("pooled") and not main["no_verdict"]:
+        sentences.append(
+            f"{main['pooled']:,} in training, and {main['pooled_and_forgotten']:,} of the forgotten, may be several "
+            "prompts that were pooled, such as images with one text. Train with +preset=watch to tell them apart."
+        )
     return sentences + [f"{_finding(each)}." for each in others if each["no_verdict"]]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from retain_grpo.data.keys import text_of
+from retain_grpo.data.keys import Columns, text_of
 from retain_grpo.runs.matching import TextIndex
 from retain_grpo.runs.prompt_set import UNKNOWN_SOURCE
 from retain_grpo.tables.cells import Row
@@ -25,10 +25,17 @@ class DataFiles:
         self.sources: dict[str, str] = {}
         self.texts: dict[str, str] = {}
         self._keys: dict[tuple[str, int], str] = {}  # by text and digest of the ground truth
+        self.pooled: set[str] = set()  # the keys that `match` gives for rows that differ in their media
+        contents: dict[str, str] = {}
         for _, row, prompt in training_rows(paths, prompt_key):
             self.sources[prompt.key] = prompt.data_source or UNKNOWN_SOURCE
             text = self.texts.setdefault(prompt.key, text_of(row[prompt_key]))
-            self._keys.setdefault((text, _digest((row.get("reward_model") or {}).get("ground_truth"))), prompt.key)
+            truth = _digest((row.get("reward_model") or {}).get("ground_truth"))
+            first = self._keys.setdefault((text, truth), prompt.key)
+            if any(map(row.get, Columns.media)):
+                content = (prompt.key_with_media or prompt.key).rpartition("|")[2]  # the digest, which covers media
+                if contents.setdefault(first, content) != content:
+                    self.pooled.add(first)
 
     def match(self, dumped: Row) -> str | None:
         """The key of a dumped rollout's prompt. Of rows with the same text and ground truth, the first's."""

@@ -29,6 +29,12 @@ def is_padding(row: Row) -> bool:
     return str(row.get("uid")).startswith(_PADDING)
 
 
+def group_in(uid: object) -> str | None:
+    """The group that a row's `uid` names. None if it names none, as under RayPPOTrainer."""
+    parts = str(uid).rsplit("_", 2)
+    return parts[0] if len(parts) == 3 else None
+
+
 def read_dump(path: Path, leave_out: Callable[[str, int], object] = lambda *_: None) -> Iterator[tuple[int, Row]]:
     """Yield (byte offset, row) for each rollout in one dump, a line at a time.
 

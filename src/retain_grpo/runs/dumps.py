@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from retain_grpo.core.rewards import REWARD_TOLERANCE, UNIT_RANGE
 from retain_grpo.core.success import SuccessRule
-from retain_grpo.runs.dump_file import dump_files, read_dump, row_at
+from retain_grpo.runs.dump_file import dump_files, group_in, read_dump, row_at
 from retain_grpo.runs.prompt_set import TRAINING, UNKNOWN_SOURCE, PromptSet, Response, by_prompt, prompt_table
 from retain_grpo.tables.cells import Row
 from retain_grpo.util.errors import RetainError
@@ -25,9 +25,13 @@ from retain_grpo.util.errors import RetainError
 # What verl adds to a row itself. The other fields are the reward function's.
 _VERL_FIELDS = frozenset(("input", "output", "gts", "score", "step", "reward", "uid", "request_id"))
 _GROUPS_THAT_SHOW_FILTERING = 200
-# Beside a visit's counts stand the byte offsets of a right and of a wrong rollout, or _NO_ROW.
 _VISIT = np.dtype(
-    [("prompt", "i4"), ("step", "i4"), ("count", "i4"), ("successes", "i4"), ("right_at", "i8"), ("wrong_at", "i8")]
+    [
+        *((name, np.int32) for name in ("prompt", "step", "count", "successes")),
+        ("right_at", np.int64),  # the byte offset of a right rollout, or _NO_ROW
+        ("wrong_at", np.int64),
+        ("pooled", np.bool_),  # whether its uids name several groups
+    ]
 )
 _NO_ROW = -1
 _LISTED_SCORES = 8
@@ -64,6 +68,7 @@ class Dumps:
         self._first_left_out: dict[str, str] = {}
         self._scores: set[float] = set()  # of the rows that have no verdict, rounded so that they stay few
         self._has_verdicts = False
+        self._names_groups = False
         # Rows repeat a few outcomes millions of times.
         self._is_success = lru_cache(maxsize=4096, typed=True)(self._judge)
 
@@ -75,6 +80,8 @@ class Dumps:
         self.prompts = PromptSet(name, table, visits, lambda prompt: self.row_of(prompt)["input"], self._find_response)
         if judging.has_default_threshold:
             self.prompts.doubt = _doubt_about(sorted(self._scores))
+        if name == TRAINING:  # validation pools the same rows at every step, so its visits stay comparable
+            self._mark_pooled()
 
     def row_of(self, prompt: int) -> Row:
         """One of a prompt's rollouts, as verl dumped it."""
@@ -104,6 +111,17 @@ class Dumps:
             )
         return notes
 
+    def _mark_pooled(self) -> None:
+        """Mark the prompts that had several groups in one step. Those may be other prompts at each step."""
+        visits = self.prompts.visits
+        pooled = visits.pooled if self._names_groups else visits["count"] >= 2 * visits["count"].mode()[0]
+        self.prompts.prompts.loc[visits.prompt[pooled].unique(), "pooled"] = True
+        if pooled.mean() > 0.5:
+            self.prompts.doubt = (
+                "several groups share a text and a ground truth in most steps, as prompts that differ only in an image "
+                "do. Dumps cannot tell them apart, so they were pooled. Train with +preset=watch, which can"
+            )
+
     def _omissions(self) -> list[str]:
         return [
             f"Lines left out because they {reason}: {count:,}. The first is {self._first_left_out[reason]}."
@@ -112,7 +130,7 @@ class Dumps:
 
     def _read_step(self, step: int) -> np.ndarray:
         """One dump's visits, as records of _VISIT."""
-        rollouts: dict[int, list[tuple[bool, int]]] = defaultdict(list)  # by prompt: (is right, offset)
+        rollouts: dict[int, list[tuple[bool, int, Any]]] = defaultdict(list)  # by prompt: (is right, offset, uid)
         latest = None
         for offset, row in read_dump(self._files[step], partial(self._leave_out, step)):
             if (identity := (row["input"], row.get("gts"))) != latest:  # a group's rows mostly stand together
@@ -120,12 +138,15 @@ class Dumps:
                 group = rollouts[self._number_of(row)]
             verdict = row.get(self._judging.rule.success_key)
             returned = () if verdict is None or isinstance(verdict, (list, dict)) else (verdict, tuple(row))
-            group.append((self._is_success(row["score"], *returned), offset))
+            group.append((self._is_success(row["score"], *returned), offset, row.get("uid")))
         visits = []
         for prompt, group in rollouts.items():
-            successes = sum(right for right, _ in group)
-            last = {True: _NO_ROW, False: _NO_ROW} | dict(group)
-            visits.append((prompt, step, len(group), successes, last[True], last[False]))
+            right, offsets, uids = zip(*group, strict=True)
+            last = {True: _NO_ROW, False: _NO_ROW} | dict(zip(right, offsets, strict=True))
+            first_group = group_in(uids[0])
+            self._names_groups |= first_group is not None
+            pooled = first_group != group_in(uids[-1])  # verl sorts a dump by uid
+            visits.append((prompt, step, len(group), sum(right), last[True], last[False], pooled))
         return np.array(visits, dtype=_VISIT)
 
     def _leave_out(self, step: int, reason: str, line: int) -> None:

@@ -60,9 +60,10 @@ def by_prompt(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def prompt_table(keys: Iterable[str], sources: Iterable[str]) -> pd.DataFrame:
-    """`PromptSet.prompts`, with what only a history knows at its defaults.
+    """`PromptSet.prompts`, with what only some files know at its defaults.
 
     `unanchored` marks a protected prompt that has no kept response, and `slip` is that of a prompt's latest anchor.
+    `pooled` marks a dumped text that may stand for several prompts.
     """
-    defaults = {"trained": True, "protected": False, "unanchored": False, "slip": np.nan}
+    defaults = {"trained": True, "protected": False, "unanchored": False, "slip": np.nan, "pooled": False}
     return pd.DataFrame({"key": keys, "source": sources, **defaults})

@@ -143,6 +143,7 @@ def _identify(dumps: Dumps, data: DataFiles) -> None:
     table = dumps.prompts.prompts
     table["key"] = [data.match(dumps.row_of(prompt)) or key for prompt, key in table.key.items()]
     table["source"] = table.key.map(data.sources).fillna(table.source)
+    table["pooled"] |= table.key.isin(data.pooled)
 
 
 def _borrow_responses(recorded: PromptSet, dumped: PromptSet) -> None:

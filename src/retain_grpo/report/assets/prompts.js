@@ -9,6 +9,7 @@ const TAGS = {
   recovered: "recovered",
   protected: "protected",
   unanchored: "protected, never solved",
+  pooled: "pooled",
   "never solved": "never solved",
   "too few samples": "too few samples",
 };
