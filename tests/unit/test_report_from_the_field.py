@@ -1,7 +1,13 @@
 """The report of runs as people really have them: shaped rewards, pictures, odd folders and private data."""
 
+import numpy as np
 import pytest
 
+from retain_grpo import PromptMemoryBank
+from retain_grpo.core.groups import update_bank
+from retain_grpo.core.rewards import Rewards
+from retain_grpo.data.keys import identify
+from retain_grpo.store.history import History, PromptList
 from support.paths import INPUTS
 from support.reports import RIGHT, data_row, rollout, write_dump, write_dumps, write_history
 from support.scripted import write_rows
@@ -126,3 +132,22 @@ def test_data_shows_pictures_that_share_a_text_and_never_a_step(report, tmp_path
     folder = write_dumps(tmp_path / "run", {"dial": [8, 8, 0]})
     assert report(folder, "--data", write_rows(tmp_path / "two.parquet", rows))[0]["pooled"] == 1
     assert report(folder, "--data", write_rows(tmp_path / "copies.parquet", rows[:1] * 2))[0]["pooled"] == 0
+
+
+def test_signal_is_judged_by_the_rewards(report, tmp_path):
+    groups = [[1, 1], [-1, -1], [1, 0.8], [-1, -1.3], [1, -1]]
+    folder = write_scores(tmp_path / "run", {f"sum {number}": [group] for number, group in enumerate(groups)})
+    (run,) = report(folder, "--success_threshold", 0)
+    assert run["no_signal_share"] == 2 / 5
+    assert (run["curves"]["all_right"], run["curves"]["all_wrong"]) == ([1 / 5], [1 / 5])
+
+
+def test_a_history_of_shaped_rewards_claims_no_share_without_signal(report, tmp_path):
+    prompts = {prompt.key: prompt for prompt in map(identify, map(data_row, "ab"))}
+    history = History(tmp_path / "run")
+    history.begin(PromptList(prompts, prompts), [])
+    groups = update_bank(PromptMemoryBank(2), Rewards.of(np.repeat(list(prompts), 2).tolist(), [0, 0, 0, 0.2]))
+    history.record(1, groups, 2, np.zeros(2, dtype=int))
+    history.flush(1)
+    (run,) = report(tmp_path / "run")
+    assert (run["no_signal_share"], run["curves"]["all_wrong"]) == (None, [None])

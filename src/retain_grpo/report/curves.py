@@ -53,15 +53,16 @@ def curves_of(prompts: PromptSet, recorded: Recorded | None = None) -> dict[str,
     axis = _Axis.of(visits.step if recorded is None else recorded.bank.step)
     is_trained = prompts.prompts.trained.to_numpy()
     trained = _of_prompts(visits, is_trained)
-    groups = trained["count"] > 1
+    groups = groups_of(trained)
     group_count = axis.sums(trained.step, groups)
+    equal = groups & trained.get("equal_rewards", False)
     curves = {
         "pass_rate": axis.latest_mean(trained, trained.successes / trained["count"]),
         "batch_pass_rate": _ratio(
             axis.sums(trained.step, trained.successes), axis.sums(trained.step, trained["count"])
         ),
-        "all_right": _ratio(axis.sums(trained.step, groups & (trained.successes == trained["count"])), group_count),
-        "all_wrong": _ratio(axis.sums(trained.step, groups & (trained.successes == 0)), group_count),
+        "all_right": _ratio(axis.sums(trained.step, equal & (trained.successes == trained["count"])), group_count),
+        "all_wrong": _ratio(axis.sums(trained.step, equal & (trained.successes == 0)), group_count),
         "rollouts": axis.sums(visits.step, visits["count"]).cumsum(),
     }
     if recorded is not None:
@@ -75,6 +76,11 @@ def curves_of(prompts: PromptSet, recorded: Recorded | None = None) -> dict[str,
         **{name: _curve(values) for name, values in curves.items()},
         "sources": list(_source_curves(prompts, recorded, axis)),
     }
+
+
+def groups_of(visits: pd.DataFrame) -> pd.Series:
+    """Which visits can be judged for signal: those of several rollouts, where the files show their rewards."""
+    return (visits["count"] > 1) & ("equal_rewards" in visits)
 
 
 def source_groups(prompts: PromptSet) -> dict[tuple[str, bool], Ints]:

@@ -99,14 +99,13 @@ def _training_figures(findings: Findings) -> Figures:
         spans = visits.groupby("prompt").step.agg(["first", "last"])
         unseen = int(((spans["first"] < stage_starts[-1]) & (spans["last"] <= stage_starts[-1])).sum())
     # Step 0 is pre-init, which was never to give a gradient.
-    groups = prompts.prompts.trained.to_numpy()[visits.prompt] & (visits["count"] > 1) & (visits.step > 0)
-    alike = (visits.successes == 0) | (visits.successes == visits["count"])
+    groups = prompts.prompts.trained.to_numpy()[visits.prompt] & curves.groups_of(visits) & (visits.step > 0)
     return {
         "pooled": int(findings.table.pooled.sum()),
         "pooled_and_forgotten": int((findings.table.pooled & findings.table.forgotten).sum()),
         "stage_starts": stage_starts,
         "unseen_in_last_stage": unseen,
-        "no_signal_share": float((alike & groups).sum() / groups.sum()) if groups.any() else None,
+        "no_signal_share": float(visits.equal_rewards[groups].mean()) if groups.any() else None,
     }
 
 

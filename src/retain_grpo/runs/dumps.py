@@ -30,6 +30,7 @@ _VISIT = np.dtype(
         *((name, np.int32) for name in ("prompt", "step", "count", "successes")),
         ("right_at", np.int64),  # the byte offset of a right rollout, or _NO_ROW
         ("wrong_at", np.int64),
+        ("equal_rewards", np.bool_),
         ("pooled", np.bool_),  # whether its uids name several groups
     ]
 )
@@ -130,7 +131,7 @@ class Dumps:
 
     def _read_step(self, step: int) -> np.ndarray:
         """One dump's visits, as records of _VISIT."""
-        rollouts: dict[int, list[tuple[bool, int, Any]]] = defaultdict(list)  # by prompt: (is right, offset, uid)
+        rollouts: dict[int, list[tuple]] = defaultdict(list)  # by prompt: (is right, score, offset, uid)
         latest = None
         for offset, row in read_dump(self._files[step], partial(self._leave_out, step)):
             if (identity := (row["input"], row.get("gts"))) != latest:  # a group's rows mostly stand together
@@ -138,15 +139,16 @@ class Dumps:
                 group = rollouts[self._number_of(row)]
             verdict = row.get(self._judging.rule.success_key)
             returned = () if verdict is None or isinstance(verdict, (list, dict)) else (verdict, tuple(row))
-            group.append((self._is_success(row["score"], *returned), offset, row.get("uid")))
+            group.append((self._is_success(row["score"], *returned), row["score"], offset, row.get("uid")))
         visits = []
         for prompt, group in rollouts.items():
-            right, offsets, uids = zip(*group, strict=True)
+            right, scores, offsets, uids = zip(*group, strict=True)
             last = {True: _NO_ROW, False: _NO_ROW} | dict(zip(right, offsets, strict=True))
+            equal = max(scores) - min(scores) <= REWARD_TOLERANCE
             first_group = group_in(uids[0])
             self._names_groups |= first_group is not None
             pooled = first_group != group_in(uids[-1])  # verl sorts a dump by uid
-            visits.append((prompt, step, len(group), sum(right), last[True], last[False], pooled))
+            visits.append((prompt, step, len(group), sum(right), last[True], last[False], equal, pooled))
         return np.array(visits, dtype=_VISIT)
 
     def _leave_out(self, step: int, reason: str, line: int) -> None:

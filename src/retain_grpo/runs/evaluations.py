@@ -60,4 +60,5 @@ def _prompt_set(name: str, steps: list[pd.DataFrame]) -> PromptSet:
     rows["prompt"] = rows.groupby(["dataset", "id"], sort=False).ngroup()
     problems = rows.drop_duplicates("prompt", ignore_index=True)
     visits = rows[["prompt", "step", "n", "c"]].rename(columns={"n": "count", "c": "successes"}).astype("int32")
+    visits["equal_rewards"] = visits.successes % visits["count"] == 0  # eval counts only right and wrong
     return PromptSet(name, prompt_table(problems["id"], problems.dataset), by_prompt(visits), problems.problem.get)

@@ -28,8 +28,10 @@ class PromptSet:
 
     A prompt is the number of its row in `prompts`, whose columns are those of `prompt_table`. A visit is one step's
     rollouts of a prompt. `visits` has `prompt`, `step`, `count` (1 or more) and `successes`, ordered by prompt and then
-    by step. `find_response` takes (prompt, first step, last step, whether a right one is preferred). It is None where
-    the files hold no responses. `doubt` says why the counts can support no verdict, where that is so.
+    by step. Where the files show it, `equal_rewards` says whether a visit's rollouts all got one reward.
+
+    `find_response` takes (prompt, first step, last step, whether a right one is preferred). It is None where the files
+    hold no responses. `doubt` says why the counts can support no verdict, where that is so.
     """
 
     name: str

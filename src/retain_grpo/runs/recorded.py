@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from retain_grpo.core.rewards import REWARD_TOLERANCE
 from retain_grpo.data.keys import source_of
 from retain_grpo.runs.data_files import DataFiles
 from retain_grpo.runs.prompt_set import TRAINING, UNKNOWN_SOURCE, PromptSet, by_prompt, prompt_table
@@ -15,7 +16,11 @@ from retain_grpo.store import checkpoint, history
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.types import Bools
 
-_VISIT_TYPES = {"step": "i4", "count": "i4", "successes": "i4", "mu": "f4", "mastered": "?", "review_interval": "i4"}
+_VISIT_TYPES = {
+    **dict.fromkeys(("step", "count", "successes", "review_interval"), "i4"),
+    **dict.fromkeys(("group_mean", "mu"), "f4"),
+    "mastered": "?",
+}
 _SLIP_TYPES = {"step": "i4", "slip": "f4"}
 _KEYS_AT_ONCE = 100_000
 
@@ -54,6 +59,8 @@ def read_recorded(folder: Path, data: DataFiles, notes: list[str]) -> Recorded:
         slip=slips.groupby("prompt").slip.last().astype(float),
     )
     visits = rows.loc[rows["count"] > 0, ["prompt", "step", "count", "successes"]].reset_index(drop=True)
+    if _has_two_rewards(rows):
+        visits["equal_rewards"] = (visits.successes == 0) | (visits.successes == visits["count"])
     prompts["unanchored"] = prompts.protected & _lacks_kept_response(prompts, visits, folder.parent, notes)
     texts = [data.texts.get(key, preview) for key, preview in zip(keys, listed.text.fillna(""), strict=True)]
     prompt_set = PromptSet(TRAINING, prompts, visits, texts.__getitem__)
@@ -79,6 +86,18 @@ def _read_rows(segments: Iterator[pa.Table], types: Mapping[str, str], numbers: 
             for name, kind in types.items():
                 parts[name].append(batch[name].to_numpy(zero_copy_only=False).astype(kind))
     return by_prompt(pd.DataFrame({name: np.concatenate(parts.pop(name)) for name in list(parts)}, copy=False))
+
+
+def _has_two_rewards(rows: pd.DataFrame) -> bool:
+    """Whether every right rollout seems to have had one reward, and every wrong one another.
+
+    A history keeps only a group's mean reward. Only then does it show which groups had equal rewards.
+    """
+    for successes in (0, rows["count"]):
+        means = rows.group_mean[(rows.successes == successes) & (rows["count"] > 0)]
+        if means.max() - means.min() > REWARD_TOLERANCE:
+            return False
+    return True
 
 
 def _rests(rows: pd.DataFrame) -> pd.DataFrame:
