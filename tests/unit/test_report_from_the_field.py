@@ -151,3 +151,25 @@ def test_a_history_of_shaped_rewards_claims_no_share_without_signal(report, tmp_
     history.flush(1)
     (run,) = report(tmp_path / "run")
     assert (run["no_signal_share"], run["curves"]["all_wrong"]) == (None, [None])
+
+
+def test_the_rows_outweigh_the_name_of_an_experiment(report):
+    (run,) = report(INPUTS / "val_named_by_experiment" / "val_dumps" / "grpo-rollout8-lr1e-6")
+    assert run["set"] == "validation"
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "kind"),
+    [
+        ("grpo-val-every-5", {"uid": "g_0_0"}, "training"),
+        ("rollout8", {"reward": 1}, "validation"),
+        ("rollouts", {"reward": 1, "uid": "g_0_0"}, "validation"),
+        # A reward function that returns `reward` puts that field into RayPPOTrainer's training dumps,
+        ("rollouts", {"reward": 1}, "training"),
+        # and makes verl leave it out of validation's.
+        ("val_dumps", {"uid": "g_0_0"}, "validation"),
+    ],
+)
+def test_a_folders_name_counts_only_where_the_rows_leave_a_doubt(report, tmp_path, name, fields, kind):
+    write_dump(tmp_path / name, 1, [rollout("a", 1, 1, **fields)])
+    assert report(tmp_path / name)[0]["set"] == kind

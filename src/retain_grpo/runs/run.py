@@ -62,12 +62,18 @@ class RunFiles:
 
 
 def _kind_of(folder: Path) -> str:
-    """Whether dumps are of TRAINING or VALIDATION: by their folder's name, or else by verl's `reward` field."""
+    """Whether dumps are of TRAINING or VALIDATION, where verl adds a `reward` field.
+
+    A reward function that returns a `reward` of its own takes that field out of validation's dumps, and puts it into
+    RayPPOTrainer's of training, which have no `uid`. So there a name that begins as `val` or `rollouts` does decides.
+    """
+    files = dump_files(folder)
+    row = next((row for path in files.values() for _, row in read_dump(path)), {})
     name = folder.resolve().name.lower()
-    if re.search(r"(?<![a-z])e?val(s|id|idations?)?(?![a-z])", name):
-        return VALIDATION
-    row = next((row for path in dump_files(folder).values() for _, row in read_dump(path)), {})
-    return VALIDATION if "reward" in row and "rollout" not in name else TRAINING
+    if "reward" not in row:
+        return VALIDATION if re.match(r"e?val(s|id|idations?)?(?![a-z])", name) else TRAINING
+    may_be_training = "uid" not in row and 0 not in files  # training begins at step 1
+    return TRAINING if may_be_training and re.match(r"(train(ing)?[_-])?rollouts?(?![a-z0-9])", name) else VALIDATION
 
 
 @dataclass(frozen=True)
