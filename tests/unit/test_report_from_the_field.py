@@ -1,5 +1,8 @@
 """The report of runs as people really have them: shaped rewards, pictures, odd folders and private data."""
 
+import bz2
+import gzip
+
 import numpy as np
 import pytest
 
@@ -173,3 +176,37 @@ def test_the_rows_outweigh_the_name_of_an_experiment(report):
 def test_a_folders_name_counts_only_where_the_rows_leave_a_doubt(report, tmp_path, name, fields, kind):
     write_dump(tmp_path / name, 1, [rollout("a", 1, 1, **fields)])
     assert report(tmp_path / name)[0]["set"] == kind
+
+
+@pytest.mark.parametrize(("suffix", "compress"), [(".gz", gzip.compress), (".bz2", bz2.compress)])
+def test_compressed_dumps_are_read(report, tmp_path, suffix, compress):
+    folder = write_dumps(tmp_path / "run", RIGHT)
+    (plain,) = report(folder)
+    page = (tmp_path / "report.html").read_bytes()
+    for step in (1, 6):
+        (folder / f"{step}.jsonl{suffix}").write_bytes(compress((folder / f"{step}.jsonl").read_bytes()))
+        (folder / f"{step}.jsonl").unlink()
+    (folder / f"2.jsonl{suffix}").write_bytes(compress(b""))  # the plain file beside it counts
+    assert report(folder) == [plain] and plain["forgotten"] == 2
+    assert (tmp_path / "report.html").read_bytes() == page
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("6.jsonl", b""), ("6.jsonl", b"\n"), ("6.jsonl.xz", b"\xfd7zXZ")],
+    ids=["empty", "blank", "another compression"],
+)
+def test_a_last_dump_that_gives_nothing_is_named(report, tmp_path, name, content):
+    folder = write_dumps(tmp_path / "run", RIGHT)
+    (folder / "6.jsonl").unlink()
+    (folder / name).write_bytes(content)
+    (run,) = report(folder)
+    assert run["steps"] == 5
+    assert any(note.startswith("Dumps left out") and note.endswith(f"{name}.") for note in run["notes"])
+
+
+def test_a_compressed_dump_that_is_cut_short_is_refused_by_name(cli, tmp_path):
+    folder = write_dumps(tmp_path / "run", RIGHT)
+    (folder / "7.jsonl.gz").write_bytes(gzip.compress((folder / "6.jsonl").read_bytes())[:-20])
+    status, _, error = cli("report", folder, "--output", tmp_path / "report.html")
+    assert status == 2 and f"Cannot read {folder / '7.jsonl.gz'}" in error

@@ -4,10 +4,13 @@ A line holds a rollout's `input`, `output`, `gts` (the ground truth) and `score`
 """
 
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
+from io import BufferedReader
 from pathlib import Path
 
+import pyarrow as pa
 from pydantic_core import from_json
 
 from retain_grpo.tables.cells import Row
@@ -19,8 +22,11 @@ _LATER_OUTPUT = re.compile(r"_\d+_[1-9]\d*$")  # a uid is <group>_<rollout>_<out
 
 
 def dump_files(folder: Path) -> dict[int, Path]:
-    """A folder's dumps, by step and in order."""
-    found = {int(path.stem): path for path in folder.glob("*.jsonl") if re.fullmatch(r"[0-9]{1,9}", path.stem)}
+    """A folder's dumps, by step and in order. A compressed one counts where there is no plain one."""
+    found: dict[int, Path] = {}
+    for path in sorted(folder.glob("*.jsonl*")):
+        if name := re.fullmatch(r"([0-9]{1,9})\.jsonl(\.(gz|bz2|zst|lz4|xz|zip))?", path.name):
+            found.setdefault(int(name[1]), path)
     return dict(sorted(found.items()))
 
 
@@ -39,9 +45,10 @@ def read_dump(path: Path, leave_out: Callable[[str, int], object] = lambda *_: N
     """Yield (byte offset, row) for each rollout in one dump, a line at a time.
 
     `leave_out` is called with the reason and the line number of each line that is damaged or has no score.
+    Raises OSError if the file cannot be read or decompressed.
     """
     end = 0
-    with path.open("rb", buffering=1 << 20) as stream:
+    with BufferedReader(pa.input_stream(path), 1 << 20) as stream:  # which knows a compression by its suffix
         for number, line in enumerate(iter(partial(stream.readline, MAX_LINE_BYTES), b""), start=1):
             if len(line) == MAX_LINE_BYTES:
                 raise RetainError(f"{path} has a line longer than the limit of {MAX_LINE_BYTES >> 20} MiB.")
@@ -60,8 +67,19 @@ def read_dump(path: Path, leave_out: Callable[[str, int], object] = lambda *_: N
                 leave_out("have no finite score", number)
 
 
+def unpacked(path: Path, scratch: Path) -> Path:
+    """A plain copy of a compressed dump, made once in the folder `scratch`. A plain dump is returned as it is."""
+    if path.suffix == ".jsonl":
+        return path
+    copy = scratch / path.stem
+    if not copy.exists():
+        with pa.input_stream(path) as source, copy.open("wb") as target:
+            shutil.copyfileobj(source, target)
+    return copy
+
+
 def row_at(path: Path, offset: int) -> Row:
-    """The row that `read_dump` gave with this offset."""
+    """The row that `read_dump` gave with this offset. `path` is a plain file, or else the `unpacked` copy."""
     with path.open("rb") as stream:
         stream.seek(offset)
         row = _parse(stream.readline(MAX_LINE_BYTES))

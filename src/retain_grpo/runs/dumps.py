@@ -5,10 +5,12 @@ Only counts and byte offsets stay in memory. Texts are fetched again for the pro
 
 import hashlib
 import math
+import weakref
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from tqdm import tqdm
 
 from retain_grpo.core.rewards import REWARD_TOLERANCE, UNIT_RANGE
 from retain_grpo.core.success import SuccessRule
-from retain_grpo.runs.dump_file import dump_files, group_in, read_dump, row_at
+from retain_grpo.runs.dump_file import dump_files, group_in, read_dump, row_at, unpacked
 from retain_grpo.runs.prompt_set import TRAINING, UNKNOWN_SOURCE, PromptSet, Response, by_prompt, prompt_table
 from retain_grpo.tables.cells import Row
 from retain_grpo.util.errors import RetainError
@@ -63,6 +65,8 @@ class Dumps:
         self._files = dump_files(folder)
         if not self._files:
             raise RetainError(f"{folder} holds none of verl's dumps, which are named <step>.jsonl.")
+        self._scratch = TemporaryDirectory()  # since a compressed dump cannot be read from its middle
+        weakref.finalize(self, self._scratch.cleanup)
         self._numbers: dict[str, int] = {}
         self._sources: list[str] = []
         self._left_out: Counter[str] = Counter()
@@ -87,7 +91,7 @@ class Dumps:
     def row_of(self, prompt: int) -> Row:
         """One of a prompt's rollouts, as verl dumped it."""
         step, *offsets = (self.prompts.of_prompt(prompt, name)[0] for name in ("step", "right_at", "wrong_at"))
-        return row_at(self._files[step], max(offsets))
+        return self._row_at(step, max(offsets))
 
     def notes(self) -> list[str]:
         """Sentences on what a reader should know about the counts in `prompts`."""
@@ -125,15 +129,28 @@ class Dumps:
 
     def _omissions(self) -> list[str]:
         return [
-            f"Lines left out because they {reason}: {count:,}. The first is {self._first_left_out[reason]}."
-            for reason, count in self._left_out.items()
+            f"{what}: {count:,}. The first is {self._first_left_out[what]}." for what, count in self._left_out.items()
         ]
 
     def _read_step(self, step: int) -> np.ndarray:
-        """One dump's visits, as records of _VISIT."""
+        """One dump's visits, as records of _VISIT. A dump that gives none is named in the notes."""
+        try:
+            visits = self._visits_in(step)
+        except OSError as error:
+            raise RetainError(f"Cannot read {self._files[step]}: {error}. Mend it, or move it away.") from None
+        if not visits:
+            self._leave_out("Dumps left out because they hold no rollout that can be read", self._files[step])
+        return np.array(visits, dtype=_VISIT)
+
+    def _visits_in(self, step: int) -> list[tuple]:
+        path = self._files[step]
+
+        def leave_out(reason: str, line: int) -> None:
+            self._leave_out(f"Lines left out because they {reason}", f"{path}, line {line}")
+
         rollouts: dict[int, list[tuple]] = defaultdict(list)  # by prompt: (is right, score, offset, uid)
         latest = None
-        for offset, row in read_dump(self._files[step], partial(self._leave_out, step)):
+        for offset, row in read_dump(path, leave_out):
             if (identity := (row["input"], row.get("gts"))) != latest:  # a group's rows mostly stand together
                 latest = identity
                 group = rollouts[self._number_of(row)]
@@ -149,11 +166,14 @@ class Dumps:
             self._names_groups |= first_group is not None
             pooled = first_group != group_in(uids[-1])  # verl sorts a dump by uid
             visits.append((prompt, step, len(group), sum(right), last[True], last[False], equal, pooled))
-        return np.array(visits, dtype=_VISIT)
+        return visits
 
-    def _leave_out(self, step: int, reason: str, line: int) -> None:
-        self._left_out[reason] += 1
-        self._first_left_out.setdefault(reason, f"{self._files[step]}, line {line}")
+    def _leave_out(self, what: str, place: object) -> None:
+        self._left_out[what] += 1
+        self._first_left_out.setdefault(what, str(place))
+
+    def _row_at(self, step: int, offset: int) -> Row:
+        return row_at(unpacked(self._files[step], Path(self._scratch.name)), offset)
 
     def _number_of(self, row: Row) -> int:
         key = hashlib.blake2b(f"{row['input']}\0{row.get('gts')}".encode(), digest_size=8).hexdigest()
@@ -184,7 +204,7 @@ class Dumps:
             offsets = self.prompts.of_prompt(prompt, "right_at" if wanted else "wrong_at")
             if len(found := np.flatnonzero((start <= steps) & (steps <= end) & (offsets != _NO_ROW))):
                 step = int(steps[found[-1]])
-                return Response(step, wanted, str(row_at(self._files[step], offsets[found[-1]]).get("output", "")))
+                return Response(step, wanted, str(self._row_at(step, offsets[found[-1]]).get("output", "")))
         return None
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from retain_grpo.runs.evaluations import evaluation_files, read_evaluations
 from retain_grpo.runs.matching import TextIndex
 from retain_grpo.runs.prompt_set import TRAINING, VALIDATION, PromptSet, Response
 from retain_grpo.runs.recorded import Recorded, history_folder, read_recorded
+from retain_grpo.tables.cells import Row
 from retain_grpo.util.errors import RetainError
 
 _FLAGS = {TRAINING: "--rollout_data_dir", VALIDATION: "--validation_data_dir"}
@@ -68,7 +70,9 @@ def _kind_of(folder: Path) -> str:
     RayPPOTrainer's of training, which have no `uid`. So there a name that begins as `val` or `rollouts` does decides.
     """
     files = dump_files(folder)
-    row = next((row for path in files.values() for _, row in read_dump(path)), {})
+    row: Row = {}
+    with suppress(OSError):  # reading the dumps will name the file
+        row = next((row for path in files.values() for _, row in read_dump(path)), {})
     name = folder.resolve().name.lower()
     if "reward" not in row:
         return VALIDATION if re.match(r"e?val(s|id|idations?)?(?![a-z])", name) else TRAINING
