@@ -11,7 +11,7 @@ from retain_grpo.core.groups import update_bank
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.data.keys import identify
 from retain_grpo.store.history import History, PromptList
-from support.paths import INPUTS
+from support.paths import INPUTS, SAMPLES
 from support.reports import RIGHT, data_row, rollout, write_dump, write_dumps, write_history
 from support.scripted import write_rows
 
@@ -210,3 +210,28 @@ def test_a_compressed_dump_that_is_cut_short_is_refused_by_name(cli, tmp_path):
     (folder / "7.jsonl.gz").write_bytes(gzip.compress((folder / "6.jsonl").read_bytes())[:-20])
     status, _, error = cli("report", folder, "--output", tmp_path / "report.html")
     assert status == 2 and f"Cannot read {folder / '7.jsonl.gz'}" in error
+
+
+@pytest.mark.parametrize("pattern", ["rollouts/3.jsonl", "prompt_history/_prompts.parquet", "eval/step_1.json"])
+def test_an_output_that_is_an_input_is_refused(cli, tmp_path, pattern):
+    write_history(tmp_path, RIGHT)
+    write_dumps(tmp_path / "rollouts", RIGHT)
+    (tmp_path / "eval").mkdir()
+    (tmp_path / "eval" / "step_1.json").write_bytes((SAMPLES / "v1" / "evaluation.json").read_bytes())
+    before = (tmp_path / pattern).read_bytes()
+    status, _, error = cli("report", tmp_path, "--output", tmp_path / pattern)
+    assert status == 2 and "also an input" in error and (tmp_path / pattern).read_bytes() == before
+
+
+def test_an_export_onto_the_history_is_refused(cli, tmp_path):
+    write_history(tmp_path, RIGHT)
+    data = write_rows(tmp_path / "train.parquet", map(data_row, RIGHT))
+    outputs = ["--output", tmp_path / "report.html", "--export_forgotten", tmp_path / "prompt_history/_prompts.parquet"]
+    status, _, error = cli("report", tmp_path, "--data", data, *outputs)
+    assert status == 2 and "also an input" in error
+
+
+def test_a_ground_truth_nested_too_deeply_is_refused(cli, tmp_path):
+    (tmp_path / "1.jsonl").write_text('{"input": "a", "score": 1, "gts": ' + "[" * 1000 + "]" * 1000 + "}\n")
+    status, _, error = cli("report", tmp_path, "--output", tmp_path / "report.html")
+    assert status == 2 and "nested too deeply" in error and "1.jsonl, line 1" in error

@@ -46,7 +46,7 @@ def _run(args: argparse.Namespace) -> None:
 
     judging = Judging(success_rule(args), parse_reward_range(args.reward_range))
     found = _find_runs(args)
-    _check_outputs(args)
+    _check_outputs(args, [*args.data, *(path for run in found for path in run.paths())])
     data = DataFiles(args.data, args.prompt_key)
 
     runs = write_page(read_runs(found, judging, data), args.output)
@@ -83,11 +83,11 @@ def _find_runs(args: argparse.Namespace) -> list["RunFiles"]:
     return list(map(RunFiles.find, folders, *named))
 
 
-def _check_outputs(args: argparse.Namespace) -> None:
-    check_writable(args.output, args.data)
+def _check_outputs(args: argparse.Namespace, inputs: list[Path]) -> None:
+    check_writable(args.output, inputs)
     if args.export_forgotten:
         if not args.data:
             raise RetainError("--export_forgotten copies rows from the run's data.train_files. Name those in --data.")
         if args.export_forgotten.suffix != ".parquet":
             raise RetainError("--export_forgotten writes parquet, which verl knows by its name. End it in .parquet.")
-        check_writable(args.export_forgotten, [*args.data, args.output])
+        check_writable(args.export_forgotten, [*inputs, args.output])

@@ -55,7 +55,7 @@ def read_dump(path: Path, leave_out: Callable[[str, int], object] = lambda *_: N
             end += len(line)
             if (row := _parse(line)) is None:
                 if line.strip():
-                    leave_out("are cut short, damaged or not verl's", number)
+                    leave_out("are cut short, damaged, nested too deeply or not verl's", number)
                 continue
             # Every output of an agent's rollout carries its final reward, and the first has the prompt as its input.
             uid = row.get("uid")

@@ -16,6 +16,7 @@ from retain_grpo.runs.evaluations import evaluation_files, read_evaluations
 from retain_grpo.runs.matching import TextIndex
 from retain_grpo.runs.prompt_set import TRAINING, VALIDATION, PromptSet, Response
 from retain_grpo.runs.recorded import Recorded, history_folder, read_recorded
+from retain_grpo.store.checkpoint import STATE_FILE
 from retain_grpo.tables.cells import Row
 from retain_grpo.util.errors import RetainError
 
@@ -61,6 +62,13 @@ class RunFiles:
                 "(+preset=watch is enough) that has saved a checkpoint."
             )
         return files
+
+    def paths(self) -> list[Path]:
+        """The files that reading the run opens, which no output may replace."""
+        paths = [path for folder in self.dumps.values() for path in dump_files(folder).values()]
+        if self.history:
+            paths += [*self.history.iterdir(), *self.history.parent.glob(f"*/{STATE_FILE}")]
+        return paths + evaluation_files(self.folder)
 
 
 def _kind_of(folder: Path) -> str:
