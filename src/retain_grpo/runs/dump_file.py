@@ -67,11 +67,11 @@ def read_dump(path: Path, leave_out: Callable[[str, int], object] = lambda *_: N
                 leave_out("have no finite score", number)
 
 
-def unpacked(path: Path, scratch: Path) -> Path:
+def unpacked(path: Path, scratch: str) -> Path:
     """A plain copy of a compressed dump, made once in the folder `scratch`. A plain dump is returned as it is."""
     if path.suffix == ".jsonl":
         return path
-    copy = scratch / path.stem
+    copy = Path(scratch, path.stem)
     if not copy.exists():
         with pa.input_stream(path) as source, copy.open("wb") as target:
             shutil.copyfileobj(source, target)
@@ -80,7 +80,7 @@ def unpacked(path: Path, scratch: Path) -> Path:
 
 def row_at(path: Path, offset: int) -> Row:
     """The row that `read_dump` gave with this offset. `path` is a plain file, or else the `unpacked` copy."""
-    with path.open("rb") as stream:
+    with open(path, "rb") as stream:
         stream.seek(offset)
         row = _parse(stream.readline(MAX_LINE_BYTES))
     if row is None:
@@ -91,7 +91,7 @@ def row_at(path: Path, offset: int) -> Row:
 def _parse(line: bytes) -> Row | None:
     """The row in a line, or None if it is no rollout. This parser is quick, and reads the NaN that verl may write."""
     try:
-        row = from_json(line)
+        row = from_json(line, cache_strings="keys")
     except ValueError:
         return None
     return row if isinstance(row, dict) and isinstance(row.get("input"), str) else None

@@ -6,7 +6,7 @@ Only counts and byte offsets stay in memory. Texts are fetched again for the pro
 import hashlib
 import math
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -27,7 +27,7 @@ from retain_grpo.util.errors import RetainError
 # What verl adds to a row itself. The other fields are the reward function's.
 _VERL_FIELDS = frozenset(("input", "output", "gts", "score", "step", "reward", "uid", "request_id"))
 _GROUPS_THAT_SHOW_FILTERING = 200
-_VISIT = np.dtype(
+_VISIT_TYPE = np.dtype(
     [
         *((name, np.int32) for name in ("prompt", "step", "count", "successes")),
         ("right_at", np.int64),  # the byte offset of a right rollout, or _NO_ROW
@@ -51,6 +51,25 @@ class Judging:
     def has_default_threshold(self) -> bool:
         """Whether a score of 1 or more counts as right only because the user has said nothing."""
         return self.rule.success_threshold is None and self.reward_range is None
+
+
+@dataclass(slots=True)
+class _Visit:
+    """A prompt's rollouts in one file, tallied as they are read."""
+
+    first_score: float
+    first_uid: object
+    last_uid: object = None
+    count: int = 0
+    successes: int = 0
+    right_at: int = _NO_ROW
+    wrong_at: int = _NO_ROW
+    equal_rewards: bool = True
+
+    def record(self, prompt: int, step: int) -> tuple:
+        """The fields of _VISIT_TYPE."""
+        pooled = group_in(self.first_uid) != group_in(self.last_uid)  # verl sorts a dump by uid
+        return prompt, step, self.count, self.successes, self.right_at, self.wrong_at, self.equal_rewards, pooled
 
 
 class Dumps:
@@ -133,39 +152,41 @@ class Dumps:
         ]
 
     def _read_step(self, step: int) -> np.ndarray:
-        """One dump's visits, as records of _VISIT. A dump that gives none is named in the notes."""
+        """One dump's visits, as records of _VISIT_TYPE. A dump that gives none is named in the notes."""
         try:
             visits = self._visits_in(step)
         except OSError as error:
             raise RetainError(f"Cannot read {self._files[step]}: {error}. Mend it, or move it away.") from None
         if not visits:
             self._leave_out("Dumps left out because they hold no rollout that can be read", self._files[step])
-        return np.array(visits, dtype=_VISIT)
+        self._names_groups = self._names_groups or any(group_in(visit.first_uid) for visit in visits.values())
+        return np.array([visit.record(prompt, step) for prompt, visit in visits.items()], dtype=_VISIT_TYPE)
 
-    def _visits_in(self, step: int) -> list[tuple]:
+    def _visits_in(self, step: int) -> dict[int, _Visit]:
         path = self._files[step]
 
         def leave_out(reason: str, line: int) -> None:
             self._leave_out(f"Lines left out because they {reason}", f"{path}, line {line}")
 
-        rollouts: dict[int, list[tuple]] = defaultdict(list)  # by prompt: (is right, score, offset, uid)
+        visits: dict[int, _Visit] = {}
+        success_key = self._judging.rule.success_key or ""
         latest = None
         for offset, row in read_dump(path, leave_out):
+            score = row["score"]
             if (identity := (row["input"], row.get("gts"))) != latest:  # a group's rows mostly stand together
                 latest = identity
-                group = rollouts[self._number_of(row)]
-            verdict = row.get(self._judging.rule.success_key)
-            returned = () if verdict is None or isinstance(verdict, (list, dict)) else (verdict, tuple(row))
-            group.append((self._is_success(row["score"], *returned), row["score"], offset, row.get("uid")))
-        visits = []
-        for prompt, group in rollouts.items():
-            right, scores, offsets, uids = zip(*group, strict=True)
-            last = {True: _NO_ROW, False: _NO_ROW} | dict(zip(right, offsets, strict=True))
-            equal = max(scores) - min(scores) <= REWARD_TOLERANCE
-            first_group = group_in(uids[0])
-            self._names_groups |= first_group is not None
-            pooled = first_group != group_in(uids[-1])  # verl sorts a dump by uid
-            visits.append((prompt, step, len(group), sum(right), last[True], last[False], equal, pooled))
+                visit = visits.setdefault(self._number_of(row), _Visit(score, row.get("uid")))
+            verdict = row.get(success_key)
+            has_verdict = verdict is not None and not isinstance(verdict, (list, dict))
+            if self._is_success(score, verdict, tuple(row)) if has_verdict else self._is_success(score):
+                visit.successes += 1
+                visit.right_at = offset
+            else:
+                visit.wrong_at = offset
+            visit.count += 1
+            visit.last_uid = row.get("uid")
+            if score != visit.first_score and abs(score - visit.first_score) > REWARD_TOLERANCE:
+                visit.equal_rewards = False
         return visits
 
     def _leave_out(self, what: str, place: object) -> None:
@@ -173,7 +194,7 @@ class Dumps:
         self._first_left_out.setdefault(what, str(place))
 
     def _row_at(self, step: int, offset: int) -> Row:
-        return row_at(unpacked(self._files[step], Path(self._scratch.name)), offset)
+        return row_at(unpacked(self._files[step], self._scratch.name), offset)
 
     def _number_of(self, row: Row) -> int:
         key = hashlib.blake2b(f"{row['input']}\0{row.get('gts')}".encode(), digest_size=8).hexdigest()
