@@ -22,6 +22,7 @@ from retain_grpo.training.config.run_data import DatasetRow
 from retain_grpo.training.launch.in_flight import CHUNKS_IN_FLIGHT, in_flight
 from retain_grpo.training.run import MemoryRun
 from retain_grpo.training.step.actor_batch import ActorLayout, AddedRow, BatchShape
+from retain_grpo.training.step.metrics import PREFIX
 from retain_grpo.training.step.protocol import Metrics, RowSummary, Step
 from retain_grpo.training.step.rollouts import RolloutRows, Rollouts
 from retain_grpo.util.errors import RetainError
@@ -61,6 +62,10 @@ class V1Adapter(_Trainer):
     def fit(self, *args: Any, **kwargs: Any) -> None:
         super().fit(*args, **kwargs)
         self._retain.finish(self.global_steps - 1)
+
+    def step(self, *args: Any, **kwargs: Any) -> KVBatchMeta:
+        with wrapping_function(self, "MetricsAggregator", _aggregator_that_averages_ours):
+            return super().step(*args, **kwargs)
 
     def on_train_begin(self) -> None:
         # First, since the async trainers start to submit training prompts here.
@@ -203,6 +208,18 @@ class V1Adapter(_Trainer):
         self._submit_batch_to_rollout(prompts)
         # Not through the trainer's buffer, which may drop groups and refill from the loader.
         return partial(queue.wait_for_groups, uids)
+
+
+class _OurMetricNames:
+    def __contains__(self, name: str) -> bool:
+        return name.startswith(PREFIX)
+
+
+def _aggregator_that_averages_ours(stock: Callable[[], Any]) -> Any:
+    """verl's aggregator of a step's updates guesses a reduction from a name, and would take "numina" for a minimum."""
+    aggregator = stock()
+    aggregator.aggregation_rules["weighted_avg"] = _OurMetricNames()
+    return aggregator
 
 
 def _rows_in(batch: KVBatchMeta, outputs: list[list[str]]) -> RolloutRows:

@@ -1,7 +1,4 @@
-"""The `retain/` metrics.
-
-verl reduces a metric whose name contains "sum", "total", "min" or "max" in that way, so ours avoid those letters.
-"""
+"""The `retain/` metrics. Each function returns some of them, by their names in docs/metrics.md."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
