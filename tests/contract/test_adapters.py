@@ -2,9 +2,18 @@
 
 from types import SimpleNamespace
 
+import numpy as np
+import pytest
+import torch
+from verl import DataProto
+from verl.trainer.ppo.ray_trainer import compute_advantage
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
+from retain_grpo.data.keys import identify
+from retain_grpo.data.prompts import KEY_COLUMN
+from retain_grpo.training.adapters.ray_trainer import RayTrainerAdapter
 from retain_grpo.training.adapters.v1 import V1Adapter
+from support.launches import ANCHORS, END, N, numbered
 
 
 def adapted(adapter, trainer, **attributes):
@@ -29,3 +38,41 @@ def test_a_sources_metric_is_averaged_over_a_steps_updates_whatever_its_name(con
     logged = {}
     trainer.step(logged, {})
     assert logged == dict.fromkeys(ours, 0.5) | {"response_length/max": 0.75}
+
+
+class CorrectsAndEstimates:
+    """The two calls that RayPPOTrainer makes between its rewards and its update, imported as it imports them."""
+
+    def fit(self):
+        from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_add_to_batch
+
+        batch, _ = compute_rollout_correction_and_add_to_batch(self.batch, self.config.algorithm.rollout_correction)
+        self.estimated = compute_advantage(batch, "grpo", config=self.config.algorithm)
+
+
+@pytest.mark.parametrize(("rule", "trained"), [("token_k1", [1, 0, 0, 1]), ("seq_sum_k1", [0, 0, 0, 0])])
+def test_a_kept_response_has_the_mask_of_its_tools_and_not_that_of_rejection_sampling(launch, rule, trained):
+    rows = numbered(2)
+    key = identify(rows[0]).key
+    rejection = f"algorithm.rollout_correction.rollout_rs={rule} algorithm.rollout_correction.rollout_rs_threshold=2"
+    run = launch(rows, overrides=f"{ANCHORS} trainer.use_v1=false {rejection}").begin()
+    one_row = {
+        "prompts": [3, 4],
+        "responses": [5, 6, 7, END],
+        "attention_mask": [1] * 6,
+        "response_mask": [1, 0, 1, 1],  # a tool wrote the second token
+        "rollout_log_probs": [-1.0] * 4,
+        "old_log_probs": [-1.0, -1.0, -4.0, -1.0],  # the actor and the sampler disagree on the third
+        "token_level_scores": [0, 0, 0, 1.0],
+        "token_level_rewards": [0, 0, 0, 1.0],
+    }
+    tensors = {name: torch.tensor([values] * N) for name, values in one_row.items()}
+    batch = DataProto.from_dict(tensors, dict.fromkeys([KEY_COLUMN, "uid"], np.array([key] * N, dtype=object)))
+    trainer = adapted(
+        RayTrainerAdapter, CorrectsAndEstimates, config=run.config, batch=batch, global_steps=1, _retain=run.run
+    )
+    trainer.fit()
+    assert trainer.estimated.batch["response_mask"].tolist() == [trained] * N
+    assert set(trainer.estimated.batch.keys()) == {*one_row, "advantages", "returns"}
+    assert list(run.run.memory.kept) == [key]
+    assert run.run.memory.kept[key].policy_tokens.tolist() == [True, False, True, True]

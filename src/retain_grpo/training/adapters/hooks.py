@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,13 +12,15 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def wrapping_function(trainer: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrapping_function(trainer: object, name: str, wrapper: Callable[..., Any], *others: ModuleType) -> Iterator[None]:
     """Within the block, the trainer's calls of the function `name` go to `wrapper`, with that function first.
 
     A recipe imports verl's functions into its own module, so it is wrapped wherever a class of the trainer has it.
+    For a function that a trainer imports only as it calls it, name its module in `others`.
     """
+    modules = {sys.modules[cls.__module__] for cls in type(trainer).__mro__}
     with ExitStack() as restore:
-        for module in {sys.modules[cls.__module__] for cls in type(trainer).__mro__}:
+        for module in modules.union(others):
             if stock := vars(module).get(name):
                 restore.callback(setattr, module, name, stock)
                 setattr(module, name, partial(wrapper, stock))

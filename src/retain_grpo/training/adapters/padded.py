@@ -17,18 +17,21 @@ from retain_grpo.training.step.media import Media
 from retain_grpo.training.step.rollouts import Rollouts
 
 
-def read_rollouts(batch: DataProto, scores: str) -> Rollouts:
-    """One rollout for each row. `scores` names the tensor that holds the task scores."""
+def read_rollouts(batch: DataProto, scores: str, policy_mask: torch.Tensor | None = None) -> Rollouts:
+    """The batch's rollouts, one for each row. `scores` names the tensor that holds the task scores.
+
+    `policy_mask`, (rows, response width), marks the tokens that the policy wrote, if `response_mask` no longer does.
+    """
     columns = {name: batch.non_tensor_batch[name].tolist() for name in batch.meta_info.get("reward_extra_keys", ())}
     return Rollouts(
         keys=batch.non_tensor_batch[KEY_COLUMN].tolist(),
         rewards=batch.batch[scores].sum(dim=-1).double().cpu().numpy(),
         reward_info=[{name: column[row] for name, column in columns.items()} for row in range(len(batch))],
-        fetch=partial(_fetch, batch),
+        fetch=partial(_fetch, batch, batch.batch["response_mask"] if policy_mask is None else policy_mask),
     )
 
 
-def _fetch(batch: DataProto, rows: list[int]) -> list[KeptResponse | None]:
+def _fetch(batch: DataProto, policy_mask: torch.Tensor, rows: list[int]) -> list[KeptResponse | None]:
     tensors = batch.batch
     width = tensors["prompts"].shape[1]
     responses: list[KeptResponse | None] = []
@@ -37,7 +40,7 @@ def _fetch(batch: DataProto, rows: list[int]) -> list[KeptResponse | None]:
         in_response = present[width:]
         prompt_ids = tensors["prompts"][row][present[:width]]
         response_ids = tensors["responses"][row][in_response]
-        mask = tensors["response_mask"][row][in_response]
+        mask = policy_mask[row][in_response]
         responses.append(KeptResponse.of(prompt_ids, response_ids, loss_mask=mask) if mask.any() else None)
     return responses
 

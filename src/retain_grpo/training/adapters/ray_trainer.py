@@ -14,6 +14,7 @@ from omegaconf import DictConfig
 from tensordict import TensorDict
 from verl import DataProto
 from verl.protocol import pad_dataproto_to_divisor, unpad_dataproto
+from verl.trainer.ppo import rollout_corr_helper
 from verl.utils import tensordict_utils
 
 from retain_grpo.data.prompts import KEY_COLUMN
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
 else:
     _Trainer = object
 
+_MASK_AS_SAMPLED = "retain_mask_as_sampled"
+
 
 class RayTrainerAdapter(_Trainer):
     """Stands before the trainer among its bases. Our attributes begin with `_retain`, to stay clear of a recipe's."""
@@ -51,7 +54,11 @@ class RayTrainerAdapter(_Trainer):
 
     def fit(self) -> None:
         """This trainer has no method between its rewards and its estimator, only a function."""
-        with wrapping_function(self, "compute_advantage", self._observe_and_estimate):
+        correction = "compute_rollout_correction_and_add_to_batch"
+        with (
+            wrapping_function(self, correction, _correct_and_save_mask, rollout_corr_helper),
+            wrapping_function(self, "compute_advantage", self._observe_and_estimate),
+        ):
             super().fit()
         self._retain.finish(self.global_steps - 1)
 
@@ -59,7 +66,7 @@ class RayTrainerAdapter(_Trainer):
         self, stock: Callable[..., DataProto], data: DataProto, *args: Any, **kwargs: Any
     ) -> DataProto:
         with self._retain.reporter.timing():
-            rollouts = read_rollouts(data, "token_level_scores")
+            rollouts = read_rollouts(data, "token_level_scores", data.batch.pop(_MASK_AS_SAMPLED, None))
             prompts = len(data) // self.config.actor_rollout_ref.rollout.n
             self._retain_step = self._retain.observe(self.global_steps, rollouts, prompts)
         with self._retain.estimating(self._retain_step, rows=[[row] for row in range(len(data))]):
@@ -122,6 +129,12 @@ class RayTrainerAdapter(_Trainer):
             output = output.union(self._compute_reward_colocate(output))
         output.non_tensor_batch[KEY_COLUMN] = padded.non_tensor_batch[KEY_COLUMN]
         return unpad_dataproto(output, padding)
+
+
+def _correct_and_save_mask(stock: Callable[..., Any], batch: DataProto, *args: Any, **kwargs: Any) -> Any:
+    """Rejection sampling overwrites `response_mask`, the only record of which tokens the policy wrote."""
+    batch.batch[_MASK_AS_SAMPLED] = batch.batch["response_mask"]
+    return stock(batch, *args, **kwargs)
 
 
 @dataclass(frozen=True)
