@@ -16,6 +16,7 @@ from verl.utils import tensordict_utils
 from retain_grpo.data.prompts import columns_of
 from retain_grpo.training.adapters import queue
 from retain_grpo.training.adapters.hooks import adjusting_updates, data_parallel_ranks, wrapping_function
+from retain_grpo.training.adapters.replay_loss import fit_loss_to_replays
 from retain_grpo.training.adapters.spared import ForwardPass, SparedRows
 from retain_grpo.training.config.checks import checked_options, filters_groups
 from retain_grpo.training.config.run_data import DatasetRow
@@ -68,7 +69,8 @@ class V1Adapter(_Trainer):
             return super().step(*args, **kwargs)
 
     def on_train_begin(self) -> None:
-        # First, since the async trainers start to submit training prompts here.
+        fit_loss_to_replays(self.config, self._retain_options.memory, self.actor_rollout_wg)
+        # Before verl's own, since the async trainers start to submit training prompts here.
         self._retain.begin(self.global_steps - 1, self._generate)
         super().on_train_begin()
 

@@ -1,0 +1,93 @@
+"""The gradient that a replay gets from the loss that each adapter leaves on verl's workers."""
+
+import pickle
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict
+from verl.utils import tensordict_utils
+from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.utils.losses import ppo_loss
+
+from retain_grpo.core.kept import KeptResponse
+from retain_grpo.core.plan import Replay
+from retain_grpo.training.adapters.ray_trainer import RayTrainerAdapter
+from retain_grpo.training.adapters.v1 import V1Adapter
+from retain_grpo.training.config.options import Options
+from retain_grpo.training.step.actor_batch import AddedRow
+
+# Each token appears once, so a policy is a log-probability for each, and a gradient can be read token by token.
+OLD = np.linspace(-3, -0.5, 12)
+REAL_IDS = [1, 2, 3]
+REPLAYED_IDS = [4, 5, 6, 7, 8]
+REAL = AddedRow(KeptResponse.of([0], REAL_IDS), np.ones(3, dtype=int), np.full(3, -0.5), OLD[REAL_IDS], 3)
+ADVANTAGES = np.array([0.1, 2.0, 0.0, 0.1, 0.3])  # one token has slipped, and a tool wrote the third
+KEPT = KeptResponse.of([0], REPLAYED_IDS, loss_mask=[1, 1, 0, 1, 1])
+REPLAY = AddedRow.of_replay(Replay("anchor", "key", KEPT, ADVANTAGES, OLD[REPLAYED_IDS]))
+KL = "ACTOR.use_kl_loss=true ACTOR.kl_loss_coef=0.5"
+
+
+class Stock:
+    on_train_begin = _load_checkpoint = lambda self: None
+
+
+@pytest.fixture
+def losses(configure):
+    """verl's own loss under some overrides, and the one that the workers have once training begins."""
+
+    def made(overrides, adapter=V1Adapter):
+        settings = f"+preset=anchor ACTOR.ppo_micro_batch_size_per_gpu=3 {overrides}"
+        config = configure(*settings.replace("ACTOR", "actor_rollout_ref.actor").split())
+        on_workers = [partial(ppo_loss, config=omega_conf_to_dataclass(config.actor_rollout_ref.actor))]
+        trainer = object.__new__(type("Adapted", (adapter, Stock), {}))
+        vars(trainer).update(
+            config=config,
+            global_steps=1,
+            actor_rollout_wg=SimpleNamespace(set_loss_fn=lambda fn: on_workers.append(pickle.loads(pickle.dumps(fn)))),
+            _retain=SimpleNamespace(begin=lambda *_: None),
+            _retain_options=Options.from_config(config),
+            _retain_engine_awake=False,
+        )
+        trainer.on_train_begin() if adapter is V1Adapter else trainer._load_checkpoint()
+        return on_workers[0], on_workers[-1]
+
+    return made
+
+
+def gradient(loss, drift=1e-6):
+    """For each token, of a micro-batch of a real row, a replay and a filler. The policy is `drift` above the old."""
+    rows = [REAL, REPLAY, AddedRow.filler(9, 2)]
+    fields = [
+        {"prompts": row.response.prompt_ids, "responses": row.response.response_ids, "loss_mask": row.loss_mask}
+        | row.response_fields()
+        for row in rows
+    ]
+    fields[0]["ref_log_prob"] = fields[0]["ref_log_prob"] - 0.4
+    columns = {name: [torch.as_tensor(row[name]) for row in fields] for name in fields[0]}
+    data = TensorDict({name: torch.nested.as_nested_tensor(columns[name], layout=torch.jagged) for name in columns}, 3)
+    tensordict_utils.assign_non_tensor(data, dp_size=2, batch_num_tokens=10, global_batch_size=4)
+    policy = torch.tensor(OLD + drift, requires_grad=True)
+    # Position t holds the log-probability of token t + 1.
+    shifted = [policy[[*row.response.prompt_ids[1:], *row.response.response_ids, 0]] for row in rows]
+    loss(model_output={"log_probs": torch.cat(shifted)}, data=data, dp_group=None)[0].backward()
+    return policy.grad.numpy()
+
+
+@pytest.mark.parametrize("kind", ["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "kl+", "k1+", "abs+", "k3+"])
+def test_no_kl_loss_acts_on_a_replay_and_each_still_acts_on_real_rows(losses, kind):
+    without_kl = gradient(losses("")[0])
+    stock, ours = losses(f"{KL} ACTOR.kl_loss_type={kind}")
+    assert gradient(ours)[REPLAYED_IDS] == pytest.approx(without_kl[REPLAYED_IDS], abs=1e-5)
+    assert gradient(ours)[REAL_IDS].tolist() == gradient(stock)[REAL_IDS].tolist()
+    assert (gradient(ours) - without_kl)[REAL_IDS].min() > 0.01
+    assert (ours is stock) == (kind not in ("kl", "k1", "abs"))
+
+
+@pytest.mark.parametrize("mode", ["seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"])
+def test_k1_stays_off_a_replay_under_any_aggregation_after_the_policy_has_moved(losses, mode):
+    without_kl, _ = losses(f"ACTOR.loss_agg_mode={mode}")
+    _, ours = losses(f"ACTOR.loss_agg_mode={mode} {KL} ACTOR.kl_loss_type=k1", RayTrainerAdapter)
+    assert gradient(ours, 0.1)[REPLAYED_IDS] == pytest.approx(gradient(without_kl, 0.1)[REPLAYED_IDS], abs=1e-9)
