@@ -91,3 +91,19 @@ def test_k1_stays_off_a_replay_under_any_aggregation_after_the_policy_has_moved(
     without_kl, _ = losses(f"ACTOR.loss_agg_mode={mode}")
     _, ours = losses(f"ACTOR.loss_agg_mode={mode} {KL} ACTOR.kl_loss_type=k1", RayTrainerAdapter)
     assert gradient(ours, 0.1)[REPLAYED_IDS] == pytest.approx(gradient(without_kl, 0.1)[REPLAYED_IDS], abs=1e-9)
+
+
+@pytest.mark.parametrize("drift", [0, 0.1])
+@pytest.mark.parametrize("kl", ["", f"{KL} ACTOR.kl_loss_type=k1"])
+def test_under_geo_mean_each_token_of_an_anchor_is_pushed_by_its_own_advantage(losses, kl, drift):
+    stock, ours = losses(f"ACTOR.policy_loss.loss_mode=geo_mean {kl}")
+    # That loss is a mean over the row's 4 own tokens and the micro-batch's 3 rows, times the row's ratio.
+    assert gradient(ours, drift)[REPLAYED_IDS] == pytest.approx(-ADVANTAGES / 4 / 3 * np.exp(drift), abs=1e-6)
+    assert gradient(ours, drift)[REAL_IDS].tolist() == gradient(stock, drift)[REAL_IDS].tolist()
+
+
+@pytest.mark.parametrize("loss", ["vanilla", "gspo", "cispo", "gpg", "sapo", "dppo_tv", "dppo_kl"])
+def test_verls_other_losses_already_push_each_token_by_its_own_advantage(losses, loss):
+    stock, ours = losses(f"ACTOR.policy_loss.loss_mode={loss}")
+    pushes = gradient(stock, drift=0)[REPLAYED_IDS]
+    assert ours is stock and pushes / pushes[0] == pytest.approx(ADVANTAGES / ADVANTAGES[0], abs=1e-4)

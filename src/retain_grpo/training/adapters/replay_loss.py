@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from omegaconf import DictConfig
 from tensordict import TensorDict
-from verl.trainer.ppo.core_algos import agg_loss, kl_penalty
+from verl.trainer.ppo.core_algos import agg_loss, get_policy_loss_fn, kl_penalty
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import no_padding_2_padding
@@ -27,9 +27,10 @@ def fit_loss_to_replays(config: DictConfig, settings: MemorySettings, workers: "
     """Give the actor's `workers` a `ReplayLoss` if this run needs one. Any other run keeps the loss that it has."""
     actor = config.actor_rollout_ref.actor
     drops_kl = settings.keeps_responses and actor.use_kl_loss and actor.kl_loss_type in _KL_TYPES_THAT_PUSH
-    if drops_kl:
+    weighs_tokens = settings.anchor_strength > 0 and actor.policy_loss.loss_mode == "geo_mean"
+    if drops_kl or weighs_tokens:
         logger.info("The actor's loss is verl's ppo_loss, corrected on replayed rows.")
-        workers.set_loss_fn(ReplayLoss(omega_conf_to_dataclass(actor), drops_kl))
+        workers.set_loss_fn(ReplayLoss(omega_conf_to_dataclass(actor), drops_kl, weighs_tokens))
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class ReplayLoss:
 
     config: "ActorConfig"
     drops_kl: bool
+    weighs_tokens: bool
 
     def __call__(
         self, model_output: dict[str, Any], data: TensorDict, dp_group: Any = None
@@ -51,6 +53,8 @@ class ReplayLoss:
         replayed = fields["response_mask"].bool() & (fields["loss_mask"].sum(dim=-1, keepdim=True) == 0)
         if self.drops_kl:
             loss = loss - self._kl_term(log_probs, fields["old_log_probs"], replayed)
+        if self.weighs_tokens:
+            loss = loss + self._token_weighting(log_probs, fields, replayed)
         return loss, metrics
 
     def _kl_term(self, log_probs: torch.Tensor, reference: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
@@ -58,3 +62,20 @@ class ReplayLoss:
         config = self.config
         divergence = kl_penalty(log_probs, reference, config.kl_loss_type)
         return config.kl_loss_coef * agg_loss(divergence, mask, config.loss_agg_mode, **config.global_batch_info)
+
+    def _token_weighting(self, log_probs: torch.Tensor, fields: TensorDict, mask: torch.Tensor) -> torch.Tensor:
+        """A term of value 0, whose gradient gives each token in `mask` its own advantage under `geo_mean`.
+
+        That loss gives every token its row's mean advantage, which would spread an anchor's slip over the whole row.
+        """
+        advantages = fields["advantages"] * mask
+        row_mean = advantages.sum(dim=-1, keepdim=True) / mask.sum(dim=-1, keepdim=True).clamp(min=1)
+        weights = torch.where(row_mean != 0, advantages / row_mean, 0.0)
+        # Equal to `log_probs`, with each token's gradient multiplied by its weight.
+        weighted = log_probs.detach() + weights * (log_probs - log_probs.detach())
+
+        def geo_mean(values: torch.Tensor) -> torch.Tensor:
+            loss = get_policy_loss_fn("geo_mean")
+            return loss(fields["old_log_probs"], values, advantages, mask, config=self.config)[0]
+
+        return geo_mean(weighted) - geo_mean(log_probs)
