@@ -13,6 +13,8 @@ from retain_grpo.data.keys import identify
 from retain_grpo.data.prompts import KEY_COLUMN
 from retain_grpo.training.adapters.ray_trainer import RayTrainerAdapter
 from retain_grpo.training.adapters.v1 import V1Adapter
+from retain_grpo.training.step.actor_batch import BatchShape
+from retain_grpo.training.step.protocol import RowSummary
 from support.launches import ANCHORS, END, N, numbered
 
 
@@ -76,3 +78,21 @@ def test_a_kept_response_has_the_mask_of_its_tools_and_not_that_of_rejection_sam
     assert set(trainer.estimated.batch.keys()) == {*one_row, "advantages", "returns"}
     assert list(run.run.memory.kept) == [key]
     assert run.run.memory.kept[key].policy_tokens.tolist() == [True, False, True, True]
+
+
+@pytest.mark.parametrize(("engine", "ordinary_text"), [("model_engine=megatron", True), ("", False)])
+def test_where_routers_may_be_balanced_on_masked_rows_fillers_are_the_policys_own_text(launch, engine, ordinary_text):
+    rows = numbered(2)
+    run = launch(rows, overrides=f"{ANCHORS} algorithm.skip_zero_advantage=false {engine}").begin()
+    run.observe(rows[:1], [1] * N, response=[5, 6, END])
+    run.observe(rows[1:], [1] * N, response=[7, END])
+    lengths = np.full(N, 2)
+    actor = SimpleNamespace(
+        shape=BatchShape(ranks=1, mini_batch=N, update_multiple=9, scoring_multiple=1),
+        summary=lambda: RowSummary.of(lengths > 0, lengths + 20, lengths, np.zeros(2 * N), np.arange(N) * 2),
+        score=lambda added: [np.zeros(len(row.response_mask)) for row in added],
+    )
+    fillers = [row for row in run.run.plan(run.observed, actor).added if not row.response_mask.any()]
+    texts = [[*row.response.prompt_ids, *row.response.response_ids] for row in fillers]
+    assert texts == ([[3, 4, 7, END], [3, 4, 5, 6, END], [3, 4, 7, END]] if ordinary_text else [[END] * 22] * 3)
+    assert not any(row.advantages.any() or row.loss_mask.any() for row in fillers)

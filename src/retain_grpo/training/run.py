@@ -12,7 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from retain_grpo.core.baseline import ema_terms
 from retain_grpo.core.groups import in_tied_group
-from retain_grpo.core.plan import BatchSize, plan_step
+from retain_grpo.core.plan import BatchSize, StepPlan, plan_step
 from retain_grpo.data.prompts import Dataset
 from retain_grpo.store import checkpoint
 from retain_grpo.store.history import History
@@ -145,10 +145,10 @@ class MemoryRun:
             plan.record_in(self.memory)
             self._history.record_slip(step.number, plan.slips)
 
-            if plan.replays and self._config.actor_rollout_ref.actor.policy_loss.loss_mode == LOSS_WITHOUT_MASKED_ROWS:
-                filler = AddedRow.unmasked_filler(plan)
             real = RealRows(rows.tokens, rows.loss_tokens, left_out=rows.idle & self.skipping.in_update)
-            layout = lay_out(plan, real, actor.shape, filler) if plan.replays or real.left_out.any() else None
+            layout = None
+            if plan.replays or real.left_out.any():
+                layout = lay_out(plan, real, actor.shape, *self._fillers_of_update(plan, filler))
         self.reporter.planned(step, plan, rows, self.skipping.in_update, self._storage.report_evictions(step.number))
         return layout
 
@@ -181,3 +181,14 @@ class MemoryRun:
         room = min(int(rows.tokens.min()), self._config.actor_rollout_ref.rollout.prompt_length + 1)
         filler = AddedRow.filler(self._end_token, room)
         return filler if step.with_media is None else filler.on_prompt_of(step.with_media)
+
+    def _fillers_of_update(self, plan: StepPlan, plain: AddedRow) -> list[AddedRow]:
+        """The rows that even out the update's batch, in turn: `plain`, unless the loss or the engine would mind."""
+        actor = self._config.actor_rollout_ref.actor
+        if plan.replays and actor.policy_loss.loss_mode == LOSS_WITHOUT_MASKED_ROWS:
+            return [AddedRow.unmasked_filler(plan)]
+        # Outside FSDP, a mixture of experts may balance its routers on every token, masked or not. One token over and
+        # over goes to the same few experts, and would look like a collapse. A run that skips has no such model.
+        if actor.strategy not in ("fsdp", "fsdp2") and not self.skipping.in_update:
+            return AddedRow.masked_copies(plan)
+        return [plain]

@@ -8,6 +8,7 @@ cells get one size, so the number of optimiser steps and each step's real gradie
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 
 import numpy as np
 import torch
@@ -89,6 +90,15 @@ class AddedRow:
         shortest = cls.of_replay(min(plan.replays, key=lambda replay: replay.response.tokens))
         return replace(shortest, advantages=np.zeros_like(shortest.advantages))
 
+    @classmethod
+    def masked_copies(cls, plan: StepPlan) -> list["AddedRow"]:
+        """Fillers of ordinary text: the plan's replays again, shortest first, with every token masked."""
+        copies = []
+        for replay in sorted(plan.replays, key=lambda replay: replay.response.tokens):
+            zeros = np.zeros_like(replay.advantages)
+            copies.append(cls(replay.response, zeros.astype(np.int64), zeros, replay.log_probs))
+        return copies
+
     def on_prompt_of(self, other: KeptResponse) -> "AddedRow":
         """This row's response after the prompt of `other`, and so with that prompt's images."""
         return replace(self, response=replace(self.response, prompt_ids=other.prompt_ids, key=other.key))
@@ -128,10 +138,10 @@ class ActorLayout:
 class _Rows:
     """The real rows and the added ones, under one numbering."""
 
-    def __init__(self, real: RealRows, filler: AddedRow) -> None:
+    def __init__(self, real: RealRows, fillers: Sequence[AddedRow]) -> None:
         self.added: list[AddedRow] = []
         self.tokens: list[int] = real.tokens.tolist()
-        self._filler = filler
+        self._fillers = cycle(fillers)
 
     def add(self, row: AddedRow) -> int:
         self.added.append(row)
@@ -139,12 +149,12 @@ class _Rows:
         return len(self.tokens) - 1
 
     def add_filler(self, counted_tokens: int = 0) -> int:
-        return self.add(replace(self._filler, counted_tokens=counted_tokens))
+        return self.add(replace(next(self._fillers), counted_tokens=counted_tokens))
 
 
-def lay_out(plan: StepPlan, real: RealRows, shape: BatchShape, filler: AddedRow) -> ActorLayout:
+def lay_out(plan: StepPlan, real: RealRows, shape: BatchShape, *fillers: AddedRow) -> ActorLayout:
     """Place the plan's replays among the real rows, without those that are left out."""
-    rows = _Rows(real, filler)
+    rows = _Rows(real, fillers)
     places = np.arange(len(real.tokens))
     left_out = set(np.flatnonzero(real.left_out).tolist())
     by_mini_batch = np.reshape(places, (shape.ranks, -1, shape.mini_batch // shape.ranks)).swapaxes(0, 1).tolist()
