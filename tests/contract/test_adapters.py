@@ -5,12 +5,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from transfer_queue.storage.simple_storage import StorageUnitData
 from verl import DataProto
 from verl.trainer.ppo.ray_trainer import compute_advantage
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
 from retain_grpo.data.keys import identify
 from retain_grpo.data.prompts import KEY_COLUMN
+from retain_grpo.training.adapters import queue
 from retain_grpo.training.adapters.ray_trainer import RayTrainerAdapter
 from retain_grpo.training.adapters.v1 import V1Adapter
 from retain_grpo.training.step.actor_batch import BatchShape
@@ -96,3 +98,35 @@ def test_where_routers_may_be_balanced_on_masked_rows_fillers_are_the_policys_ow
     texts = [[*row.response.prompt_ids, *row.response.response_ids] for row in fillers]
     assert texts == ([[3, 4, 7, END], [3, 4, 5, 6, END], [3, 4, 7, END]] if ordinary_text else [[END] * 22] * 3)
     assert not any(row.advantages.any() or row.loss_mask.any() for row in fillers)
+
+
+@pytest.mark.parametrize(
+    ("capacity", "prompts", "already_held", "at_once"),
+    [(1000, 10, 0, 4), (1000, 25, 0, 2), (1000, 40, 0, 1), (1000, 120, 0, 1), (1000, 10, 800, 1), (None, 120, 0, 4)],
+)
+def test_pre_init_keeps_within_the_queues_storage(configure, monkeypatch, capacity, prompts, already_held, at_once):
+    config = configure(f"data.train_batch_size={prompts}", "actor_rollout_ref.rollout.n=8")
+    config.transfer_queue.backend.SimpleStorage.total_storage_size = capacity
+    storage = StorageUnitData(capacity)  # raises when it is full
+    storage.put_data({}, [f"restored_{row}" for row in range(already_held)])
+    monkeypatch.setattr(queue.tq, "kv_list", lambda: {"train": storage._active_keys})
+    monkeypatch.setattr(queue.tq, "kv_clear", lambda keys, partition_id: storage.clear(keys))
+    held = []
+
+    def submit(chunk):
+        tags = {f"{chunk}_{row}": {} for row in range(prompts * 8)}
+        storage.put_data({}, list(tags))
+        held.append(len(storage._active_keys))
+        return lambda: tags
+
+    trainer = adapted(
+        V1Adapter,
+        PPOTrainerSync,
+        config=config,
+        global_steps=1,
+        reward_loop_manager=SimpleNamespace(reward_loop_worker_handles=[]),
+        _submit_chunk=submit,
+        _retain_reader=SimpleNamespace(read=lambda tags, step: SimpleNamespace(rollouts=len(tags))),
+    )
+    assert list(trainer._generate(range(6))) == [prompts * 8] * 6
+    assert max(held) == already_held + at_once * prompts * 8

@@ -3,6 +3,7 @@
 A row is named `<group uid>_<session>_<output>`. A rollout is one session: an agent run may have several outputs.
 """
 
+import math
 import time
 import uuid
 import zlib
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 import transfer_queue as tq
+from omegaconf import DictConfig
 from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
@@ -41,6 +43,16 @@ def read(rows: Sequence[str], *fields: str) -> TensorDict:
 def clear(rows: Sequence[str]) -> None:
     if rows:
         tq.kv_clear(keys=list(rows), partition_id=PARTITION)
+
+
+def free_rows(settings: DictConfig) -> float:
+    """How many more rows the queue can store, by verl's `transfer_queue` settings. Infinite if it has no limit."""
+    backend = settings.backend
+    capacity = backend.SimpleStorage.total_storage_size if backend.storage_backend == "SimpleStorage" else None
+    if capacity is None:
+        return math.inf
+    # An async trainer's checkpoint brings its unfinished groups back.
+    return capacity - sum(map(len, tq.kv_list().values()))
 
 
 def tags_of(batch: KVBatchMeta) -> Tags:

@@ -193,14 +193,21 @@ class V1Adapter(_Trainer):
 
     def _generate(self, chunks: Iterable[list[DatasetRow]]) -> Iterator[Rollouts]:
         step = self.global_steps - 1
-        # A reward model that shares the GPUs needs the engine asleep, and so empty.
-        for tags in in_flight(self._submit_chunk, chunks, 1 if self._rewards_after_rollout else CHUNKS_IN_FLIGHT):
+        for tags in in_flight(self._submit_chunk, chunks, self._chunks_at_once()):
             if tags and self._rewards_after_rollout:
                 self.checkpoint_manager.sleep_replicas()
                 self._compute_reward_colocate(queue.batch_of(tags))
                 self.checkpoint_manager.update_weights(step)
             yield self._retain_reader.read(tags, step).rollouts
             queue.clear(list(tags))
+
+    def _chunks_at_once(self) -> int:
+        if self._rewards_after_rollout:  # a reward model that shares the GPUs needs the engine asleep, and so empty
+            return 1
+        rows_per_chunk = self.config.data.train_batch_size * self.config.actor_rollout_ref.rollout.n
+        # Only half of the room is planned for: an agent run may write several rows, and storage units fill unevenly.
+        fitting = queue.free_rows(self.config.transfer_queue) / 2 / rows_per_chunk
+        return max(1, int(min(fitting, CHUNKS_IN_FLIGHT)))
 
     def _submit_chunk(self, rows: list[DatasetRow]) -> Callable[[], queue.Tags]:
         uids = [str(uuid.uuid4()) for _ in rows]
