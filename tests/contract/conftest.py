@@ -20,13 +20,14 @@ def configure():
 
 
 @pytest.fixture
-def launch(configure, tiny, tmp_path, monkeypatch):
+def launch(configure, tiny, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
 
     def make(*files, overrides="", batch=2, resume=None, custom_reward=True, tokenizer=tiny.tokenizer, name="run"):
         paths = [str(write_rows(tmp_path / f"{number}.parquet", rows)) for number, rows in enumerate(files)]
         settings = [
             "algorithm.adv_estimator=ema_grpo",
+            f"actor_rollout_ref.model.path={tiny_model}",
             f"actor_rollout_ref.rollout.n={N}",
             f"data.train_files=[{','.join(paths)}]",
             f"data.train_batch_size={batch}",

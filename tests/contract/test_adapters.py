@@ -1,5 +1,7 @@
 """Where a run meets verl's own functions, driven with no Ray: a trainer here has only what one method needs."""
 
+import json
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -130,3 +132,24 @@ def test_pre_init_keeps_within_the_queues_storage(configure, monkeypatch, capaci
     )
     assert list(trainer._generate(range(6))) == [prompts * 8] * 6
     assert max(held) == already_held + at_once * prompts * 8
+
+
+@pytest.mark.parametrize(
+    ("overrides", "room"),
+    [
+        ("", 6),
+        ("actor_rollout_ref.rollout.name=sglang", 5),
+        ("+actor_rollout_ref.model.override_config.max_position_embeddings=12", 10),
+    ],
+)
+def test_with_no_max_model_len_a_response_that_fills_the_models_context_is_not_kept(
+    launch, tiny_model, tmp_path, overrides, room
+):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    settings = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(settings | {"max_position_embeddings": 8}))
+    rows = numbered(2)
+    run = launch(rows, overrides=f"{ANCHORS} actor_rollout_ref.model.path={model} {overrides}").begin()
+    run.observe(rows[:1], [1] * N, response=[5] * room)  # after a prompt of 2 tokens
+    run.observe(rows[1:], [1] * N, response=[5] * (room - 1))
+    assert list(run.run.memory.kept) == [identify(rows[1]).key]

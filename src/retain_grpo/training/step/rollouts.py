@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -65,9 +66,8 @@ class RolloutJudge:
         # A run that is only watched must not be stopped by its watcher.
         self._checks_range = options.bank.reward_range is None and not options.only_watches
         self._largest_penalty = _largest_overlong_penalty(config)
-        rollout = config.actor_rollout_ref.rollout
-        self._response_limit = rollout.response_length
-        self._context_limit = rollout.get("max_model_len") or np.inf
+        self._config = config
+        self._response_limit = config.actor_rollout_ref.rollout.response_length
 
     def source_of(self, key: PromptKey) -> str:
         """Prompts of an earlier stage are in none of the run's files, but a key names its source."""
@@ -88,8 +88,9 @@ class RolloutJudge:
 
     def hit_length_limit(self, response: KeptResponse) -> bool:
         """verl does not record why a response ended. One that fills its room is whole only if it ends properly."""
-        full = len(response.response_ids) >= self._response_limit or response.tokens >= self._context_limit
-        return full and response.response_ids[-1] != self._end_token
+        if response.response_ids[-1] == self._end_token:
+            return False
+        return len(response.response_ids) >= self._response_limit or response.tokens >= self._context_limit
 
     def ranges(self, keys: Sequence[str]) -> Floats:
         """Each rollout's [lo, hi], (rollouts, 2)."""
@@ -98,6 +99,19 @@ class RolloutJudge:
         if len(distinct) == 1:
             return np.broadcast_to(distinct.pop(), (len(keys), 2))
         return np.array([by_key[key] for key in keys]).reshape(-1, 2)
+
+    @cached_property
+    def _context_limit(self) -> int:
+        """The tokens of prompt and response at which verl's rollout server stops a response."""
+        from verl.utils.config import omega_conf_to_dataclass
+        from verl.workers.rollout.utils import get_max_position_embeddings
+
+        settings = self._config.actor_rollout_ref
+        context = settings.rollout.get("max_model_len")
+        if not context:
+            context = get_max_position_embeddings(omega_conf_to_dataclass(settings.model).hf_config)
+        leaves_a_token_free = value_of(settings, "rollout.name") == "sglang"
+        return context - 1 if leaves_a_token_free else context
 
 
 def _largest_overlong_penalty(config: DictConfig) -> float:
