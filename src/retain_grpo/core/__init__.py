@@ -1,1 +1,12 @@
-"""The method, on numpy alone. The trainer, the offline tools and the benchmarks all call this."""
+"""The method, on numpy alone. The trainer, the offline tools and the benchmarks all call this.
+
+Where the paper's terms are:
+
+    mu, mu_0, alpha, tau             bank.py; groups.py updates them from a step's group means m
+    A_i = r_i - mu, and the filter   baseline.py
+    review, the degradation sampler  schedule.py
+    stored responses                 kept.py; the code calls them kept, and training on one a replay
+    rescue, rehearsal, anchors       plan.py, with the slip in anchors.py and the unit u in units.py
+
+`PromptMemory` in memory.py holds the bank, the schedule and the kept responses together.
+"""

@@ -18,12 +18,15 @@ def slip(then: NDArray[np.float32], now: Floats) -> Floats:
 
 
 def anchor_advantages(settings: MemorySettings, unit: float, token_slip: Floats) -> Floats:
-    """The advantage of each token of an anchored row, (response tokens,)."""
+    """The advantage `w * u * (slip + f)` of each token of an anchored response, (response tokens,)."""
     return settings.anchor_strength * unit * (token_slip + settings.anchor_floor)
 
 
 def draw_anchors(memory: PromptMemory, rows: int, tokens: float) -> list[PromptKey]:
-    """At most `rows` different kept responses, cut where they would exceed `tokens`."""
+    """Draw the prompts whose kept responses a step anchors, favouring those that have fallen from their best mean.
+
+    Returns at most `rows` different prompts. The draw ends where their prompts and responses would exceed `tokens`.
+    """
     drawn = []
     for key in memory.kept.draws.draw(rows, memory.anchor_rng, memory.settings.anchor_fall_gamma):
         tokens -= memory.kept[key].tokens

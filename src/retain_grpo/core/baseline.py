@@ -23,14 +23,18 @@ class EmaTerms:
     kl_scale: Floats
 
     def advantages(self, kl_penalties: Floats | None = None) -> Floats:
-        """One for each rollout. A penalty that is not finite gives 0."""
+        """The advantage of each rollout, (rollouts,).
+
+        `kl_penalties`, (rollouts,), are what verl's in-reward KL penalty takes off each reward. A rollout whose penalty
+        is not finite gets 0.
+        """
         penalty = 0.0 if kl_penalties is None else self.kl_scale * kl_penalties
         advantage = self.reward - penalty - self.baseline
         return np.where(np.isfinite(advantage), advantage, 0.0) * self.scale + 0.0  # + 0.0 turns -0.0 into 0.0
 
 
 def ema_terms(settings: BankSettings, rewards: Rewards, groups: Groups) -> EmaTerms:
-    """Score rollouts that the bank has already taken in, as `groups`."""
+    """The terms of each rollout's advantage. `groups` is what `update_bank` returned for these `rewards`."""
     uses_group_mean, scale = _mastery_rule(settings, groups)
     bank_mean = rewards.low + groups.spread(groups.after.mean) * (rewards.high - rewards.low)
     return EmaTerms(
@@ -63,7 +67,7 @@ def ema_advantages(
 
 
 def _mastery_rule(settings: BankSettings, groups: Groups) -> tuple[Bools, Floats]:
-    """Per prompt: whether its baseline is the group mean, and the factor on its advantages."""
+    """Apply warm-up and the filter. Returns, each (prompts,): whether the baseline is `m`, and the factor on `A`."""
     warming_up = groups.before.visits < settings.warmup_steps
     if settings.mastery_soft_alpha > 0:
         return warming_up, np.where(warming_up, 1.0, (1 - groups.after.mean) ** settings.mastery_soft_alpha)

@@ -20,7 +20,11 @@ class Means(NamedTuple):
 
 
 class DrawPool:
-    """A removed prompt's place goes to the last one."""
+    """The prompts that have a kept response, each at a numbered place, with the means that weight a draw.
+
+    The places have no gaps, so a draw picks numbers and never walks the pool. A removed prompt's place goes to the last
+    prompt.
+    """
 
     def __init__(self) -> None:
         self._keys: list[PromptKey] = []
@@ -29,12 +33,14 @@ class DrawPool:
         self._latest = array("d")
 
     def add(self, key: PromptKey) -> None:
+        """Give a prompt that is not in the pool the last place."""
         self._places[key] = len(self._keys)
         self._keys.append(key)
         self._best.append(0.0)
         self._latest.append(0.0)
 
     def remove(self, key: PromptKey) -> None:
+        """Take a prompt out, and move the last prompt to its place."""
         place = self._places.pop(key)
         last = self._keys.pop()
         best = self._best.pop()
@@ -46,29 +52,30 @@ class DrawPool:
             self._latest[place] = latest
 
     def record_mean(self, key: PromptKey, mean: float) -> None:
-        """A prompt that is not in the pool is passed over."""
+        """Note a prompt's new mean in the bank. A prompt that is not in the pool is passed over."""
         place = self._places.get(key)
         if place is not None:
             self._best[place] = max(self._best[place], mean)
             self._latest[place] = mean
 
     def means(self, key: PromptKey) -> Means:
+        """The best and the latest mean that were recorded for a prompt."""
         place = self._places[key]
         return Means(self._best[place], self._latest[place])
 
     def place(self, key: PromptKey) -> int:
-        """With the means and the generator's state, the places fix every draw."""
+        """A prompt's place. A checkpoint stores it: with the means and the generator's state, it fixes every draw."""
         return self._places[key]
 
     def set_places(self, places: Mapping[PromptKey, int]) -> None:
-        """Of all the prompts. Only their order matters, so there may be gaps."""
+        """Reorder the pool by `places`, which names every prompt in it. Only their order matters, so gaps are fine."""
         self._keys = sorted(places, key=places.__getitem__)
         self._best = array("d", (self._best[self._places[key]] for key in self._keys))
         self._latest = array("d", (self._latest[self._places[key]] for key in self._keys))
         self._places = {key: place for place, key in enumerate(self._keys)}
 
     def draw(self, count: int, rng: np.random.Generator, fall_gamma: float = 0.0) -> list[PromptKey]:
-        """At most `count` prompts, without replacement, each with the weight `1 + fall_gamma * (best - latest)`."""
+        """Draw at most `count` different prompts, each with the weight `1 + fall_gamma * (best - latest)`."""
         size = len(self._keys)
         places = rng.choice(size, min(size, CANDIDATES * count if fall_gamma else count), replace=False)
         if fall_gamma:

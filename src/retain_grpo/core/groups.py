@@ -13,20 +13,23 @@ NO_GROUP = -1
 
 @dataclass(frozen=True)
 class Groups:
-    """The prompts of a step that had a valid reward, in key order. Arrays are (prompts,), but for `of_rollout`."""
+    """A step's rollouts pooled by prompt, with each prompt's entry in the bank before and after the step.
+
+    It holds the prompts that had a valid reward, in key order. Arrays are (prompts,), except `of_rollout`.
+    """
 
     keys: list[PromptKey]
     of_rollout: Ints  # (rollouts,): a position in `keys`, or NO_GROUP for an invalid reward
-    count: Ints
-    successes: Ints
+    count: Ints  # of valid rewards
+    successes: Ints  # among those
     mean_reward: Floats  # in reward units
     group_mean: Floats  # `m`: from 0 to 1
-    alpha: Floats  # NaN on first sight
+    alpha: Floats  # the weight of the old mean; NaN on first sight
     before: Entries
     after: Entries
 
     def spread(self, per_prompt: Floats | Bools) -> Floats:
-        """From (prompts,) to (rollouts,). A rollout with an invalid reward gets 0."""
+        """Give each rollout its prompt's value: from (prompts,) to (rollouts,). An invalid reward gets 0."""
         grouped = self.of_rollout != NO_GROUP
         values = np.zeros(len(self.of_rollout))
         values[grouped] = per_prompt[self.of_rollout[grouped]]
@@ -34,7 +37,10 @@ class Groups:
 
 
 def update_bank(bank: PromptMemoryBank, rewards: Rewards) -> Groups:
-    """Visit each distinct prompt once, with the mean of its valid rewards, clipped to their range."""
+    """Move each distinct prompt's mean `mu` once, toward its group mean `m`, and return the groups.
+
+    `m` is the mean of the prompt's valid rewards, each scaled and clipped to [0, 1].
+    """
     keys, of_rollout = _group_by_prompt(rewards)
     # Adding up in a fixed order makes the last bit of a mean independent of row order.
     rows = np.flatnonzero(rewards.valid)
@@ -62,7 +68,7 @@ def update_bank(bank: PromptMemoryBank, rewards: Rewards) -> Groups:
 
 
 def visited(before: Entries, group_mean: Floats, rollout_n: int) -> Entries:
-    """What the entries become after groups with these means. All arrays are (prompts,)."""
+    """The entries after one more visit, `mu = alpha * mu_old + (1 - alpha) * m`. All arrays are (prompts,)."""
     seen = before.visits > 0
     alpha = dynamic_alpha(before.mean, group_mean, rollout_n)
     # This form of the blend leaves a mean exactly as it was when the group agrees with it.
@@ -80,10 +86,12 @@ def in_tied_group(rewards: Rewards, groups: Groups) -> Bools:
     best = np.full(len(groups.keys), -np.inf)
     np.maximum.at(best, groups.of_rollout[valid], rewards.value[valid])
     worse = valid & (rewards.value < groups.spread(best))
-    return groups.spread(np.bincount(groups.of_rollout[worse], minlength=len(best)) == 0) > 0
+    tied = np.bincount(groups.of_rollout[worse], minlength=len(best)) == 0
+    return groups.spread(tied) > 0
 
 
 def _group_by_prompt(rewards: Rewards) -> tuple[list[PromptKey], Ints]:
+    """The sorted keys that have a valid reward, and each rollout's position among them, (rollouts,)."""
     valid = rewards.valid
     rewarded = rewards.keys if valid.all() else [rewards.keys[row] for row in np.flatnonzero(valid).tolist()]
     distinct = sorted(set(rewarded), key=lambda key: (isinstance(key, str), key))

@@ -22,17 +22,17 @@ Scorer = Mapping[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class KeptResponse:
-    """The tokens of a success, and where it came from."""
+    """One successful response as tokens, with its prompt's tokens and where it came from."""
 
     prompt_ids: NDArray[np.int32]
     response_ids: NDArray[np.int32]
-    log_probs: NDArray[np.float32] | None = None  # of each response token when it was kept; only for anchors
+    log_probs: NDArray[np.float32] | None = None  # the paper's q_t, (response tokens,); only for anchors
     step: int = UNKNOWN_STEP
     reward: float = math.nan
     pass_rate: float = math.nan  # of the group that it came from
     loss_mask: Bools | None = None  # false at response tokens that a tool or a user wrote; None if there are none
     scored_by: Scorer | None = None  # None for one that this launch kept
-    key: PromptKey | None = None  # of its prompt, which has its images; `KeptResponses.keep` sets it
+    key: PromptKey | None = None  # its prompt's, by which its images are found; `keep` sets it
 
     @classmethod
     def of(
@@ -42,9 +42,9 @@ class KeptResponse:
         log_probs: ArrayLike | None = None,
         loss_mask: ArrayLike | None = None,
     ) -> "KeptResponse":
-        """Copies the arrays, so that a kept response never pins the batch that it came from.
+        """A response from token ids in any array type, copied so that it never pins the batch that it came from.
 
-        `log_probs` and `loss_mask` are (response tokens,). A mask of all ones is stored as None.
+        `prompt_ids` is (prompt tokens,), and the others are (response tokens,). A mask of all ones is stored as None.
         """
         return cls(
             np.asarray(prompt_ids).astype(np.int32),
@@ -55,15 +55,17 @@ class KeptResponse:
 
     @property
     def policy_tokens(self) -> Bools:
-        """The loss mask, (response tokens,), with its default filled in."""
+        """Which of the response's tokens the policy wrote, (response tokens,)."""
         return np.ones(len(self.response_ids), dtype=bool) if self.loss_mask is None else self.loss_mask
 
     @property
     def tokens(self) -> int:
+        """The length of prompt and response together."""
         return len(self.prompt_ids) + len(self.response_ids)
 
     @property
     def nbytes(self) -> int:
+        """What it counts against the store's bound."""
         arrays = (self.prompt_ids, self.response_ids, self.log_probs, self.loss_mask)
         return sum(array.nbytes for array in arrays if array is not None) + ENTRY_OVERHEAD_BYTES
 

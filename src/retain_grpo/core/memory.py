@@ -29,7 +29,10 @@ class Observation:
 
 
 class PromptMemory:
-    """What is known of each prompt. It reads rewards and never advantages, so it works under any estimator.
+    """All that a run remembers of each prompt: its mean in the bank, when it is due, and its latest success.
+
+    It reads rewards and never advantages, so it works under any estimator. A step calls `draw_batch`, rolls those
+    prompts out, and calls `observe`.
 
     `keys` are the training prompts, which the schedule draws from. The bank and the kept responses may hold others.
     """
@@ -46,22 +49,30 @@ class PromptMemory:
         self.reviewable: list[PromptKey] = []
 
     def protect(self, reviewable: Iterable[PromptKey], others: Iterable[PromptKey] = ()) -> None:
-        """Name the prompts to stay good at. The `reviewable` can be rolled out; of the others we have only tokens."""
+        """Name the prompts of an earlier stage, whose kept responses are evicted last.
+
+        The `reviewable` are in the run's files, and so can be rolled out again. Of the `others` we have only tokens.
+        """
         self.reviewable = list(reviewable)
         self.protected = dict.fromkeys([*self.reviewable, *others])
         self.kept.protect(self.protected)
 
     def check_batch_size(self, size: int) -> None:
+        """Raise RetainError if there are too few training prompts to fill a batch of `size`."""
         self.scheduler.check_batch_size(size - self._reviews_in(size))
 
     def draw_batch(self, size: int) -> list[PromptKey]:
-        """`size` prompts: training prompts by the schedule, then the protected ones that have slipped most."""
+        """The next `size` prompts: training prompts by the schedule, then the protected that have slipped most."""
         reviewed = self._draw_reviews(self._reviews_in(size))
         drawn = [self.scheduler.keys[position] for position in self.scheduler.draw(size - len(reviewed))]
         return drawn + reviewed
 
     def observe(self, rewards: Rewards, fetch: FetchResponses, step: int = 0) -> Observation:
-        """Take in real rollouts: update the bank and the schedule, and keep each prompt's latest success."""
+        """Take in real rollouts: update the bank and the schedule, and keep each prompt's latest success.
+
+        `fetch` is asked for the tokens of the successes that are to be kept, and is not called after this returns.
+        `step` is stored with them.
+        """
         groups = update_bank(self.bank, rewards)
         intervals = self.scheduler.record(groups)
         if self.settings.keeps_responses:
@@ -71,9 +82,11 @@ class PromptMemory:
         return Observation(rewards, groups, intervals)
 
     def _reviews_in(self, size: int) -> int:
+        """How many places of a batch go to protected prompts. At least one is left for training prompts."""
         if not self.settings.protect_review_share:
             return 0
-        return min(max(1, round(self.settings.protect_review_share * size)), size - 1, len(self.reviewable))
+        wanted = max(1, round(self.settings.protect_review_share * size))
+        return min(wanted, size - 1, len(self.reviewable))
 
     def _draw_reviews(self, count: int) -> list[PromptKey]:
         if not count:
@@ -82,7 +95,8 @@ class PromptMemory:
         slips = np.array([self.kept.entry(key).slip if key in self.kept else 0.0 for key in self.reviewable])
         most_slipped_first = shuffled[np.argsort(-np.nan_to_num(slips)[shuffled], kind="stable")]
         chosen = [self.reviewable[position] for position in most_slipped_first[:count]]
-        # Their slip is unknown until they are anchored again. Or one that its review does not solve fills every batch.
+        # Their slips are forgotten until they are anchored again. Otherwise a prompt that its review does not solve
+        # would be in every batch.
         for key in chosen:
             if key in self.kept:
                 self.kept.entry(key).slip = math.nan

@@ -17,7 +17,7 @@ REWARD_TOLERANCE = 1e-6
 
 @dataclass(frozen=True)
 class RewardScale:
-    """The range that applies to each data source."""
+    """The reward range [lo, hi] of each data source: the one that the user declared, or that of verl's scorer."""
 
     declared: tuple[float, float] | None = None
     builtin_scorer: bool = True
@@ -33,7 +33,7 @@ class RewardScale:
 
 @dataclass(frozen=True)
 class Rewards:
-    """What some rollouts scored. Every field has one entry for each rollout."""
+    """What some rollouts scored, on what scale, and which of them succeeded. Every field is (rollouts,)."""
 
     keys: Sequence[PromptKey]
     value: Floats  # NaN or infinite where the reward is invalid
@@ -49,7 +49,10 @@ class Rewards:
         ranges: ArrayLike = UNIT_RANGE,
         success: ArrayLike | None = None,
     ) -> "Rewards":
-        """`ranges` is one [lo, hi], or (rollouts, 2). Without `success`, a reward of `hi` or more is one."""
+        """Rewards from one prompt key and one value for each rollout. A value of None is invalid.
+
+        `ranges` is one [lo, hi], or (rollouts, 2). Without `success`, a reward of `hi` or more is a success.
+        """
         value = per_rollout("rewards", values, len(keys))
         low, high = np.broadcast_to(np.asarray(ranges, dtype=np.float64), (len(keys), 2)).T
         if success is None:
@@ -58,15 +61,17 @@ class Rewards:
 
     @cached_property
     def valid(self) -> Bools:
+        """Which rewards are finite numbers. The others are left out of every mean."""
         return np.isfinite(self.value)
 
     @cached_property
     def scaled(self) -> Floats:
-        """0 at `low` and 1 at `high`, not clipped. 0 for an invalid reward."""
+        """The rewards on a scale that is 0 at `low` and 1 at `high`, not clipped. 0 for an invalid reward."""
         return np.where(self.valid, (self.value - self.low) / (self.high - self.low), 0.0)
 
     @property
     def outside_range(self) -> Bools:
+        """Which rewards are below `low` or above `high`, and so are clipped in the bank."""
         return (self.scaled < -REWARD_TOLERANCE) | (self.scaled > 1 + REWARD_TOLERANCE)
 
     def check_default_range(self, largest_penalty: float = 0.0) -> None:

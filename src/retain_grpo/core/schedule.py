@@ -12,7 +12,6 @@ from retain_grpo.core.settings import MemorySettings
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.types import Bools, Floats, Ints, PromptKey
 
-_PER_PROMPT_STATE = ("interval", "due_in", "drawn_in")
 _BLIND_DRAWS = 4096
 _BLIND_ROUNDS = 4
 
@@ -49,9 +48,10 @@ class PromptScheduler:
         self.weights[self._positions(keys)] = np.where(warming_up, 1.0, weights)
 
     def record(self, groups: Groups) -> Ints:
-        """Take in a step's results. Returns each prompt's new review interval, 0 if it does not rest.
+        """Update the weights and the rests from a step's groups. A rest doubles after each perfect group.
 
-        Prompts that are not among `keys`, such as protected ones, have no schedule.
+        Returns each prompt's new review interval in sweeps, (prompts,). It is 0 for one that does not rest, and for one
+        that is not among `keys`, such as a protected prompt.
         """
         scheduled = self.holds(groups.keys)
         keys = list(compress(groups.keys, scheduled))
@@ -65,7 +65,7 @@ class PromptScheduler:
         return intervals
 
     def _may_rest(self, groups: Groups) -> Bools:
-        """After a perfect group that leaves the prompt mastered.
+        """Which prompts had nothing but successes and are now mastered, (prompts,).
 
         A shaped reward may never reach the top of its range, so mastery is measured against what that group scored.
         """
@@ -95,6 +95,7 @@ class PromptScheduler:
         yield from map(self.keys.__getitem__, self.rng.permutation(rest))
 
     def check_batch_size(self, size: int) -> None:
+        """Raise RetainError if there are fewer than `size` prompts."""
         if size > len(self.keys):
             raise RetainError(
                 f"A batch needs {size} different prompts, and the data has {len(self.keys)}. Lower "
@@ -107,6 +108,7 @@ class PromptScheduler:
         return self._draw_weighted(size) if self._settings.degradation_gamma else self._draw_shuffled(size)
 
     def _draw_shuffled(self, size: int) -> Ints:
+        """Take the next prompts of a shuffled sweep, and begin new sweeps until the batch is full."""
         batch: Ints = np.empty(0, dtype=np.int64)
         while (missing := size - len(batch)) > 0:
             if not len(self._queue):
@@ -119,15 +121,18 @@ class PromptScheduler:
         return batch
 
     def _begin_sweep(self, batch: Ints) -> None:
+        """Move on to the next sweep in which a prompt outside the unfinished `batch` is due, and shuffle it."""
         self.sweep = max(self.sweep + 1, int(np.delete(self._due_in, batch).min()))
         due = self.rng.permutation(np.flatnonzero(self._due_in <= self.sweep))
         # Prompts that the unfinished batch already holds wait at the back, for a later batch.
         self._queue = due[np.argsort(np.isin(due, batch), kind="stable")]
 
     def _draw_weighted(self, size: int) -> Ints:
+        """Draw among the due prompts by their weights. A sweep ends after as many draws as there were prompts due."""
         due = self._due_in <= self.sweep
         if self._draws_left <= 0 or np.count_nonzero(due) < size:
-            self.sweep = max(self.sweep + 1, int(np.partition(self._due_in, size - 1)[size - 1]))
+            first_with_enough_due = int(np.partition(self._due_in, size - 1)[size - 1])
+            self.sweep = max(self.sweep + 1, first_with_enough_due)
             due = self._due_in <= self.sweep
             self._draws_left = int(np.count_nonzero(due))
         chances = self.weights * due
@@ -138,24 +143,29 @@ class PromptScheduler:
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON values only. Weights are left out: they follow from the bank."""
+        """The schedule as JSON values, for a checkpoint. The weights are left out, since they follow from the bank."""
         return {
             "keys": self.keys,
             "rng": self.rng.bit_generator.state,
             "sweep": self.sweep,
             "draws_left": self._draws_left,
             "queue": self._queue.tolist(),
-            **{name: getattr(self, f"_{name}").tolist() for name in _PER_PROMPT_STATE},
+            "interval": self._interval.tolist(),
+            "due_in": self._due_in.tolist(),
+            "drawn_in": self._drawn_in.tolist(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore by key, so the data may have been reordered, extended or cut since."""
+        """Restore what `state_dict` returned. It goes by key, so the data may have been reordered, extended or cut."""
         self.rng.bit_generator.state = state["rng"]
         self.sweep = state["sweep"]
         self._draws_left = state["draws_left"]
+        # Each stored prompt's position in today's data, or -1 if it is gone.
         now = np.array([self._position.get(key, -1) for key in state["keys"]], dtype=np.int64)
-        for name in _PER_PROMPT_STATE:
-            getattr(self, f"_{name}")[now[now >= 0]] = np.array(state[name], dtype=np.int64)[now >= 0]
+        present = now >= 0
+        self._interval[now[present]] = np.array(state["interval"])[present]
+        self._due_in[now[present]] = np.array(state["due_in"])[present]
+        self._drawn_in[now[present]] = np.array(state["drawn_in"])[present]
         queue = now[np.array(state["queue"], dtype=np.int64)]
         self._queue = queue[queue >= 0]
         # A lower review_max_interval than the checkpoint's takes effect at once.

@@ -19,10 +19,10 @@ from retain_grpo.util.types import Floats, Ints, PromptKey
 
 
 class Units(Protocol):
-    """What the plan needs to know of an estimator."""
+    """An estimator's unit for each kind of replay. Each method returns one number for each prompt that it is given."""
 
     def of_rescues(self, observation: Observation, rollouts: Ints) -> Floats:
-        """The unit in the group of each of these failed rollouts."""
+        """The unit in each failed group. `rollouts` has the position in `observation` of one rollout of each."""
 
     def of_rehearsals(self, keys: Sequence[PromptKey]) -> Floats:
         """The unit of each of these resting prompts."""
@@ -33,7 +33,7 @@ class Units(Protocol):
 
 @dataclass(frozen=True)
 class GroupUnits:
-    """For an estimator that looks only at the step's rewards, so that a prompt's unit never changes."""
+    """The units of an estimator such as GRPO, which looks only at the step's rewards. They never change."""
 
     unit_of: Callable[[PromptKey], float]
 
@@ -49,21 +49,22 @@ class GroupUnits:
 
 @dataclass(frozen=True)
 class EmaUnits:
-    """For `ema_grpo`, whose unit is `hi - baseline`."""
+    """The units of `ema_grpo`: `hi - baseline`, where the baseline follows the bank."""
 
     bank: PromptMemoryBank
     range_of: Callable[[PromptKey], tuple[float, float]] = lambda _key: UNIT_RANGE
 
     def of_rescues(self, observation: Observation, rollouts: Ints) -> Floats:
+        """What a success would have got in each group, with the step's own baseline and filter."""
         terms = ema_terms(self.bank.settings, observation.rewards, observation.groups)
         return ((observation.rewards.high - terms.baseline) * terms.scale)[rollouts]
 
     def of_rehearsals(self, keys: Sequence[PromptKey]) -> Floats:
-        """A resting prompt's baseline is all but `hi`, so here the weight is in reward units."""
+        """All 1, so that the weight is the advantage: a resting prompt's `hi - baseline` is all but 0."""
         return np.ones(len(keys))
 
     def of_anchors(self, keys: Sequence[PromptKey]) -> Floats:
-        """With the baseline that a group of one success would leave."""
+        """What a success would get if each prompt were rolled out now, and had that one success."""
         n = self.bank.settings.rollout_n
         baseline = visited(self.bank.entries(keys), np.full(len(keys), 1 / n), n).mean
         return (1 - baseline) * np.array([high - low for low, high in map(self.range_of, keys)])

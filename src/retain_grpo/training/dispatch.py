@@ -20,7 +20,10 @@ _SUPPORTED = {
 
 
 def choose_trainer(cls: type, config: Any = None, *_args: Any, **_kwargs: Any) -> Any:
-    """Stands in as `__new__` of verl's trainer base classes."""
+    """Allocate a trainer: of `cls` if the run has no memory, and otherwise of `cls` with our adapter before it.
+
+    The plugin installs this as `__new__` of verl's trainer base classes.
+    """
     if not uses_memory(config):
         return object.__new__(cls)
     if _name(cls) not in _SUPPORTED and not issubclass(cls, RetainTrainerMixin):
@@ -32,9 +35,9 @@ def choose_trainer(cls: type, config: Any = None, *_args: Any, **_kwargs: Any) -
 
 
 class RetainTrainerMixin:
-    """For a recipe's own subclass of a V1 trainer or of RayPPOTrainer: `class Mine(RetainTrainerMixin, Base)`.
+    """Gives the memory to a recipe's own subclass of a V1 trainer or of RayPPOTrainer.
 
-    In a run with no memory it changes nothing.
+    Write `class Mine(RetainTrainerMixin, Base)`. In a run with no memory it changes nothing.
     """
 
     __new__ = staticmethod(choose_trainer)

@@ -28,14 +28,17 @@ class PromptQueue:
         self._pending: list[PromptKey] = []  # the rest of the current batch, last first
 
     def next_key(self) -> str:
+        """The next prompt. A new batch is drawn only when the last is used up, and so from the latest weights."""
         if not self._pending:
             self._pending = self._memory.draw_batch(self._batch_size)[::-1]
         return str(self._pending.pop())
 
     def state_dict(self) -> dict[str, Any]:
+        """The schedule and the rest of the current batch, as JSON values."""
         return {"scheduler": self._memory.scheduler.state_dict(), "pending": list(self._pending)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned, without the prompts that have left the data since."""
         self._memory.scheduler.load_state_dict(state["scheduler"])
         known = {*self._memory.scheduler.keys, *self._memory.reviewable}
         self._pending = [key for key in state["pending"] if key in known]
@@ -49,6 +52,8 @@ class AbstractSampler(Sampler[int], ABC):
 
 
 class AbstractCurriculumSampler(AbstractSampler):
+    """A sampler that is told of each step's batch."""
+
     @abstractmethod
     def update(self, batch: Any) -> None:
         """Called after each step with its batch, a verl DataProto."""
@@ -85,6 +90,7 @@ class DegradationAwareSampler(AbstractCurriculumSampler):
         return islice(iter(self.next_row, None), len(self))
 
     def next_row(self) -> int:
+        """The row number in `data_source` of the next prompt."""
         return self._table.first_row[self._queue.next_key()]
 
     def update(self, batch: Any) -> None:
@@ -100,7 +106,11 @@ class DegradationAwareSampler(AbstractCurriculumSampler):
 
 
 class OnDemandLoader:
-    """Takes the place of verl's loader, whose workers would draw up to 16 batches from stale weights."""
+    """A training loader that draws each batch from the schedule only when the trainer asks for it.
+
+    It takes the place of verl's loader, whose workers would draw up to 16 batches ahead, from stale weights. `step` is
+    the step that the run resumes from, so that its first epoch ends on time.
+    """
 
     sampler = None  # verl 0.7.1 looks at this after each step
 
@@ -124,7 +134,7 @@ class OnDemandLoader:
             yield self.collate_fn([self._data.row(self._queue.next_key()) for _ in range(self.batch_size)])
 
     def state_dict(self) -> dict[str, Any]:
-        """Empty: the schedule is saved with our state, since RayPPOTrainer skips data.pt at an epoch's end."""
+        """Nothing: the schedule is saved with our state, since RayPPOTrainer skips data.pt at an epoch's end."""
         return {}
 
     def load_state_dict(self, _state: dict[str, Any]) -> None:

@@ -29,7 +29,10 @@ def wrapping_function(trainer: object, name: str, wrapper: Callable[..., Any], *
 
 @contextmanager
 def adjusting_updates(workers: "RayWorkerGroup", adjust: Callable[[Any], None]) -> Iterator[None]:
-    """verl's trainers set the mini-batch size just before they call their workers. `adjust` gets the last word."""
+    """Within the block, `adjust` may change each batch just before it goes to the `workers`' update.
+
+    verl's trainers set the mini-batch size right before that call, so this is the one place where ours can replace it.
+    """
     update_actor = workers.update_actor
 
     def adjusted(batch: Any) -> Any:
@@ -44,6 +47,7 @@ def adjusting_updates(workers: "RayWorkerGroup", adjust: Callable[[Any], None]) 
 
 
 def data_parallel_ranks(workers: "RayWorkerGroup") -> int:
+    """The number of ranks among which verl divides the actor's batch."""
     if "actor" not in workers._dispatch_info:
         workers._dispatch_info["actor"] = workers._query_dispatch_info("actor")
     return int(max(workers._dispatch_info["actor"])) + 1

@@ -46,7 +46,10 @@ def _fetch(batch: DataProto, policy_mask: torch.Tensor, rows: list[int]) -> list
 
 
 def padded_rows(rows: Sequence[AddedRow], like: DataProto, pad_token: int, media: Media) -> DataProto:
-    """A batch with all the columns of `like`. Those that the actor reads are ours, and the rest are its first row's."""
+    """Our `rows` as a padded batch with the columns and the widths of `like`.
+
+    The columns that the actor reads are filled from `rows`. The others repeat the first row of `like`.
+    """
     batch = like.select_idxs([0] * len(rows))
     batch.meta_info = dict(like.meta_info)
     tensors = batch.batch

@@ -36,11 +36,12 @@ _POLL_SECONDS = 0.1
 
 
 def read(rows: Sequence[str], *fields: str) -> TensorDict:
-    """The queue leaves out any field that one of the rows lacks."""
+    """These `fields` of the named rows. The queue leaves out any field that one of the rows lacks."""
     return tq.kv_batch_get(keys=list(rows), partition_id=PARTITION, select_fields=list(fields))
 
 
 def clear(rows: Sequence[str]) -> None:
+    """Delete the named rows from the queue."""
     if rows:
         tq.kv_clear(keys=list(rows), partition_id=PARTITION)
 
@@ -56,24 +57,27 @@ def free_rows(settings: DictConfig) -> float:
 
 
 def tags_of(batch: KVBatchMeta) -> Tags:
+    """Each row's tag, by name. A tag is verl's small record of a row, with its lengths and whether it is padding."""
     return dict(zip(batch.keys, batch.tags, strict=True))
 
 
 def real_rows_of(batch: KVBatchMeta) -> Bools:
-    """False for verl's padding, (rows,)."""
+    """Which rows are not verl's padding, (rows,)."""
     return np.array([not tag.get("is_padding") for tag in batch.tags])
 
 
 def tokens_of(batch: KVBatchMeta) -> Ints:
-    """Of each row's prompt and response, (rows,)."""
+    """The length of each row's prompt and response together, (rows,)."""
     return np.array([tag["seq_len"] for tag in batch.tags])
 
 
 def batch_of(tags: Tags, extra_info: Mapping[str, Any] | None = None) -> KVBatchMeta:
+    """A batch of the rows in `tags`, in that order. It only names them: their data stays in the queue."""
     return KVBatchMeta(keys=list(tags), tags=list(tags.values()), partition_id=PARTITION, extra_info=extra_info or {})
 
 
 def rows_of_groups(tags: Tags, uids: set[str]) -> Tags:
+    """The rows of the groups with these `uids`, without the entries that stand for the groups themselves."""
     return {row: tag for row, tag in tags.items() if row not in uids and _group_of(row) in uids}
 
 
@@ -93,6 +97,8 @@ def wait_for_groups(uids: Sequence[str]) -> Tags:
 
 @dataclass(frozen=True)
 class QueuedRollouts:
+    """Rollouts as they were read from the queue, with the names of their rows."""
+
     rollouts: Rollouts
     outputs: list[list[str]]  # each rollout's rows, in order
     unscored: list[str]  # the rows of rollouts whose reward function returned None
@@ -106,6 +112,7 @@ class RolloutReader:
     reward_fields: tuple[str, ...]  # where a reward model that shares the GPUs leaves the reward function's keys
 
     def read(self, tags: Tags, step: int) -> QueuedRollouts:
+        """The rollouts whose rows are in `tags`. `step` seeds their order."""
         outputs = _sessions(tags)
         if not outputs:
             return QueuedRollouts(Rollouts.none(), [], [])
@@ -127,7 +134,7 @@ class RolloutReader:
         return QueuedRollouts(rollouts, ordered, unscored)
 
     def _keys_of(self, rows: list[str]) -> list[str]:
-        """From one row of each group, since the queue is slow with objects that are not tensors."""
+        """Each row's prompt key. It reads one row of each group, since the queue is slow with what is not a tensor."""
         one_each = {_group_of(row): row for row in rows}
         asked = list(one_each.values())
         data = read(asked, KEY_COLUMN)
@@ -136,7 +143,10 @@ class RolloutReader:
         return [by_group[_group_of(row)] for row in rows]
 
     def _key_of(self, row: str) -> str:
-        """An async trainer's checkpoint holds unfinished groups, which lack our column if the run had no memory."""
+        """A row's prompt key, worked out from its columns if need be.
+
+        An async trainer's checkpoint holds unfinished groups, which lack our column if that run had no memory.
+        """
         data = read([row], KEY_COLUMN, *self.columns.names)
         fields = {name: data[name][0] for name in data.sorted_keys}
         return fields.get(KEY_COLUMN) or identify(fields, self.columns).key
@@ -148,7 +158,7 @@ class RolloutReader:
         return [fields.get("reward_extra_info") or {} for fields in data["extra_fields"]]
 
     def _fetch(self, outputs: list[list[str]], positions: list[int]) -> list[KeptResponse | None]:
-        """An agent run with several outputs cannot be kept: no one row holds what earned its reward."""
+        """The tokens of the rollouts at `positions`. None for an agent run with several outputs: no row has it all."""
         fields = ["prompts", "responses", "loss_mask"]
         data = read([outputs[position][-1] for position in positions], *fields)
         parts = zip(positions, *(data[name].unbind() for name in fields), strict=True)
@@ -159,6 +169,7 @@ class RolloutReader:
 
 
 def _sessions(tags: Tags) -> list[list[str]]:
+    """The names of each rollout's rows, in the order of its outputs."""
     sessions: dict[str, list[str]] = defaultdict(list)
     real = (row for row, tag in tags.items() if not tag.get("is_padding"))
     for row in sorted(real, key=lambda row: int(row.rsplit("_", 1)[1])):
@@ -172,7 +183,7 @@ def _score_of(row: str) -> float | None:
 
 
 def _repeatable_order(last_rows: list[str], keys: list[str], step: int) -> list[int]:
-    """Groups are shuffled by a hash of the step and the prompt. A group's rollouts follow their session numbers."""
+    """The positions of the rollouts, sorted by a hash of the step and the prompt, and then by session number."""
     ranks: list[Any] = [
         (zlib.crc32(f"{step}{key}".encode()), key, int(row.rsplit("_", 2)[1]))
         for key, row in zip(keys, last_rows, strict=True)
@@ -241,6 +252,9 @@ def _fields_of(row: AddedRow, template_positions: torch.Tensor) -> dict[str, Any
 
 
 def response_log_probs(rows: Sequence[str], lengths: Sequence[int]) -> list[Floats]:
-    """After a forward pass. Position t of verl's `log_probs` holds that of token t + 1."""
+    """The log-probabilities of each row's response, (response tokens,), once a forward pass has written them.
+
+    Position t of verl's `log_probs` holds that of token t + 1.
+    """
     sequences = read(rows, "log_probs")["log_probs"].unbind()
     return [values[-length - 1 : -1].double().numpy() for values, length in zip(sequences, lengths, strict=True)]

@@ -40,7 +40,11 @@ _MASK_AS_SAMPLED = "retain_mask_as_sampled"
 
 
 class RayTrainerAdapter(_Trainer):
-    """Stands before the trainer among its bases. Our attributes begin with `_retain`, to stay clear of a recipe's."""
+    """Adds the memory to a RayPPOTrainer, as its first base class.
+
+    It overrides the trainer's hooks, and hands their work to a `MemoryRun`. Our attributes begin with `_retain`, to
+    stay clear of a recipe's.
+    """
 
     def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
         self._retain_options = checked_options(config, v1=False)
@@ -54,7 +58,7 @@ class RayTrainerAdapter(_Trainer):
         self.train_dataloader: Any = self._retain.loader_for(self.train_dataloader)
 
     def fit(self) -> None:
-        """This trainer has no method between its rewards and its estimator, only a function."""
+        """Train, with two of verl's functions wrapped: this trainer has no method between rewards and estimator."""
         correction = "compute_rollout_correction_and_add_to_batch"
         with (
             wrapping_function(self, correction, _correct_and_save_mask, rollout_corr_helper),
@@ -94,7 +98,7 @@ class RayTrainerAdapter(_Trainer):
                 self.checkpoint_manager.sleep_replicas()
 
     def _get_gen_batch(self, batch: DataProto) -> DataProto:
-        """verl moves all but a few columns to the generation batch, and does not bring them back."""
+        """Leave the prompt keys in `batch`. verl moves all but a few columns out, and does not bring them back."""
         keys = batch.non_tensor_batch.get(KEY_COLUMN)
         prompts = super()._get_gen_batch(batch)
         if keys is not None:

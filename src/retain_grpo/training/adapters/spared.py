@@ -20,7 +20,10 @@ ForwardPass = Callable[[KVBatchMeta, Metrics], KVBatchMeta]
 
 
 class SparedRows:
-    """The forward passes of one update. Masks are (rows,), over `batch`."""
+    """The forward passes of one update, over only the `needed` rows of `batch`. Masks are (rows,).
+
+    The adapter calls `run` for each pass, `correct` after the estimator, and `catch_up` before the update.
+    """
 
     def __init__(self, batch: KVBatchMeta, needed: Bools, shape: BatchShape) -> None:
         self._batch = batch
@@ -38,7 +41,7 @@ class SparedRows:
         self._passes.append(forward)
 
     def correct(self, metrics: Metrics) -> None:
-        """verl's measures of how the sampler and the actor differ have counted those zeros. Take them again."""
+        """Compute verl's `rollout_corr/` metrics again over the scored rows, since verl's own counted the zeros."""
         if any(name.startswith("rollout_corr/") for name in metrics):
             fields = ("old_log_probs", "rollout_log_probs", "response_mask")
             data = queue.read(self._part(self._scored).keys, *fields).to_padded_tensor()

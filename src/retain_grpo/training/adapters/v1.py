@@ -46,7 +46,11 @@ class _Update:
 
 
 class V1Adapter(_Trainer):
-    """Stands before a V1 trainer among its bases. Our attributes begin with `_retain`, to stay clear of a recipe's."""
+    """Adds the memory to a V1 trainer, as its first base class.
+
+    It overrides the trainer's hooks, and hands their work to a `MemoryRun`. Our attributes begin with `_retain`, to
+    stay clear of a recipe's.
+    """
 
     def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
         self._retain_options = checked_options(config, v1=True)
@@ -75,7 +79,7 @@ class V1Adapter(_Trainer):
         super().on_train_begin()
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: Metrics, *args: Any, **kwargs: Any) -> KVBatchMeta:
-        """The first hook after the rewards are in, and the last before verl pads the batch."""
+        """Observe the step's rollouts. This is the first hook after the rewards, and the last before verl pads."""
         with self._retain.reporter.timing():
             tags = queue.tags_of(batch)
             queued = self._retain_reader.read(tags, self.global_steps)
@@ -112,7 +116,7 @@ class V1Adapter(_Trainer):
     def _estimate_and_sum_up(
         self, batch: KVBatchMeta, stock: Callable[..., DataProto], *args: Any, **kwargs: Any
     ) -> DataProto:
-        """Reading the advantages back from the queue is slow, and for metrics alone the estimator's output will do.
+        """Run verl's estimator, and summarise its output if only metrics will read it: the queue is slow to read.
 
         Rows are added or skipped only by what the actor itself will read, which a recipe may have changed since.
         """
@@ -174,7 +178,7 @@ class V1Adapter(_Trainer):
         )
 
     def _observe_dropped_groups(self) -> None:
-        """Each group that verl's buffer drops passes through `_clear_groups` once, while it can still be read."""
+        """Show the memory the groups that `filter_groups` drops. Each passes through `_clear_groups` once."""
         buffer = self.replay_buffer
         if not hasattr(buffer, "_clear_groups"):
             raise RetainError(

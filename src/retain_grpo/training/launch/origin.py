@@ -33,6 +33,7 @@ class Origin:
 
     @property
     def step(self) -> int:
+        """The step that training goes on from: that of the resumed checkpoint, or 0."""
         return 0 if self.resumed is None else checkpoint.step_of(self.resumed)
 
 

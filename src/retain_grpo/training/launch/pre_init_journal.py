@@ -24,7 +24,10 @@ Ranges = Callable[[list[str]], Floats]  # from keys to the reward range of each
 
 
 class PreInitJournal:
-    """Call `replay` first, and then `append` for each new chunk, once the memory has observed it."""
+    """The rewards and the kept responses of pre-init, appended to a file in the run's folder chunk by chunk.
+
+    Call `replay` first, and then `append` for each new chunk, once the memory has observed it.
+    """
 
     def __init__(self, run_dir: Path, memory: PromptMemory, success: SuccessRule, checkpoint: Path | None) -> None:
         """`checkpoint` holds the weights that will be sampled, if they are not the model's own."""
@@ -54,7 +57,10 @@ class PreInitJournal:
                 yield rewards, fetch
 
     def append(self, rewards: Rewards) -> None:
-        """Tokens that the store has evicted leave the journal too, so that it keeps to the same bound."""
+        """Record one chunk's rewards, and the responses that the memory kept of it.
+
+        Tokens that the store has evicted leave the journal too, so that it keeps to the same bound.
+        """
         assert self._journal is not None, "replay opens the journal"
         kept = self._memory.kept
         keys = [key for key in dict.fromkeys(rewards.keys) if key in kept]
@@ -71,7 +77,7 @@ class PreInitJournal:
             self._pool.tidy(set(digests_of(kept)), written)
 
     def discard(self) -> None:
-        """The journal first: tokens without it are harmless."""
+        """Delete the journal and its tokens. The journal goes first, since tokens without it are harmless."""
         self._path.unlink(missing_ok=True)
         shutil.rmtree(self._pool.folder, ignore_errors=True)
         if self._journal is not None:

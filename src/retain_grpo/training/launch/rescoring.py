@@ -42,7 +42,10 @@ class _Result:
 
 @dataclass(frozen=True)
 class Rescorer:
-    """`scorer` describes this run's reward function and success rule."""
+    """Applies `algorithm.on_reward_change` to the kept responses that a run has restored.
+
+    `scorer` describes this run's reward function and success rule.
+    """
 
     config: DictConfig
     options: Options
@@ -78,7 +81,7 @@ class Rescorer:
         return {key for key in stale if key not in kept}
 
     def _settle(self, kept: KeptResponses, stale: list[str]) -> Counter[str]:
-        """Counts the responses by what became of them."""
+        """Confirm or drop each of the `stale` responses. Returns how many met each outcome, in words for the log."""
         policy = self.options.start.on_reward_change
         sources = {prompt.data_source for prompt in self.data.prompts.values()}
         scores_text = self._scores_text_alone()
@@ -111,7 +114,7 @@ class Rescorer:
         return single_turn and not own_agents and not self.config.reward.reward_model.enable
 
     def _rescore(self, kept: KeptResponses, keys: list[str]) -> Iterator[str]:
-        """Yields each one's outcome."""
+        """Score these responses again, and confirm or drop each. Yields each one's outcome, in words for the log."""
         # In a thread of its own, since asyncio.run would leave the trainer's thread with no event loop.
         with ThreadPoolExecutor(1) as thread:
             results = thread.submit(asyncio.run, self._score_all(kept, keys)).result()
@@ -133,7 +136,7 @@ class Rescorer:
                 yield "dropped, since they no longer succeed" if math.isfinite(reward) else failed
 
     async def _score_all(self, kept: KeptResponses, keys: Sequence[str]) -> list[_Result]:
-        """Through the run's own reward manager, so that its arguments and length penalty apply as in training."""
+        """Score responses with the run's own reward manager, so that its arguments and length penalty apply."""
         from verl.trainer.ppo.reward import load_reward_manager
 
         manager = load_reward_manager(

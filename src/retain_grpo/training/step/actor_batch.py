@@ -34,6 +34,7 @@ class BatchShape:
 
     @classmethod
     def of(cls, config: DictConfig, ranks: int) -> "BatchShape":
+        """The shape under `config`, for an actor with this many data-parallel `ranks`."""
         actor = config.actor_rollout_ref.actor
         rollout = config.actor_rollout_ref.rollout
         dynamic = actor.use_dynamic_bsz
@@ -59,7 +60,7 @@ class RealRows:
 
 @dataclass(frozen=True)
 class AddedRow:
-    """A row that only the actor sees. Arrays are (response tokens,)."""
+    """A row that only the actor sees: a replay, or a filler that evens out a batch. Arrays are (response tokens,)."""
 
     response: KeptResponse
     response_mask: Ints  # 0 at tool output, and all 0 for a row that only fills a place
@@ -70,23 +71,25 @@ class AddedRow:
 
     @classmethod
     def to_score(cls, response: KeptResponse) -> "AddedRow":
+        """A row for a forward pass, which reads only its tokens."""
         length = len(response.response_ids)
         return cls(response, np.ones(length, dtype=np.int64), np.zeros(length), np.zeros(length))
 
     @classmethod
     def of_replay(cls, replay: Replay) -> "AddedRow":
+        """A row that trains on `replay`, and adds nothing to the loss's denominator."""
         mask = replay.response.policy_tokens.astype(np.int64)
         return cls(replay.response, mask, replay.advantages, replay.log_probs)
 
     @classmethod
     def filler(cls, token: int, tokens: int) -> "AddedRow":
-        """A row of at most `tokens` tokens, text alone, with one masked token as its response."""
+        """A filler: `token` repeated at most `tokens` times, with the last as its masked response."""
         response = KeptResponse.of([token] * (min(tokens, _LONGEST_FILLER) - 1), [token])
         return cls(response, np.zeros(1, dtype=np.int64), np.zeros(1), np.zeros(1))
 
     @classmethod
     def unmasked_filler(cls, plan: StepPlan) -> "AddedRow":
-        """For a loss that rejects a micro-batch of masked rows: the shortest replay again, with no advantage."""
+        """A filler for a loss that rejects a micro-batch of masked rows: the shortest replay, with no advantage."""
         shortest = cls.of_replay(min(plan.replays, key=lambda replay: replay.response.tokens))
         return replace(shortest, advantages=np.zeros_like(shortest.advantages))
 
@@ -105,6 +108,7 @@ class AddedRow:
 
     @property
     def loss_mask(self) -> Ints:
+        """verl's `loss_mask` for this row. Only its sum matters, so `counted_tokens` stands at the first token."""
         mask = np.zeros_like(self.response_mask)
         mask[0] = self.counted_tokens
         return mask
@@ -153,11 +157,15 @@ class _Rows:
 
 
 def lay_out(plan: StepPlan, real: RealRows, shape: BatchShape, *fillers: AddedRow) -> ActorLayout:
-    """Place the plan's replays among the real rows, without those that are left out."""
+    """Lay out the actor's copy of the batch: the real rows that are not left out, and the plan's replays.
+
+    The replays are dealt over the mini-batches. Where rows are left out, one filler carries their part of the loss's
+    denominator. More `fillers`, taken in turn, bring all cells to one size.
+    """
     rows = _Rows(real, fillers)
-    places = np.arange(len(real.tokens))
     left_out = set(np.flatnonzero(real.left_out).tolist())
-    by_mini_batch = np.reshape(places, (shape.ranks, -1, shape.mini_batch // shape.ranks)).swapaxes(0, 1).tolist()
+    by_rank = np.arange(len(real.tokens)).reshape(shape.ranks, -1, shape.mini_batch // shape.ranks)
+    by_mini_batch = by_rank.swapaxes(0, 1).tolist()  # (mini-batches, ranks, rows of a cell)
     # Longest first, so that dealing them out in turn gives the mini-batches about equal work.
     extra = sorted(plan.replays, key=lambda replay: -replay.response.tokens)
 
@@ -188,7 +196,7 @@ def deal(rows: Sequence[int], tokens: Sequence[int], ranks: int) -> list[list[in
     """
     shares: list[list[int]] = [[] for _ in range(ranks)]
     for turn, row in enumerate(sorted(rows, key=lambda row: -tokens[row])):
-        round_, rank = divmod(turn, ranks)
+        round_, rank = divmod(turn, ranks)  # every other round goes backward, so no rank always gets the longest
         shares[-1 - rank if round_ % 2 else rank].append(row)
     return [sorted(share) for share in shares]
 
@@ -205,7 +213,10 @@ def rows_to_score(
 
 
 def real_rows_to_score(needed: Bools, tokens: Ints, shape: BatchShape) -> list[int]:
-    """The `needed` rows of verl's batch, and as few of the shortest others as make an even forward pass, in order."""
+    """The row numbers of a forward pass over part of verl's batch, rank after rank.
+
+    They are the `needed` rows, and as few of the shortest others as divide evenly. Both arrays are (rows,).
+    """
     size = _round_up(max(1, int(needed.sum())), shape.ranks * shape.scoring_multiple)
     chosen = np.lexsort((tokens, ~needed))[:size].tolist()
     return [row for share in deal(chosen, tokens.tolist(), shape.ranks) for row in share]

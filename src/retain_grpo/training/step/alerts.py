@@ -20,7 +20,7 @@ _NAMED_PROMPTS = 5
 
 
 class Alerts:
-    """Looks only at what it has seen since the launch."""
+    """The warnings of one launch. It is shown the rewards and the metrics as they come, and limits repeats."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -33,12 +33,14 @@ class Alerts:
         self._had_verdict: set[bool] = set()  # for each rollout so far, whether its reward function gave one
 
     def note_rewards(self, rewards: Rewards) -> None:
+        """Track the range of the rewards and the number of successes, for `check_successes`."""
         values = rewards.value[rewards.valid]
         self._lowest_reward = values.min(initial=self._lowest_reward)
         self._best_reward = values.max(initial=self._best_reward)
         self._successes += int(rewards.success.sum())
 
     def note_reward_info(self, reward_info: Sequence[Mapping[str, Any]]) -> None:
+        """Track whether the reward function gives verdicts, if the user has set a success rule."""
         if self._options.success != SuccessRule() and len(self._had_verdict) < 2:
             self._had_verdict.update(self._options.success.verdict(info) is not None for info in reward_info)
 
@@ -74,10 +76,11 @@ class Alerts:
             )
 
     def after_observing(self, step: int, values: Values, memory: PromptMemory) -> None:
+        """Warn of invalid or clipped rewards and of a mostly mastered batch. `values` are the step's metrics."""
         self._updates += 1
         if self._updates == _UPDATES_BEFORE_JUDGING:
             self.check_successes(memory)
-        if values["invalid_rewards"] and self._is_due("invalid", step):
+        if values["invalid_rewards"]:
             self._warn(
                 "invalid", step, f"{values['invalid_rewards']:.0f} rollouts had no valid reward, and were left out."
             )
@@ -88,7 +91,7 @@ class Alerts:
                 topic="clipped",
             )
         mastered = values["batch_mastered_share"]
-        if self._options.uses_ema and mastered >= MASTERED_BATCH_WARNING and self._is_due("mastered", step):
+        if self._options.uses_ema and mastered >= MASTERED_BATCH_WARNING:
             self._warn(
                 "mastered",
                 step,
@@ -97,8 +100,9 @@ class Alerts:
             )
 
     def after_updating(self, step: int, values: Values) -> None:
+        """Warn if the advantages of `ema_grpo` are mostly negative. `values` are the update's metrics."""
         negative = values["negative_advantage_share"]
-        if self._options.uses_ema and negative >= NEGATIVE_MASS_WARNING and self._is_due("negative", step):
+        if self._options.uses_ema and negative >= NEGATIVE_MASS_WARNING:
             self._warn(
                 "negative",
                 step,
@@ -106,12 +110,10 @@ class Alerts:
                 "collapse. Lower the learning rate, and check retain/baseline_lag.",
             )
 
-    def _is_due(self, topic: str, step: int) -> bool:
-        return topic not in self._last_warned or step - self._last_warned[topic] >= _STEPS_BETWEEN_WARNINGS
-
     def _warn(self, topic: str, step: int, message: str) -> None:
-        self._last_warned[topic] = step
-        logger.warning("Step %d: %s", step, message)
+        if step - self._last_warned.get(topic, -math.inf) >= _STEPS_BETWEEN_WARNINGS:
+            self._last_warned[topic] = step
+            logger.warning("Step %d: %s", step, message)
 
     def _once(self, message: str, topic: str) -> None:
         if topic not in self._said:

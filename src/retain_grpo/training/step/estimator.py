@@ -32,15 +32,17 @@ class EmaEstimator:
     def __call__(
         self, token_level_rewards: torch.Tensor, response_mask: torch.Tensor, config: Any = None, **_: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Advantages and returns, both (rows, tokens) like the arguments."""
+        """Return the advantages and the returns, as verl's estimators do. All tensors are (rows, response width)."""
         last_rows = [rows[-1] for rows in self.rows]
         penalties = np.zeros(len(self.terms.reward))  # groups that verl dropped follow those of the batch
         if config is not None and config.get("use_kl_in_reward"):
             penalised = token_level_rewards.sum(dim=-1, dtype=torch.float64).cpu().numpy()[last_rows]
             penalties[: len(last_rows)] = self.terms.reward[: len(last_rows)] - penalised
-        per_rollout = self.terms.advantages(penalties)[: len(last_rows)]
+        per_rollout = self.terms.advantages(penalties)
         per_row = np.zeros(len(response_mask))  # padding belongs to no rollout
-        per_row[[row for rows in self.rows for row in rows]] = per_rollout.repeat([len(rows) for rows in self.rows])
+        row_numbers = [row for rows in self.rows for row in rows]
+        rows_of_each = [len(rows) for rows in self.rows]
+        per_row[row_numbers] = per_rollout[: len(self.rows)].repeat(rows_of_each)
         # In place: multiplying by an integer mask would allocate a tensor of this size twice.
         advantages = response_mask.to(token_level_rewards.dtype, copy=True)
         advantages.mul_(torch.from_numpy(per_row).to(advantages)[:, None])

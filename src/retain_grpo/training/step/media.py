@@ -30,7 +30,10 @@ class ModelInputs:
 
 
 class Media:
-    """With no processor, this finds nothing and changes nothing."""
+    """Gives replayed rows the images, video and audio of their prompts, through verl's own processing.
+
+    With no `processor`, it finds no media and changes nothing.
+    """
 
     def __init__(
         self,
@@ -47,6 +50,7 @@ class Media:
 
     @property
     def in_use(self) -> bool:
+        """Whether the model has a processor, and the run adds rows."""
         return self._verl is not None
 
     def in_response(self, response: KeptResponse) -> bool:
@@ -54,7 +58,7 @@ class Media:
         return self.in_use and bool(np.isin(response.response_ids, self._placeholders).any())
 
     def check_carried(self, kept: KeptResponses) -> None:
-        """An earlier stage's responses are anchored without their prompts' rows, which works for text alone."""
+        """Raise RetainError if a kept response needs the media of a prompt that is in none of the run's files."""
         lost = [key for key in kept if key not in self._data.prompts and self._in_prompt(kept[key])]
         if lost:
             raise RetainError(
@@ -78,7 +82,10 @@ class Media:
         return min(found, key=lambda response: len(response.prompt_ids), default=None)
 
     def inputs_of(self, responses: Sequence[KeptResponse]) -> list[ModelInputs | None]:
-        """None for a row that is plain text. A step scores rows and then trains on them, so the latest are held."""
+        """The model's inputs besides tokens for each response, or None for a filler of plain text.
+
+        A step scores rows and then trains on them, so those of the latest call are cached.
+        """
         if not self.in_use:
             return [None] * len(responses)
         names = [(response.key, response.response_ids.tobytes()) for response in responses]

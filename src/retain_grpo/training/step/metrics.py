@@ -50,7 +50,7 @@ class TrainingProgress:
 
 
 def of_observation(observation: Observation, lost_rollouts: int) -> Values:
-    """`lost_rollouts` failed before they had a reward."""
+    """The metrics of a step's rewards and of the bank's update. `lost_rollouts` failed before they had a reward."""
     groups = observation.groups
     seen = groups.before.visits > 0
     values = {
@@ -66,7 +66,7 @@ def of_observation(observation: Observation, lost_rollouts: int) -> Values:
 
 
 def of_plan(memory: PromptMemory, plan: StepPlan, real_tokens: int) -> Values:
-    """Only those of the features that are on."""
+    """The metrics of review, replay and the store, for those that are on. `real_tokens` are the real batch's."""
     settings = memory.settings
     values: Values = {}
     if settings.review_max_interval:
@@ -88,7 +88,7 @@ def of_plan(memory: PromptMemory, plan: StepPlan, real_tokens: int) -> Values:
 
 
 def of_advantages(summary: RowSummary, plan: StepPlan) -> Values:
-    """Over the real rows and the plan's replays."""
+    """How much of the batch has no advantage or a negative one, over the real rows and the plan's replays."""
     of_replays = [replay.advantages[replay.response.policy_tokens] for replay in plan.replays]
     replayed = np.array([advantages.mean() for advantages in of_replays])
     positive = np.concatenate([summary.positive[summary.real], replayed.clip(min=0)])
@@ -103,7 +103,7 @@ def of_advantages(summary: RowSummary, plan: StepPlan) -> Values:
 
 
 def of_protected_prompts(prompts: Mapping[str, int], unsolved: Mapping[str, int]) -> Values:
-    """Both count prompts by source, at the launch."""
+    """The metrics of each protected source, from its counts of `prompts` and of the `unsolved` among them."""
     values: Values = {}
     for source, count in prompts.items():
         values[f"protected/{source}/prompts"] = count
@@ -112,10 +112,12 @@ def of_protected_prompts(prompts: Mapping[str, int], unsolved: Mapping[str, int]
 
 
 def of_protected_anchors(memory: PromptMemory, plan: StepPlan, source_of: SourceOf) -> Values:
+    """The mean slip of each protected source's responses that the step drew as anchors."""
     return _protected_means("slip", plan.slips, memory, source_of)
 
 
 def of_protected_groups(memory: PromptMemory, groups: Groups, source_of: SourceOf) -> Values:
+    """The mean pass rate of each protected source's prompts that the step rolled out."""
     if not memory.protected:
         return {}
     pass_rates = dict(zip(groups.keys, groups.successes / groups.count, strict=True))

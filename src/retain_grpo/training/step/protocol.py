@@ -61,7 +61,10 @@ class RowSummary:
 
     @classmethod
     def of(cls, real: Bools, tokens: Ints, loss_tokens: Ints, advantages: NDArray[Any], starts: Ints) -> "RowSummary":
-        """`advantages` are those of all rows end to end, 0 where masked, and row i's begin at `starts[i]`."""
+        """A summary from the advantages of all rows end to end, (all response tokens,), which are 0 where masked.
+
+        Row i's begin at `starts[i]`. The other arrays are (rows,).
+        """
 
         def mean(values: NDArray[Any]) -> Floats:
             return np.add.reduceat(values, starts).astype(np.float64) / np.maximum(loss_tokens, 1)
@@ -70,7 +73,7 @@ class RowSummary:
 
     @classmethod
     def of_padded(cls, real: Bools, tokens: Ints, tensors: "TensorDict") -> "RowSummary":
-        """`tensors` has `advantages` and `response_mask`, each (rows, longest response)."""
+        """A summary from `tensors` that hold `advantages` and `response_mask`, each (rows, longest response)."""
         mask = tensors["response_mask"]
         rows, width = mask.shape
         advantages = (tensors["advantages"] * mask).flatten().numpy()

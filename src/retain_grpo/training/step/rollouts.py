@@ -23,7 +23,10 @@ RolloutRows = Sequence[Sequence[int]]
 
 @dataclass(frozen=True)
 class Rollouts:
-    """Every field has one entry for each rollout."""
+    """Real rollouts, in the form that every trainer adapter hands over.
+
+    Each field has one entry for each rollout, except `fetch`, which reads tokens from the trainer's batch on demand.
+    """
 
     keys: Sequence[str]
     rewards: Floats  # task scores, before any KL penalty; NaN where there is none
@@ -32,6 +35,7 @@ class Rollouts:
 
     @classmethod
     def none(cls) -> "Rollouts":
+        """No rollouts, as when every group of a batch failed."""
         return cls([], np.empty(0), [], lambda _rows: [])
 
     @classmethod
@@ -70,14 +74,18 @@ class RolloutJudge:
         self._response_limit = config.actor_rollout_ref.rollout.response_length
 
     def source_of(self, key: PromptKey) -> str:
-        """Prompts of an earlier stage are in none of the run's files, but a key names its source."""
+        """A prompt's `data_source`. One of an earlier stage is in none of the run's files, but its key names it."""
         return self._sources[str(key)] if key in self._sources else source_of(str(key))
 
     def range_of(self, key: PromptKey) -> tuple[float, float]:
+        """A prompt's reward range: the rewards of a wrong and of a right answer."""
         return self.scale.range_of(self.source_of(key))
 
     def judge(self, rollouts: Rollouts) -> Rewards:
-        """Raises RetainError for a reward that shows the default range to be wrong, unless the run is only watched."""
+        """Give each rollout its reward range, and say whether it succeeded.
+
+        Raises RetainError for a reward that shows the default range to be wrong, unless the run is only watched.
+        """
         ranges = self.ranges(rollouts.keys)
         judged = zip(rollouts.rewards.tolist(), rollouts.reward_info, ranges[:, 1].tolist(), strict=True)
         success = [self._rule.is_success(reward, info, high) for reward, info, high in judged]
@@ -87,7 +95,11 @@ class RolloutJudge:
         return rewards
 
     def hit_length_limit(self, response: KeptResponse) -> bool:
-        """verl does not record why a response ended. One that fills its room is whole only if it ends properly."""
+        """Whether a response was cut off by the response length or by the model's context.
+
+        verl does not record why a response ended, so one that fills its room counts as whole only if it ends in the end
+        token.
+        """
         if response.response_ids[-1] == self._end_token:
             return False
         return len(response.response_ids) >= self._response_limit or response.tokens >= self._context_limit
