@@ -22,7 +22,7 @@ test-e2e: $(INSTALLED)
 
 test-others: ON_OLDER_RELEASES += -k "not resume"
 test-others: test-compat-0.8.0
-	$(BIN)/pytest -p no:cacheprovider tests/unit tests/contract tests/browser
+	$(BIN)/pytest -p no:cacheprovider tests/unit tests/contract tests/bench tests/browser
 
 test-fast: $(INSTALLED)
 	$(BIN)/pytest tests/unit
@@ -90,7 +90,6 @@ results: $(INSTALLED) chromium
 
 tables: $(INSTALLED)
 	$(BIN)/python scripts/publish_results.py
-	$(BIN)/python scripts/publish_stages.py
 
 pictures: demo chromium
 	$(BIN)/python scripts/publish_pictures.py

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from contextlib import nullcontext
-from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
@@ -16,9 +15,9 @@ from omegaconf import OmegaConf
 from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY
 
 from retain_grpo import RetainError
-from retain_grpo.core.presets import ANCHOR_PRESET, RETAIN_PRESET
+from retain_grpo.bench.common.methods import preset
 from retain_grpo.training.config.checks import advice
-from retain_grpo.training.config.options import PRESENCE_RESOLVER, Options, uses_memory
+from retain_grpo.training.config.options import PRESENCE_RESOLVER, Options, changed_keys, uses_memory
 from retain_grpo.training.config.unit import measure_unit
 from retain_grpo.training.dispatch import RetainTrainerMixin
 
@@ -48,9 +47,12 @@ def test_keys_need_no_plus_and_verl_can_instantiate_them(launch):
         launch(*EMA, "algorithm.kl_gama=1")
 
 
-@pytest.mark.parametrize(("name", "settings"), [("retain", RETAIN_PRESET), ("anchor", ANCHOR_PRESET)])
-def test_the_preset_is_the_one_that_the_benchmark_measures(launch, name, settings):
-    assert asdict(Options.from_config(launch(f"+preset={name}", EMA[1])).memory) == asdict(settings)
+@pytest.mark.parametrize("name", ["retain", "anchor"])
+def test_the_preset_is_the_one_that_the_benchmark_measures(launch, name):
+    algorithm = launch(f"+preset={name}", EMA[1]).algorithm
+    measured = {"pre_init_memory_bank": True, **preset(name)}
+    assert {key: algorithm[key] for key in measured} == measured
+    assert set(changed_keys(algorithm)) - set(measured) == {"prompt_memory", "retain_plugin_loaded"}
 
 
 @pytest.mark.parametrize(

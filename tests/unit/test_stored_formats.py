@@ -10,7 +10,7 @@ import retain_grpo
 from retain_grpo import PromptMemoryBank, RetainError
 from retain_grpo.core.kept import KeptResponses
 from retain_grpo.core.memory import PromptMemory
-from retain_grpo.core.presets import RETAIN_PRESET
+from retain_grpo.core.settings import MemorySettings
 from retain_grpo.core.success import SuccessRule
 from retain_grpo.data.keys import identify
 from retain_grpo.runs.evaluation_file import read_evaluation
@@ -25,6 +25,7 @@ from support.scripted import row
 V1 = SAMPLES / "v1"
 V2_RUN = SAMPLES / "v2" / "run"
 # Computed afresh, so that a change to the recipe for keys fails here.
+REVIEW_AND_REPLAY = MemorySettings(review_max_interval=32, rescue=True, rescue_weight=3.0, rehearsal_weight=3.0)
 KEYS = [identify(each).key for each in (row("solved", index=0), row("mixed", index="u-a"), row("never"))]
 
 
@@ -33,7 +34,7 @@ def test_the_public_names():
 
 
 def test_a_checkpoint():
-    memory = PromptMemory(PromptMemoryBank(4), KEYS, RETAIN_PRESET)
+    memory = PromptMemory(PromptMemoryBank(4), KEYS, REVIEW_AND_REPLAY)
     bank, state = checkpoint.load(V1 / "global_step_1", memory.kept)
     assert [(bank.mean(key), bank.initial_mean(key), bank.visits(key)) for key in KEYS] == [
         (1, 1, 1),
@@ -89,7 +90,7 @@ def test_a_version_2_history():
 
 
 def test_a_version_2_pre_init_journal(tmp_path):
-    memory = PromptMemory(PromptMemoryBank(4), KEYS, RETAIN_PRESET)
+    memory = PromptMemory(PromptMemoryBank(4), KEYS, REVIEW_AND_REPLAY)
     memory.bank.measured_with = {"model": "org/model", "n": 4, "reward_function": "verl", "reward_range": None}
     journal = pre_init.PreInitJournal(shutil.copytree(V2_RUN, tmp_path / "run"), memory, SuccessRule(), None)
     for rewards, fetch in journal.replay(KEYS, lambda keys: (0, 1)):

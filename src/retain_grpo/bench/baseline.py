@@ -7,9 +7,9 @@ import numpy as np
 from retain_grpo.core.bank import PromptMemoryBank, is_mastered
 from retain_grpo.core.groups import update_bank
 from retain_grpo.core.rewards import Rewards
+from retain_grpo.util.table import Table
 
-FORMAT = "retain-grpo-baseline"
-VERSION = 1
+BENCHMARK = "baseline"
 _N = 8
 _PROMPTS = 20_000
 _VISITS = 50
@@ -49,4 +49,18 @@ def run_baseline() -> dict[str, Any]:
         )
     rising = np.linspace(0.2, 0.8, 31)
     lag = rising[-1] - _simulate(rising)[1].mean()
-    return {"format": FORMAT, "version": VERSION, "steady": rows, "lag_when_rising_2_points_a_visit": lag}
+    return {"steady": rows, "lag_when_rising_2_points_a_visit": lag}
+
+
+def baseline_table(results: dict[str, Any]) -> Table:
+    columns = {
+        "Pass rate": "{rate:.2f}",
+        "Error cut, visit 2": "{error_ratio_early:.1f}×",
+        "Visit 50": "{error_ratio_late:.1f}×",
+        "Bias": "{bias:+.3f}",
+        "Gradient scale": "{gradient_scale:.2f}",
+        "Noise ratio": "{noise_ratio:.2f}",
+        "False mastery, visit 1": "{false_mastery_first:.1%}",
+        "At visit 50": "{false_mastery_late:.1%}",
+    }
+    return Table(list(columns), [[cell.format(**row) for cell in columns.values()] for row in results["steady"]])

@@ -1,113 +1,174 @@
-"""`retain-grpo bench retention | training | stages | training-stages | baseline | speed | report`."""
+"""`retain-grpo bench retention | stages | training | training-stages | baseline | speed | report`."""
 
 import argparse
+import math
+import shutil
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from retain_grpo.cli import bench_stages
-from retain_grpo.util.files import check_writable, write_json
+from retain_grpo.util.errors import RetainError
+from retain_grpo.util.files import check_writable
+from retain_grpo.util.table import Table
+
+_LOWEST = {"seeds": 0, "seed": 0, "lr": 0, "epochs": 2, "steps": 1, "jobs": 1}
+_SETTINGS = "With settings: NAME:KEY=VALUE,KEY=VALUE"
 
 
 def add_to(commands: Any) -> None:
     benchmarks = commands.add_parser("bench", help="run a benchmark").add_subparsers(required=True, metavar="BENCHMARK")
 
-    parser = benchmarks.add_parser("retention", help="methods compared in a small in-process loop")
-    _add_comparison_flags(parser, "addition, long_addition, many_answers or two_phase", seeds=8)
-    parser.add_argument("--lr", nargs="+", type=float, default=[], help="default: each method's tuned rate")
-    parser.add_argument("--epochs", type=int, default=40, help="the rollout budget, in passes over the data")
-    parser.add_argument("--n", type=int, default=8, help="rollouts a prompt; a step has 256 rollouts whatever it is")
-    parser.add_argument("--jobs", type=int, default=1, help="processes")
-    parser.add_argument("--resume", action="store_true", help="keep the runs in --output, and add the missing ones")
-    parser.add_argument("--policies", type=Path, metavar="FOLDER", help="keep pretrained policies for later commands")
-    parser.set_defaults(run=_retention)
+    def benchmark(name: str, run: Callable[[argparse.Namespace], None], about: str, needs_output: bool = True) -> Any:
+        parser = benchmarks.add_parser(name, help=about, description=about)
+        parser.add_argument("--output", type=Path, required=needs_output, metavar="FILE")
+        parser.set_defaults(run=_checked_run, benchmark=run)
+        return parser.add_argument
 
-    parser = benchmarks.add_parser("training", help="grpo, ema_grpo and the presets through main_ppo (Linux)")
-    _add_comparison_flags(parser, "addition (a tiny model) or products (SmolLM2-135M-Instruct)", seeds=3)
-    parser.add_argument("--epochs", type=int, help="the rollout budget, in passes over the data")
-    parser.add_argument("--lr", nargs="+", type=float, default=[], help="default: each method's tuned rate")
-    parser.set_defaults(run=_training)
+    add = benchmark("retention", _retention, "methods compared within a run, in a small in-process trainer")
+    add("--task", default="addition", help="chain, guessable_chain, addition and others; a wrong name lists them")
+    add("--methods", nargs="+", default=[], help=f"default: all. {_SETTINGS}")
+    add("--seeds", nargs="+", type=int, default=list(range(8)))
+    add("--lr", nargs="+", type=float, default=[], help="default: each method's tuned rate")
+    add("--epochs", type=int, help="the rollout budget, in passes over the data (default: 10 on chains, else 40)")
+    add("--n", type=int, default=8, help="rollouts a prompt; a step has 256 rollouts whatever it is")
+    add("--resume", action="store_true", help="keep the runs in --output, and add the missing ones")
+    add("--policies", type=Path, metavar="FOLDER", help="keep pretrained policies for later commands")
+    _add_machine_flags(add)
 
-    parser = benchmarks.add_parser("baseline", help="the baseline's error, bias and false mastery, by simulation")
-    parser.add_argument("--output", type=Path, metavar="FILE")
-    parser.set_defaults(run=_baseline)
+    add = benchmark("stages", _stages, "how much of one stage of GRPO survives the next, in the same trainer")
+    add("--pairs", nargs="+", default=["products_sums", "sums_differences"], help="those two (the default), or chain")
+    add("--methods", nargs="+", default=[], help=f"grpo, mixing, kl, rehearsal or anchors (default: all). {_SETTINGS}")
+    add("--seeds", nargs="+", type=int, default=[0, 1, 2], help="default: 0 1 2")
+    add("--steps", type=int, help="of each stage (default: as in the docs)")
+    add("--lr", type=float, help="of both stages (default: as in the docs)")
+    add("--model_dir", help="a hub name or a folder (default: SmolLM2-135M-Instruct)")
+    add("--work", type=Path, metavar="FOLDER", help="keep the runs here, to add methods or seeds later")
+    _add_machine_flags(add)
 
-    parser = benchmarks.add_parser("speed", help="our costs, as ratios to peers in the same run")
-    parser.add_argument("--only", nargs="+", default=[], help="some of its parts; a wrong name lists them")
-    parser.add_argument("--earlier_source", type=Path, metavar="DIR", help="an earlier commit's src, as a peer")
-    parser.add_argument("--output", type=Path, metavar="FILE")
-    parser.set_defaults(run=_speed)
-    bench_stages.add_to(benchmarks)
+    add = benchmark("training", _training, "grpo, ema_grpo and the presets through main_ppo (Linux)")
+    add("--task", default="addition", help="addition (a tiny model) or products (SmolLM2-135M-Instruct)")
+    add("--methods", nargs="+", default=[], help="default: all")
+    add("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    add("--epochs", type=int, help="the rollout budget, in passes over the data")
+    add("--lr", nargs="+", type=float, default=[], help="default: each method's tuned rate")
 
-    parser = benchmarks.add_parser(
-        "report", help="the falls that the report finds, and its cost on a large run (Linux)"
-    )
-    parser.add_argument("--only", nargs="+", default=[], help="some of: falls, history, dumps")
-    parser.add_argument(
-        "--prompts", type=int, default=200_000, help="of the large run, whose dumps take 8 GB in TMPDIR"
-    )
-    parser.add_argument("--epochs", type=int, default=20)
-    parser.add_argument("--output", type=Path, metavar="FILE")
-    parser.set_defaults(run=_report)
+    add = benchmark("training-stages", _training_stages, "products, then sums, through main_ppo (Linux)")
+    add("--methods", nargs="+", default=[], help="grpo or protect_files (default: both)")
+    add("--seed", type=int, default=0)
+    add("--lr", type=float, help="of both stages (default: as in the docs)")
+
+    benchmark("baseline", _baseline, "the baseline's error, bias and false mastery, by simulation", needs_output=False)
+
+    add = benchmark("speed", _speed, "our costs, as ratios to peers in the same run", needs_output=False)
+    add("--only", nargs="+", default=[], help="some of: storage, step, skipping")
+
+    add = benchmark("report", _report, "the falls that the report finds, and its cost (Linux)", needs_output=False)
+    add("--only", nargs="+", default=[], help="some of: falls, history, dumps")
+    add("--prompts", type=int, default=200_000, help="of the large run, whose dumps take 8 GB in TMPDIR")
+    add("--epochs", type=int, default=20)
 
 
-def _add_comparison_flags(parser: argparse.ArgumentParser, tasks: str, seeds: int) -> None:
-    parser.add_argument("--task", default="addition", help=tasks)
-    parser.add_argument("--methods", nargs="+", default=[], help="default: all")
-    parser.add_argument("--seeds", nargs="+", type=int, default=list(range(seeds)))
-    parser.add_argument("--output", type=Path, required=True, metavar="FILE")
+def _add_machine_flags(add: Callable[..., object]) -> None:
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--jobs", type=int, default=1, help="processes")
+
+
+def _checked_run(args: argparse.Namespace) -> None:
+    for name, lowest in _LOWEST.items():
+        given = getattr(args, name, None)
+        for value in given if isinstance(given, list) else [given]:
+            if value is not None and not lowest <= value < math.inf:
+                raise RetainError(f"--{name} must be at least {lowest}, not {value}.")
+    if args.output:
+        check_writable(args.output)
+    args.benchmark(args)
+
+
+def _finish(args: argparse.Namespace, benchmark: str, results: dict[str, Any], tables: Iterable[Table]) -> None:
+    from retain_grpo.bench.common.results import write_results
+
+    if args.output:
+        write_results(args.output, benchmark, results)
+    print("\n\n".join(table.as_markdown() for table in tables if table.rows))
 
 
 def _retention(args: argparse.Namespace) -> None:
-    check_writable(args.output)
-    from retain_grpo.bench.common.arms import arms_of, default_baseline
-    from retain_grpo.bench.retention.run import RunOptions, plan_runs, run_retention
+    from retain_grpo.bench.common.arms import arms_of, baseline_of
+    from retain_grpo.bench.common.device import check_device
+    from retain_grpo.bench.retention.catalogue import TASKS
+    from retain_grpo.bench.retention.run import Retention
     from retain_grpo.bench.retention.tables import accuracy_table, cost_table
 
-    plan = plan_runs(args.task, args.methods, args.seeds, args.lr, args.n)
-    options = RunOptions(args.epochs, args.jobs, args.resume, args.policies)
-    arms = arms_of(run_retention(plan, options, args.output))
-    print("\n\n".join(table(arms, default_baseline(arms)).as_markdown() for table in (accuracy_table, cost_table)))
+    if args.task not in TASKS:
+        raise RetainError(f"Unknown task {args.task!r}. Choose from {', '.join(TASKS)}.")
+    if args.n not in (2, 4, 8, 16):
+        raise RetainError(f"--n must be one of 2, 4, 8, 16, not {args.n}.")
+    if args.policies:
+        check_writable(args.policies / "policy.pt")
+    check_device(args.device)
+    retention = Retention(args.task, args.epochs or TASKS[args.task].epochs, args.device, args.policies)
+    plan = retention.plan(args.methods, args.seeds, args.lr, args.n)
+    arms = arms_of(retention.run(plan, args.output, args.jobs, args.resume))
+    baseline = baseline_of(arms, TASKS[args.task].judged_on)
+    print("\n\n".join(table(arms, baseline).as_markdown() for table in (accuracy_table, cost_table)))
+
+
+def _stages(args: argparse.Namespace) -> None:
+    from retain_grpo.bench.common.device import check_device
+    from retain_grpo.bench.common.methods import parse_methods
+    from retain_grpo.bench.stages.methods import METHODS
+    from retain_grpo.bench.stages.pairs import PAIRS
+    from retain_grpo.bench.stages.run import BENCHMARK, Stages
+    from retain_grpo.bench.stages.tables import cost_table, outcome_table
+
+    pairs = list(dict.fromkeys(args.pairs))
+    for pair in pairs:
+        if pair not in PAIRS:
+            raise RetainError(f"There is no pair {pair!r}. Choose from {', '.join(PAIRS)}.")
+    if args.model_dir and not any(PAIRS[pair].uses_pretrained_model for pair in pairs):
+        raise RetainError("The pair chain pretrains a policy of its own. Leave out --model_dir.")
+    check_device(args.device)
+    methods = parse_methods(args.methods, METHODS) or METHODS
+    changes = {name: getattr(args, name) for name in ("steps", "lr") if getattr(args, name) is not None}
+    work = args.work or args.output.with_name(f".{args.output.name}.work")
+    stages = Stages(work, args.model_dir or Stages.model, args.device, changes)
+    results = stages.results(pairs, methods, list(dict.fromkeys(args.seeds)), args.jobs)
+    _finish(args, BENCHMARK, results, (table(results, pair) for pair in pairs for table in (outcome_table, cost_table)))
+    if not args.work:
+        shutil.rmtree(work)  # it was only there to resume from
 
 
 def _training(args: argparse.Namespace) -> None:
-    check_writable(args.output)
-    from retain_grpo.bench.training.one_stage import run_training, training_table
+    from retain_grpo.bench.training.one_stage import BENCHMARK, run_training, training_table
 
-    work = args.output.with_name(f".{args.output.name}.work")
-    results = run_training(args.task, args.methods, args.seeds, args.epochs, work, args.lr)
-    write_json(args.output, results, indent=None)
-    print(training_table(results["runs"]).as_markdown())
+    results = run_training(args.task, args.methods, args.seeds, args.epochs, args.lr)
+    _finish(args, BENCHMARK, results, [training_table(results["runs"])])
+
+
+def _training_stages(args: argparse.Namespace) -> None:
+    from retain_grpo.bench.stages.tables import outcome_table
+    from retain_grpo.bench.training.two_stages import BENCHMARK, PAIR, run_two_stages
+
+    results = run_two_stages(args.methods, args.seed, args.lr)
+    _finish(args, BENCHMARK, results, [outcome_table(results, PAIR)])
 
 
 def _baseline(args: argparse.Namespace) -> None:
-    from retain_grpo.bench.baseline import run_baseline
-    from retain_grpo.bench.common.summary import baseline_table
+    from retain_grpo.bench.baseline import BENCHMARK, baseline_table, run_baseline
 
     results = run_baseline()
-    print(baseline_table(results).as_markdown())
-    if args.output:
-        write_json(args.output, results)
+    _finish(args, BENCHMARK, results, [baseline_table(results)])
 
 
 def _speed(args: argparse.Namespace) -> None:
-    if args.output:
-        check_writable(args.output)
-    from retain_grpo.bench.common.summary import speed_table
-    from retain_grpo.bench.speed.run import run_speed
+    from retain_grpo.bench.speed.run import BENCHMARK, run_speed, speed_table
 
-    results = run_speed(args.only, args.earlier_source)
-    if args.output:
-        write_json(args.output, results)
-    print(speed_table(results).as_markdown())
+    results = run_speed(args.only)
+    _finish(args, BENCHMARK, results, [speed_table(results)])
 
 
 def _report(args: argparse.Namespace) -> None:
-    if args.output:
-        check_writable(args.output)
-    from retain_grpo.bench.report.run import costs_table, falls_table, run_report
+    from retain_grpo.bench.report.run import BENCHMARK, costs_table, falls_table, run_report
 
     results = run_report(args.only, args.prompts, args.epochs)
-    if args.output:
-        write_json(args.output, results)
-    tables = (falls_table(results["falls"]), costs_table(results["costs"]))
-    print("\n\n".join(table.as_markdown() for table in tables if table.rows))
+    _finish(args, BENCHMARK, results, [falls_table(results["falls"]), costs_table(results["costs"])])

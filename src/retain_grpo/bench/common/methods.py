@@ -1,139 +1,130 @@
-"""The methods under comparison. Each is an endless loop that the arena stops when the budget is spent."""
+"""Methods: ways to spend a trainer's budget. Each is an endless loop, which the trainer ends.
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
-from typing import Any, Literal
+`on_policy` is verl's own loop, with or without our memory, and takes the settings that a user would give verl.
+"""
 
-import numpy as np
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from importlib.resources import files
+from itertools import islice
+from typing import Any
 
-from retain_grpo.bench.common.trainer import Arena, Rollouts
-from retain_grpo.bench.common.transformer import END, response_mask
-from retain_grpo.bench.retention import peers, replay_peers
-from retain_grpo.core.bank import PromptMemoryBank
+from retain_grpo.bench.common.estimators import ESTIMATORS, group_units
+from retain_grpo.bench.common.memory import TrainerMemory
+from retain_grpo.bench.common.trainer import Loss, Trainer
 from retain_grpo.core.baseline import ema_terms
-from retain_grpo.core.kept import KeptResponse
-from retain_grpo.core.memory import Observation, PromptMemory
-from retain_grpo.core.plan import BatchSize, StepPlan, plan_step
-from retain_grpo.core.presets import ANCHOR_PRESET, RETAIN_PRESET
-from retain_grpo.core.rewards import Rewards
-from retain_grpo.core.settings import BankSettings, MemorySettings
-from retain_grpo.core.units import EmaUnits, GroupUnits, Units
-from retain_grpo.util.types import Floats, Ints
+from retain_grpo.core.settings import MASTERY_FILTERS, BankSettings, MemorySettings
+from retain_grpo.core.units import EmaUnits
+from retain_grpo.util.errors import RetainError
+
+_EMA = "ema_grpo"
+_BANK_KEYS = ("mastery_filter", "mastery_soft_alpha")
+_LOSS_KEYS = tuple(each.name for each in fields(Loss))
+_MEMORY_KEYS = tuple(each.name for each in fields(MemorySettings) if not each.name.startswith("protect_"))
+ON_POLICY_KEYS = ("adv_estimator", "pre_init_memory_bank", "sound_only", *_BANK_KEYS, *_LOSS_KEYS, *_MEMORY_KEYS)
+_CHOICES = {"adv_estimator": (*ESTIMATORS, _EMA), "mastery_filter": MASTERY_FILTERS}
 
 
 @dataclass(frozen=True)
-class WithMemory:
-    """A method that is the product's core with some settings, driven as the verl trainers drive it."""
+class Method:
+    """A named loop, which takes a trainer and `settings`. It also takes the keys in `optional`."""
 
-    settings: MemorySettings = field(default_factory=MemorySettings)
-    estimator: Literal["ema_grpo", "grpo"] = "ema_grpo"
-    bank: BankSettings = field(default_factory=BankSettings)
-    pre_init: bool = True
+    name: str
+    loop: Callable[..., None]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    optional: Sequence[str] = ()
 
-    def __call__(self, arena: Arena) -> None:
-        bank = PromptMemoryBank.from_settings(replace(self.bank, rollout_n=arena.n))
-        memory = PromptMemory(bank, [], self.settings, seed=int(arena.rng.integers(2**31)))
-        units = EmaUnits(bank) if self.estimator == "ema_grpo" else _grpo_units(arena.n)
-        while True:
-            known = len(memory.scheduler.keys)
-            if known < arena.available:
-                memory = _resumed_on(memory, arena.available)
-                if self.pre_init:
-                    _observe(arena, memory, arena.roll_out(np.arange(known, arena.available)))
-            batch = arena.roll_out(memory.scheduler.draw(arena.batch_prompts))
-            observation = _observe(arena, memory, batch)
-            if self.estimator == "ema_grpo":
-                advantages = ema_terms(bank.settings, observation.rewards, observation.groups).advantages()
-            else:
-                advantages = peers.grpo_advantages(batch.rewards, peers.groups_of(batch, arena.n))
-            tokens = arena.data.prompts[batch.problem].size + int(response_mask(batch.responses).sum())
-            size = BatchSize(arena.batch_prompts, len(batch), tokens)
-            plan = plan_step(memory, observation, size, units, partial(_score, arena))
-            plan.record_in(memory)
-            _train(arena, batch, advantages, plan)
+    def __call__(self, trainer: Trainer) -> None:
+        self.loop(trainer, **self.settings)
 
 
-def _grpo_units(n: int) -> Units:
-    one_success = np.array([1.0] + [0.0] * (n - 1))
-    unit = float(peers.grpo_advantages(one_success, np.zeros(n, dtype=np.int64))[0])
-    return GroupUnits(lambda _key: unit)
+def parse_methods(texts: Sequence[str], known: Sequence[Method]) -> list[Method]:
+    """Methods from their names, each with any changes to its settings: `kl`, or `anchors:weight=3.2,floor=0.1`."""
+    by_name = {method.name: method for method in known}
+    methods = []
+    for text in texts:
+        name, _, changes = text.partition(":")
+        if name not in by_name:
+            raise RetainError(f"There is no method {name!r}. Choose from {', '.join(by_name)}.")
+        method = _changed(by_name[name], changes)
+        if method in methods:
+            raise RetainError(f"--methods names {name} twice with the same settings.")
+        methods.append(method)
+    return methods
 
 
-def _resumed_on(earlier: PromptMemory, problems: int) -> PromptMemory:
-    """The same memory over more training problems, as when a run is resumed on more data."""
-    memory = PromptMemory(earlier.bank, range(problems), earlier.settings)
-    memory.kept = earlier.kept
-    memory.anchor_rng = earlier.anchor_rng
-    memory.scheduler.load_state_dict(earlier.scheduler.state_dict())
-    return memory
+def _changed(method: Method, changes: str) -> Method:
+    settings = dict(method.settings)
+    keys = list(dict.fromkeys([*settings, *method.optional]))
+    for change in filter(None, changes.split(",")):
+        key, _, text = change.partition("=")
+        if key not in keys:
+            raise RetainError(f"{method.name} has no setting {key!r}. It has: {', '.join(keys) or 'none'}.")
+        settings[key] = _value_of(key, text)
+    MemorySettings(**{key: settings[key] for key in _MEMORY_KEYS if key in settings})  # refuses keys that conflict
+    return replace(method, settings=settings)
 
 
-def _observe(arena: Arena, memory: PromptMemory, batch: Rollouts) -> Observation:
-    lengths = response_mask(batch.responses).sum(axis=1)
-
-    def response(row: int) -> KeptResponse:
-        real = slice(lengths[row])
-        prompt = arena.data.prompts[batch.problem[row]]
-        return KeptResponse.of(prompt, batch.responses[row, real], batch.log_probs[row, real])
-
-    return memory.observe(Rewards.of(batch.problem.tolist(), batch.rewards), lambda rows: list(map(response, rows)))
-
-
-def _padded(arena: Arena, responses: Sequence[KeptResponse]) -> Ints:
-    """Their tokens as the arena holds them, (responses, response length)."""
-    tokens = np.full((len(responses), arena.data.response_length), END)
-    for row, response in zip(tokens, responses, strict=True):
-        row[: len(response.response_ids)] = response.response_ids
-    return tokens
+def _value_of(key: str, text: str) -> str | float | None:
+    if key in _CHOICES:
+        if text not in _CHOICES[key]:
+            raise RetainError(f"{key} must be one of {', '.join(_CHOICES[key])}, not {text!r}.")
+        return text
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = math.nan
+    if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+        raise RetainError(f"{key} must be a number of at least 0, true, false or null, not {text!r}.")
+    return value
 
 
-def _score(arena: Arena, responses: Sequence[KeptResponse]) -> list[Floats]:
-    prompts = np.array([response.prompt_ids for response in responses], dtype=np.int64)
-    log_probs = arena.score(prompts, _padded(arena, responses))
-    return [row[: len(response.response_ids)] for row, response in zip(log_probs, responses, strict=True)]
+def preset(name: str) -> dict[str, Any]:
+    """The settings of `+preset=name`, from the file that verl's launch reads."""
+    import yaml
+
+    text = files("retain_grpo").joinpath(f"training/conf/preset/{name}.yaml").read_text(encoding="utf-8")
+    config = yaml.safe_load(text)
+    del config["algorithm"]["prompt_memory"]  # `on_policy` always has one
+    return {"adv_estimator": config["preset_estimator"], **config["algorithm"]}
 
 
-def _train(arena: Arena, batch: Rollouts, advantages: Floats, plan: StepPlan) -> None:
-    """Update on the real rollouts, and on the plan's replays."""
-    real = np.repeat(advantages[:, None], arena.data.response_length, axis=1)
-    replayed = np.zeros((len(plan.replays), arena.data.response_length))
-    for row, replay in zip(replayed, plan.replays, strict=True):
-        row[: len(replay.advantages)] = replay.advantages
-    arena.train(
-        np.concatenate([batch.problem, np.array([replay.key for replay in plan.replays], dtype=np.int64)]),
-        np.vstack([batch.responses, _padded(arena, [replay.response for replay in plan.replays])]),
-        np.vstack([real, replayed]),
-    )
+def on_policy(
+    trainer: Trainer,
+    adv_estimator: str = "grpo",
+    pre_init_memory_bank: bool | None = None,
+    sound_only: bool = False,
+    **keys: Any,
+) -> None:
+    """verl's loop: a batch of prompts, `n` rollouts of each, one update.
 
-
-METHODS: dict[str, Callable[[Arena], None]] = {
-    "grpo": peers.grpo,
-    "grpo_no_skip": partial(peers.grpo, skip=False),
-    "dr_grpo": partial(peers.grpo, divide_by_std=False),
-    "dapo": peers.dapo,
-    "spo": peers.spo,
-    "greso": peers.greso,
-    "rlep": replay_peers.rlep,
-    "exgrpo": replay_peers.exgrpo,
-    "ema_grpo": WithMemory(),
-    "ema_no_filter": WithMemory(bank=BankSettings(mastery_filter="disabled")),
-    "ema_soft": WithMemory(bank=BankSettings(mastery_soft_alpha=1.0)),
-    "ema_degradation": WithMemory(MemorySettings(degradation_gamma=2.0)),
-    "review": WithMemory(replace(RETAIN_PRESET, rescue=False, rehearsal_weight=0.0)),
-    "review_rescue": WithMemory(replace(RETAIN_PRESET, rehearsal_weight=0.0)),
-    # An endless warm-up keeps the group mean as the baseline, and the filter off.
-    "retain_no_ema": WithMemory(RETAIN_PRESET, bank=BankSettings(warmup_steps=10**9)),
-    "retain": WithMemory(RETAIN_PRESET),
-    "grpo_retain": WithMemory(RETAIN_PRESET, estimator="grpo"),
-    "anchor": WithMemory(ANCHOR_PRESET, estimator="grpo", pre_init=False),
-}
-
-
-def settings_of(method: str) -> dict[str, Any]:
-    """The memory settings that a method changes from their defaults. Results record them, as a preset may change."""
-    runner = METHODS.get(method)
-    if not isinstance(runner, WithMemory):
-        return {}
-    defaults = asdict(MemorySettings())
-    return {name: value for name, value in asdict(runner.settings).items() if value != defaults[name]}
+    `keys` are those of `Loss`, and ours under `algorithm.`. Unless it is set, pre-init is on only under `ema_grpo`.
+    `sound_only` is the oracle of `TrainerMemory`.
+    """
+    recipe = trainer.recipe
+    loss = Loss(**{key: keys.pop(key) for key in _LOSS_KEYS if key in keys})
+    bank = BankSettings(recipe.n, **{key: keys.pop(key) for key in _BANK_KEYS if key in keys})
+    settings = MemorySettings(**keys)
+    memory = TrainerMemory(trainer, bank, settings, sound_only)
+    uses_ema = adv_estimator == _EMA
+    pre_init = uses_ema if pre_init_memory_bank is None else pre_init_memory_bank
+    units = EmaUnits(memory.bank) if uses_ema else group_units(ESTIMATORS[adv_estimator], recipe.n)
+    if settings.protect_files:
+        memory.protect_earlier_stage()
+    shuffled = trainer.shuffled()
+    while True:
+        new = memory.admit_new_problems()
+        if pre_init and len(new):
+            memory.observe(trainer.roll_out(new))
+        if settings.schedules_prompts:
+            batch = trainer.roll_out(memory.core.scheduler.draw(recipe.batch_prompts))
+        else:
+            batch = trainer.roll_out(list(islice(shuffled, recipe.batch_prompts)))
+        observation = memory.observe(batch)
+        if uses_ema:
+            advantages = ema_terms(bank, observation.rewards, observation.groups).advantages()
+        else:
+            advantages = ESTIMATORS[adv_estimator](batch.rewards, trainer.groups_of(batch))
+        trainer.train(batch, advantages, memory.replays(batch, observation, units), loss)

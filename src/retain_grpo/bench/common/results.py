@@ -1,55 +1,42 @@
-"""The results file of the retention benchmark."""
+"""The results file of every benchmark, and the work that fills one."""
 
-from dataclasses import dataclass, fields
+import multiprocessing
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any, TypeVar
 
-from retain_grpo.bench.common.summary import Run
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_format, read_json, write_json
 
-FORMAT = "retain-grpo-retention"
-VERSION = 2
-DEFAULT_N = 8
+FORMAT = "retain-grpo-benchmark"
+VERSION = 1
+Record = dict[str, Any]
+Job = TypeVar("Job")
+Outcome = TypeVar("Outcome")
 
 
-@dataclass(frozen=True)
-class RunSpec:
-    """What tells one run from another."""
-
-    task: str
-    method: str
-    seed: int
-    lr: float
-    n: int = DEFAULT_N
-
-    @classmethod
-    def of(cls, run: Run) -> "RunSpec":
-        return cls(*(run[field.name] for field in fields(cls)))
+def write_results(path: Path, benchmark: str, contents: Record) -> None:
+    """Write `contents`, which are JSON values, under a header that names the benchmark and the machine."""
+    machine = {"architecture": platform.machine(), "python": platform.python_version()}
+    header = {"format": FORMAT, "version": VERSION, "benchmark": benchmark, "machine": machine}
+    write_json(path, header | contents, indent=None)
 
 
-@dataclass(frozen=True)
-class Results:
-    epochs: int
-    runs: list[Run]
+def read_results(path: Path, benchmark: str) -> Record:
+    """All that `write_results` wrote. Raises RetainError for any other file, or one of another benchmark."""
+    results = read_json(path)
+    check_format(results, FORMAT, VERSION, path)
+    if results.get("benchmark") != benchmark:
+        raise RetainError(f"{path} holds results of bench {results.get('benchmark')}, not of bench {benchmark}.")
+    return results
 
 
-def label(method: str, n: int) -> str:
-    """How the tables and the tuned rates name a method with `n` rollouts a prompt."""
-    return method if n == DEFAULT_N else f"{method}, n = {n}"
-
-
-def read_results(path: Path) -> Results:
-    """Runs measured under version 1 get their `n`. They lack the figures that version 2 added, such as `seconds`."""
-    document = read_json(path)
-    check_format(document, FORMAT, VERSION, path)
-    try:
-        runs = [{"n": DEFAULT_N, **run} for run in document["runs"]]
-        if len(set(map(RunSpec.of, runs))) < len(runs):
-            raise RetainError(f"{path} is damaged: it holds a run twice.")
-        return Results(document["epochs"], runs)
-    except (KeyError, TypeError):
-        raise RetainError(f"{path} is damaged: its runs cannot be read.") from None
-
-
-def write_results(path: Path, epochs: int, runs: list[Run]) -> None:
-    write_json(path, {"format": FORMAT, "version": VERSION, "epochs": epochs, "runs": runs}, indent=None)
+def in_processes(measure: Callable[[Job], Outcome], jobs: Sequence[Job], processes: int) -> Iterator[Outcome]:
+    """The outcome of each job, in order. With one process, that is this one."""
+    if processes == 1:
+        yield from map(measure, jobs)
+        return
+    with ProcessPoolExecutor(processes, mp_context=multiprocessing.get_context("spawn")) as pool:
+        yield from pool.map(measure, jobs)

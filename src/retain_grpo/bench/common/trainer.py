@@ -1,25 +1,24 @@
-"""One run's policy, rollout budget and measurements. A method can only roll out, score and train."""
+"""The in-process trainer: one run's policy, rollout budget and costs. A method can only roll out, score and train."""
 
 import copy
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 
-from retain_grpo.bench.common.decoder import Decoder
-from retain_grpo.bench.common.results import DEFAULT_N
-from retain_grpo.bench.common.transformer import response_mask
-from retain_grpo.bench.retention.pretraining import Start
-from retain_grpo.bench.retention.tasks import TRAINING_PROMPTS
+from retain_grpo.bench.common.policy import Policy, response_mask
+from retain_grpo.bench.common.problems import Problem, ProblemSet
+from retain_grpo.bench.common.recipe import Recipe
 from retain_grpo.util.types import Bools, Floats, Ints
 
-STEP_ROLLOUTS = 256
-EPOCH_ROLLOUTS = TRAINING_PROMPTS * DEFAULT_N  # whatever a run's n, so that budgets are equal
-MASTERED_AT = 0.9
-LAPSED_AT = 0.5
+# What one row costs in each part of a stock step, as shares of the whole. docs/benchmarks.md has the source.
+GENERATION_COST = 0.46
+FORWARD_COST = 0.17
+UPDATE_COST = 0.37
 
 
 class BudgetSpent(Exception):
@@ -28,16 +27,17 @@ class BudgetSpent(Exception):
 
 @dataclass(frozen=True)
 class Rollouts:
-    problem: Ints  # (rows,), positions in the training set
+    """Sampled responses. The rollouts of one problem stand side by side."""
+
+    problem: Ints  # (rows,), positions in the trainer's problems
     responses: Ints  # (rows, response length)
     rewards: Floats  # (rows,)
-    log_probs: Floats  # (rows, response length), under the policy that sampled them
 
     def __len__(self) -> int:
         return len(self.problem)
 
     def __getitem__(self, rows: slice | Ints | Bools) -> "Rollouts":
-        return Rollouts(self.problem[rows], self.responses[rows], self.rewards[rows], self.log_probs[rows])
+        return Rollouts(self.problem[rows], self.responses[rows], self.rewards[rows])
 
     @classmethod
     def join(cls, parts: Sequence["Rollouts"]) -> "Rollouts":
@@ -45,100 +45,189 @@ class Rollouts:
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    """Where a run stood at the start of an epoch, or at its end."""
+class AddedRows:
+    """Kept responses that join an update, and have no part in its denominator."""
 
-    rollouts: int
-    trained_tokens: int
+    problem: Ints  # (rows,)
+    responses: Ints  # (rows, response length)
+    advantages: Floats  # likewise
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The settings of verl's actor that shape an update, under verl's names."""
+
+    entropy_coeff: float = 0.0
+    kl_loss_coef: float = 0.0  # of the `low_var_kl` loss, with the run's first policy as the reference
+    skip_zero_advantage: bool = True  # acts only where it is exact, so with neither of those terms
+
+
+@dataclass
+class Costs:
+    """What a run has spent. Tokens are those of prompts and responses, unless the name says otherwise."""
+
+    rollouts: int = 0  # within the budget
+    protecting_rollouts: int = 0  # of an earlier stage's prompts, before step 1
+    rollout_tokens: int = 0
+    replayed_tokens: int = 0  # of the added rows
+    trained_tokens: int = 0  # of the rows in a backward pass, whether sampled or added
+    scored_tokens: int = 0  # of the extra forward passes
+    trained_response_tokens: int = 0
+    tokens_with_advantage: int = 0
+    advantage: float = 0.0  # its absolute value, summed over all tokens
+    replayed_advantage: float = 0.0
+    compute: float = 0.0  # in rollouts of stock GRPO, each generated, scored and trained on
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Where a run stood at one point of its curve."""
+
+    costs: Costs
     seconds: float  # of CPU time, without the time that measuring took
     available: int  # how many problems were in the training data
-    pass_rates: Floats  # (TRAINING_PROMPTS,)
+    pass_rates: dict[str, Floats]  # of each watched set, (its problems,)
 
 
-class Arena:
-    """A step has `STEP_ROLLOUTS` rollouts: `n` for each of `batch_prompts` prompts."""
+class Trainer:
+    """Trains `policy` in place on `training`. `earlier` are the problems that the stage before trained on.
 
-    def __init__(self, start: Start, lr: float, seed: int, epochs: int, n: int = DEFAULT_N) -> None:
-        self.policy = copy.deepcopy(start.policy)
-        self.data = start.training
-        self.n = n
-        self.batch_prompts = STEP_ROLLOUTS // n
-        self.rng = np.random.default_rng([seed, 1])
-        self.rollouts = 0
-        self.trained_tokens = 0  # of the responses that went through a backward pass
-        self.tokens_with_advantage = 0
+    In `problems`, the earlier ones follow the training ones. Every `recipe.curve_every` steps' worth of rollouts, the
+    pass rates of the `watched` sets go into `snapshots`.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        recipe: Recipe,
+        seed: int,
+        training: Sequence[Problem],
+        watched: Mapping[str, ProblemSet],
+        earlier: Sequence[Problem] = (),
+    ) -> None:
+        self.policy = policy
+        self.recipe = recipe
+        self.problems = ProblemSet([*training, *earlier], policy.end, recipe.response_limit)
+        self.earlier: Ints = np.arange(len(training), len(self.problems))
+        self.costs = Costs()
         self.snapshots: list[Snapshot] = []
-        self._held_out = start.held_out
-        self._budget = epochs * EPOCH_ROLLOUTS
-        self._optimizer = torch.optim.Adam(self.policy.parameters(), lr=lr, fused=True)
-        self._early = sum(not problem.late for problem in self.data.problems)
+        self.kept: dict[int, Ints] = {}  # a method with a memory shows its responses here, to be measured
+        # A stream for each purpose, so that what one method does besides leaves the shared draws as they are.
+        streams = np.random.default_rng([seed, len(earlier)]).spawn(4)
+        self.rng, self._order_rng, self._sampling_rng, self._protecting_rng = streams
+        self._late = sum(problem.late for problem in training)
+        self.watched = watched
+        self._budget = recipe.steps * recipe.step_rollouts
+        self._apply_gradients = policy.optimizer(recipe.lr)
         self._clock_start = time.process_time()
 
     @property
     def available(self) -> int:
-        """How many training problems may be used now."""
-        return self._early if self.rollouts < self._budget // 2 else TRAINING_PROMPTS
+        """How many of the training problems may be used now."""
+        waiting = self._late if self.costs.rollouts < self._budget // 2 else 0
+        return len(self.problems) - len(self.earlier) - waiting
 
-    def roll_out(self, problems: Ints, samples: int | Ints | None = None) -> Rollouts:
-        """`samples` responses to each problem, or else `n`, side by side. The run's last batch may be cut short."""
-        if self.rollouts >= len(self.snapshots) * EPOCH_ROLLOUTS:
+    def run(self, method: Callable[["Trainer"], None]) -> None:
+        """Let a method's endless loop spend the budget."""
+        with suppress(BudgetSpent):
+            method(self)
+
+    def shuffled(self) -> Iterator[int]:
+        """The available training problems, sweep after sweep."""
+        while True:
+            yield from self._order_rng.permutation(self.available).tolist()
+
+    def roll_out(self, problems: Sequence[int] | Ints, samples: int | Ints | None = None) -> Rollouts:
+        """`samples` responses to each problem, or else `n`. The run's last batch may be cut short."""
+        left = self._budget - self.costs.rollouts
+        between_snapshots = self.recipe.curve_every * self.recipe.step_rollouts
+        if not left or self.costs.rollouts >= len(self.snapshots) * between_snapshots:
             self._take_snapshot()
-        problem = np.repeat(problems, self.n if samples is None else samples)[: self._budget - self.rollouts]
-        if not len(problem):
+        if not left:
             raise BudgetSpent
-        self.rollouts += len(problem)
-        prompts = self.data.prompts[problem]
-        drawn = Decoder(self.policy, prompts).sample(self.data.response_length, self.rng)
-        return Rollouts(problem, drawn.tokens, self.data.rewards(prompts, drawn.tokens), drawn.log_probs)
+        problem = np.repeat(problems, self.recipe.n if samples is None else samples)[:left]
+        batch = self._sample(problem, self._sampling_rng)
+        self.costs.rollouts += len(batch)
+        self.costs.rollout_tokens += self.problems.tokens(batch.problem, batch.responses)
+        return batch
 
-    @torch.inference_mode()
-    def score(self, prompts: Ints, responses: Ints) -> Floats:
-        """The log-probability that the policy gives each token now, (rows, response length)."""
-        return self.policy.log_probs(prompts, responses).double().numpy()
+    def roll_out_earlier(self) -> Iterator[Rollouts]:
+        """One group for each problem of the stage before, a batch at a time, outside the budget."""
+        problem = np.repeat(self.earlier, self.recipe.n)
+        self.costs.protecting_rollouts += len(problem)
+        for start in range(0, len(problem), self.recipe.step_rollouts):
+            yield self._sample(problem[start : start + self.recipe.step_rollouts], self._protecting_rng)
 
-    def train(self, problem: Ints, responses: Ints, advantages: Floats, skip: bool = True) -> None:
-        """One on-policy Adam step on the summed loss over `STEP_ROLLOUTS`, however many rows there are.
+    def groups_of(self, batch: Rollouts) -> Ints:
+        """The group of each row of a batch that has `n` rollouts a prompt, numbered from 0."""
+        return np.arange(len(batch)) // self.recipe.n
 
-        `advantages` is (rows,), or (rows, response length) to give each token its own. With `skip`, rows that have
-        none are left out of the pass, which saves time and leaves the gradient as it is.
+    def score(self, problem: Ints, responses: Ints, policy: Policy | None = None) -> Floats:
+        """Each token's log-probability under the policy in training, or another: (rows, response length)."""
+        self.costs.scored_tokens += self.problems.tokens(problem, responses)
+        self.costs.compute += FORWARD_COST * len(problem)
+        return (policy or self.policy).score(self.problems.prompts[problem], responses)
+
+    def train(
+        self, batch: Rollouts, advantages: Floats, added: AddedRows | None = None, loss: Loss | None = None
+    ) -> None:
+        """One optimiser step, with the gradient of verl's token-mean loss on one mini-batch, where nothing clips.
+
+        `advantages` is (rows,), or (rows, response length) to give each token its own.
         """
-        per_token = advantages.reshape(len(problem), -1) * response_mask(responses)
-        rows = np.flatnonzero(per_token.any(axis=1)) if skip else np.arange(len(problem))
-        self.trained_tokens += int(response_mask(responses[rows]).sum())
-        self.tokens_with_advantage += int(np.count_nonzero(per_token))
-        self._optimizer.zero_grad(set_to_none=False)
-        if len(rows):
-            log_probs = self.policy.log_probs(self.data.prompts[problem[rows]], responses[rows])
-            (-(torch.from_numpy(per_token[rows] / STEP_ROLLOUTS).float() * log_probs).sum()).backward()
-        self._optimizer.step()
+        loss = loss or Loss()
+        mask = response_mask(batch.responses, self.policy.end)
+        per_token = advantages.reshape(len(batch), -1) * mask
+        if loss.skip_zero_advantage and not (loss.entropy_coeff or loss.kl_loss_coef):
+            has_gradient = per_token.any(axis=1)
+            batch = batch[has_gradient]
+            per_token = per_token[has_gradient]
+        added = added or AddedRows(batch.problem[:0], batch.responses[:0], per_token[:0])
+        rows = AddedRows(
+            np.concatenate([batch.problem, added.problem]),
+            np.vstack([batch.responses, added.responses]),
+            np.vstack([per_token, added.advantages]),
+        )
+        self._count_update(rows, added)
+        if len(rows.problem):
+            (self._summed_loss(rows, batch, loss) / mask.sum()).backward()
+        self._apply_gradients()
+
+    def _summed_loss(self, rows: AddedRows, sampled: Rollouts, loss: Loss) -> torch.Tensor:
+        """`rows` begin with the `sampled` ones. The KL loss leaves the others alone, as it does in a real run."""
+        scores = self.policy(self.problems.prompts[rows.problem], rows.responses, with_entropies=loss.entropy_coeff > 0)
+        total = -(torch.from_numpy(rows.advantages).to(scores.log_probs, non_blocking=True) * scores.log_probs).sum()
+        if loss.entropy_coeff:
+            total = total - loss.entropy_coeff * scores.entropies.sum()
+        if loss.kl_loss_coef:
+            reference = self.score(sampled.problem, sampled.responses, self._reference)
+            gap = (torch.from_numpy(reference).to(total) - scores.log_probs[: len(sampled)]).clamp(-20, 20)
+            total = total + loss.kl_loss_coef * (gap.exp() - gap - 1).clamp(max=10).sum()
+        return total
+
+    @cached_property
+    def _reference(self) -> Policy:
+        """The first policy: a KL loss first asks for this before any update."""
+        return copy.deepcopy(self.policy)
+
+    def _count_update(self, rows: AddedRows, added: AddedRows) -> None:
+        costs = self.costs
+        costs.trained_tokens += self.problems.tokens(rows.problem, rows.responses)
+        costs.replayed_tokens += self.problems.tokens(added.problem, added.responses)
+        costs.trained_response_tokens += int(response_mask(rows.responses, self.policy.end).sum())
+        costs.tokens_with_advantage += int(np.count_nonzero(rows.advantages))
+        costs.advantage += float(np.abs(rows.advantages).sum())
+        costs.replayed_advantage += float(np.abs(added.advantages).sum())
+        # verl scores a sampled row before it trains on it. An added row was counted when its method scored it.
+        costs.compute += UPDATE_COST * len(rows.problem) + FORWARD_COST * (len(rows.problem) - len(added.problem))
+
+    def _sample(self, problem: Ints, rng: np.random.Generator) -> Rollouts:
+        self.costs.compute += GENERATION_COST * len(problem)
+        responses = self.problems.sample(self.policy, problem, rng)
+        return Rollouts(problem, responses, self.problems.rewards(problem, responses))
 
     def _take_snapshot(self) -> None:
         seconds = time.process_time() - self._clock_start
-        pass_rates = self.data.pass_rates(self.policy)
-        self.snapshots.append(Snapshot(self.rollouts, self.trained_tokens, seconds, self.available, pass_rates))
+        pass_rates = {name: problems.pass_rates(self.policy) for name, problems in self.watched.items()}
+        self.snapshots.append(Snapshot(replace(self.costs), seconds, self.available, pass_rates))
         self._clock_start = time.process_time() - seconds
-
-    def measurements(self) -> dict[str, Any]:
-        """The figures of a finished run, as they stand in a results file."""
-        rates = np.array([snapshot.pass_rates for snapshot in self.snapshots])
-        in_training = np.array([np.arange(TRAINING_PROMPTS) < snapshot.available for snapshot in self.snapshots])
-        mastered = np.logical_or.accumulate((rates >= MASTERED_AT) & in_training)
-        fallen = mastered & (rates <= LAPSED_AT)
-        curves = {
-            "rollouts": [snapshot.rollouts for snapshot in self.snapshots],
-            "trained_tokens": [snapshot.trained_tokens for snapshot in self.snapshots],
-            "seconds": [round(snapshot.seconds, 2) for snapshot in self.snapshots],
-            "pass_at_1": rates.mean(axis=1).round(5).tolist(),
-            "pass_at_8": (1 - (1 - rates) ** 8).mean(axis=1).round(5).tolist(),
-            "mastered": mastered.sum(axis=1).tolist(),
-            "lapsed": np.logical_or.accumulate(fallen).sum(axis=1).tolist(),
-        }
-        return {
-            **{name: curve[-1] for name, curve in curves.items()},
-            "heldout_pass_at_1": round(float(self._held_out.pass_rates(self.policy).mean()), 5),
-            "forgotten": int(fallen[-1].sum()),
-            "diversity": round(self.data.diversity(self.policy), 3),
-            "entropy": round(self.data.entropy(self.policy), 4),
-            "tokens_with_advantage": self.tokens_with_advantage,
-            "curves": curves,
-        }

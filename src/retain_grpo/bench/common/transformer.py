@@ -1,75 +1,111 @@
-"""The retention benchmark's policy: a causal transformer of 18,000 parameters."""
+"""The policy of the synthetic tasks: a causal transformer of two layers, which writes digits."""
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import nn
 
-from retain_grpo.util.types import Bools, Floats, Ints
+from retain_grpo.bench.common.policy import FREE, Policy, Samples, Scores, response_mask
+from retain_grpo.util.types import Ints
 
-END = 10  # tokens 0 to 9 are digits
-OUTPUTS = 11
-VOCABULARY = 13  # two more for operators, which only prompts use
-WIDTH = 32
-HEADS = 2
-_POSITIONS = 12  # enough for a prompt and its answer
+END = 10  # tokens 0 to 9 are digits, and those above END stand only in prompts
+_OUTPUTS = END + 1
+_HEAD_WIDTH = 16
+_LAYERS = 2
 
 
-class Block(nn.Module):
-    def __init__(self) -> None:
+class _Block(nn.Module):
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.project = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
-        self.mix = nn.Linear(WIDTH, WIDTH)
-        self.feed = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 64), nn.ReLU(), nn.Linear(64, WIDTH))
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.mix = nn.Linear(width, width)
+        self.feed = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width)
+        )
 
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, cache: torch.Tensor | None, start: int) -> torch.Tensor:
+        """`hidden` is (rows, tokens, width), from position `start` on. Past the start it is one token.
+
+        `cache` holds the keys and the values of all positions: (2, rows, heads, positions, head width).
+        """
         rows, length, _ = hidden.shape
-        query, key, value = self.project(hidden).view(rows, length, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
-        attended = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        projected = self.project(hidden).view(rows, length, 3, -1, _HEAD_WIDTH).permute(2, 0, 3, 1, 4)
+        query, keys, values = projected
+        if cache is not None:
+            cache[:, :, :, start : start + length] = projected[1:]
+            keys, values = cache[:, :, :, : start + length]
+        attended = nn.functional.scaled_dot_product_attention(query, keys, values, is_causal=start == 0)
         hidden = hidden + self.mix(attended.transpose(1, 2).flatten(2))
         return hidden + self.feed(hidden)
 
 
-class Policy(nn.Module):
-    """Prompts are (rows, prompt length). Responses are (rows, response length), filled with END after the first."""
+class Transformer(Policy):
+    """It reads `vocabulary` different tokens, in sequences of up to `positions`. Its prompts have no padding."""
 
-    def __init__(self, free_tokens: int = 0) -> None:
+    end = END
+
+    def __init__(self, vocabulary: int, positions: int, width: int) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
-        self.positions = nn.Parameter(torch.randn(_POSITIONS + free_tokens, WIDTH))
-        self.layers = nn.Sequential(Block(), Block(), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, OUTPUTS))
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.positions = nn.Parameter(torch.randn(positions, width))
+        self.blocks = nn.ModuleList(_Block(width) for _ in range(_LAYERS))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, _OUTPUTS))
 
-    def forward(self, sequences: Ints) -> torch.Tensor:
-        return self.layers(self.tokens(torch.from_numpy(sequences)) + self.positions[: sequences.shape[1]])
-
-    def distributions(self, prompts: Ints, responses: Ints) -> torch.Tensor:
-        """The log-probability of every token at each place of the responses, (rows, response length, OUTPUTS)."""
-        return self(np.hstack([prompts, responses[:, :-1]]))[:, prompts.shape[1] - 1 :].log_softmax(dim=-1)
-
-    def log_probs(self, prompts: Ints, responses: Ints) -> torch.Tensor:
-        """Of each token of the responses, (rows, response length), and 0 after a response's end."""
-        chosen = self.distributions(prompts, responses).gather(2, torch.from_numpy(responses)[..., None])[..., 0]
-        return chosen * torch.from_numpy(response_mask(responses))
+    def forward(self, prompts: Ints, responses: Ints, with_entropies: bool = False) -> Scores:
+        sequences = self._tensor(np.hstack([prompts, responses]))
+        mask = self._tensor(response_mask(responses, END))
+        first = prompts.shape[1]
+        distributions = self.head(self._read(sequences[:, :-1])[:, first - 1 :]).log_softmax(dim=-1)
+        log_probs = distributions.gather(2, sequences[:, first:, None])[..., 0]
+        entropies = -(distributions.exp() * distributions).sum(dim=-1) * mask if with_entropies else None
+        return Scores(log_probs * mask, entropies)
 
     @torch.inference_mode()
-    def entropies(self, prompts: Ints, responses: Ints) -> Floats:
-        """In nats, at each place of the responses, (rows, response length), and 0 after a response's end."""
-        log_probs = self.distributions(prompts, responses)
-        return -(log_probs.exp() * log_probs).sum(dim=-1).double().numpy() * response_mask(responses)
+    def sample(self, prompts: Ints, template: Ints, rng: np.random.Generator) -> Samples:
+        heads = self.tokens.embedding_dim // _HEAD_WIDTH
+        positions = prompts.shape[1] + template.shape[1]
+        caches = self.positions.new_empty(_LAYERS, 2, len(prompts), heads, positions, _HEAD_WIDTH)
+        noise = self._noise(template, rng)
+        logits = torch.empty_like(noise)
+        unread = self._tensor(prompts)
+        start = 0
+        for place in range(template.shape[1]):
+            logits[place] = self.head(self._read(unread, caches, start)[:, -1])
+            start += unread.shape[1]
+            unread = (logits[place] + noise[place]).argmax(dim=-1, keepdim=True)
 
-    @torch.inference_mode()
-    def probability(self, prompts: Ints, responses: Ints) -> Floats:
-        """Of each whole response, (rows,)."""
-        starts = range(0, len(prompts), 512)  # chunks that stay in the CPU's cache
-        chunks = [self.log_probs(prompts[at : at + 512], responses[at : at + 512]).sum(dim=1) for at in starts]
-        return torch.cat(chunks).double().exp().numpy()
+        # The loop leaves all on the device, and runs past each end, so that a GPU never waits for the host.
+        drawn = (logits + noise).argmax(dim=-1, keepdim=True)
+        log_probs = logits.log_softmax(dim=-1).gather(2, drawn)[..., 0].T.double().cpu().numpy()
+        tokens = drawn[..., 0].T.cpu().numpy()
+        mask = response_mask(tokens, END)
+        return Samples(np.where(mask, tokens, END), log_probs * mask)
 
+    def optimizer(self, lr: float) -> Callable[[], None]:
+        adam = torch.optim.Adam(self.parameters(), lr=lr, fused=True)
 
-def response_mask(responses: Ints) -> Bools:
-    """True up to and including the first END."""
-    ends = responses == END
-    return ends.cumsum(axis=1) - ends == 0
+        def step() -> None:
+            adam.step()
+            adam.zero_grad(set_to_none=False)  # with no gradient, momentum still moves the weights, as in verl
 
+        return step
 
-def row_codes(sequences: Ints) -> Ints:
-    """A number for each row of up to 17 tokens, which tells it from every other row."""
-    return sequences @ VOCABULARY ** np.arange(sequences.shape[1])
+    def _noise(self, template: Ints, rng: np.random.Generator) -> torch.Tensor:
+        """Gumbel noise, (response length, rows, outputs). The largest sum of a logit and its noise is a sample."""
+        device = self.positions.device
+        generator = torch.Generator(device).manual_seed(int(rng.integers(2**62)))
+        uniform = torch.rand(*template.T.shape, _OUTPUTS, generator=generator, device=device)
+        wanted = self._tensor(template).T[..., None]
+        forbidden = (wanted != FREE) & (wanted != torch.arange(_OUTPUTS, device=device))
+        return -(-uniform.clamp(min=1e-30).log()).log().masked_fill(forbidden, torch.inf)
+
+    def _read(self, tokens: torch.Tensor, caches: torch.Tensor | None = None, start: int = 0) -> torch.Tensor:
+        """The last hidden states of `tokens`, which stand from position `start` on: (rows, tokens, width)."""
+        hidden = self.tokens(tokens) + self.positions[start : start + tokens.shape[1]]
+        for layer, block in enumerate(self.blocks):
+            hidden = block(hidden, None if caches is None else caches[layer], start)
+        return hidden
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.positions.device, non_blocking=True)

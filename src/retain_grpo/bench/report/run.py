@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import os
-import platform
 import re
 import sys
 import tempfile
@@ -27,8 +26,7 @@ from retain_grpo.util.errors import RetainError
 from retain_grpo.util.table import Table
 from retain_grpo.util.types import Ints
 
-FORMAT = "retain-grpo-report-benchmark"
-VERSION = 1
+BENCHMARK = "report"
 PARTS = ("falls", "history", "dumps")
 _ROLLOUTS = 8
 _BATCH = 2_000
@@ -50,8 +48,7 @@ def run_report(only: Sequence[str], prompts: int, epochs: int) -> dict[str, Any]
             results["falls"] = list(map(report_falls.measure, report_falls.SCENARIOS))
         else:
             results["costs"].append(_cost(part, large))
-    machine = {"architecture": platform.machine(), "python": platform.python_version()}
-    return {"format": FORMAT, "version": VERSION, "machine": machine, **results}
+    return results
 
 
 def falls_table(measured: list[dict[str, Any]]) -> Table:

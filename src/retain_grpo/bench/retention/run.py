@@ -1,105 +1,159 @@
 """Runs the retention benchmark: methods x learning rates x seeds on one task."""
 
-import json
-import multiprocessing
+import sys
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
-from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
 
-import torch
-from tqdm import tqdm
+import numpy as np
 
-from retain_grpo.bench.common.methods import METHODS, settings_of
-from retain_grpo.bench.common.results import DEFAULT_N, RunSpec, label, read_results, write_results
-from retain_grpo.bench.common.summary import Run
-from retain_grpo.bench.common.trainer import Arena, BudgetSpent
-from retain_grpo.bench.retention.pretraining import prepare
-from retain_grpo.bench.retention.tasks import TASKS
-from retain_grpo.core.settings import non_negative, whole_number
+from retain_grpo.bench.common.device import prepare_device
+from retain_grpo.bench.common.methods import Method, parse_methods
+from retain_grpo.bench.common.problems import LAPSED_AT, MASTERED_AT, ProblemSet
+from retain_grpo.bench.common.recipe import DEFAULT_N, Recipe, name_with_n
+from retain_grpo.bench.common.results import Record, in_processes, read_results, write_results
+from retain_grpo.bench.common.trainer import Trainer
+from retain_grpo.bench.retention.catalogue import STEP_ROLLOUTS, TASKS, TRAINING_PROMPTS, methods, tuned_rates
 from retain_grpo.util.errors import RetainError
-from retain_grpo.util.files import check_writable
 
-_GROUP_SIZES = (2, 4, 8, 16)
+BENCHMARK = "retention"
+_STEPS_IN_EPOCH = TRAINING_PROMPTS * DEFAULT_N // STEP_ROLLOUTS  # whatever a run's n, so that budgets are equal
 
 
 @dataclass(frozen=True)
-class RunOptions:
-    """What the runs of one command share."""
+class RunSpec:
+    """What tells one run of a task from another."""
 
-    epochs: int = 40
-    jobs: int = 1
-    resume: bool = False  # keep the runs that the output holds, and measure only the others
-    policies: Path | None = None  # a folder for pretrained policies
+    method: Method
+    seed: int
+    lr: float
+    n: int
 
-    def __post_init__(self) -> None:
-        whole_number("--epochs", self.epochs, 2)
-        whole_number("--jobs", self.jobs, 1)
-        if self.policies:
-            check_writable(self.policies / "policy.pt")
-
-
-def tuned_rates() -> dict[str, dict[str, float]]:
-    """Task -> a method's `label` -> its default rate, which the search seeds chose."""
-    return json.loads(files("retain_grpo.bench.retention").joinpath("tuned_rates.json").read_text())
+    def record(self) -> Record:
+        return {
+            "method": self.method.name,
+            "seed": self.seed,
+            "lr": self.lr,
+            "n": self.n,
+            "settings": dict(self.method.settings),
+        }
 
 
-def plan_runs(
-    task: str, methods: Sequence[str], seeds: Sequence[int], rates: Sequence[float], n: int = DEFAULT_N
-) -> list[RunSpec]:
-    """With no `rates`, each method runs at its tuned one. With no `methods`, all run that can."""
-    if task not in TASKS:
-        raise RetainError(f"Unknown task {task!r}. Choose from {', '.join(TASKS)}.")
-    if unknown := [method for method in methods if method not in METHODS]:
-        raise RetainError(f"Unknown method {unknown[0]!r}. Choose from {', '.join(METHODS)}.")
-    if n not in _GROUP_SIZES:
-        raise RetainError(f"--n must be one of {', '.join(map(str, _GROUP_SIZES))}, not {n}.")
-    tuned = {} if rates else tuned_rates()[task]
-    methods = methods or [method for method in METHODS if rates or label(method, n) in tuned] or list(METHODS)
-    if not rates and (untuned := [method for method in methods if label(method, n) not in tuned]):
-        raise RetainError(f"{label(untuned[0], n)} has no tuned rate on {task}. Give --lr.")
-    return [
-        RunSpec(task, method, whole_number("A seed", seed, 0), non_negative("--lr", lr), n)
-        for seed in dict.fromkeys(seeds)
-        for method in dict.fromkeys(methods)
-        for lr in dict.fromkeys(rates or [tuned[label(method, n)]])
-    ]
+@dataclass(frozen=True)
+class Retention:
+    """What the runs of one command share. `policies` is a folder that keeps the pretrained policies."""
+
+    task: str
+    epochs: int
+    device: str = "cpu"
+    policies: Path | None = None
+
+    def plan(self, texts: Sequence[str], seeds: Sequence[int], rates: Sequence[float], n: int) -> list[RunSpec]:
+        """With no `rates`, each method runs at its tuned one. With no method `texts`, all run that can."""
+        tuned = {} if rates else tuned_rates().get(self.task, {})
+        chosen = parse_methods(texts, methods())
+        chosen = chosen or [each for each in methods() if rates or name_with_n(each.name, n) in tuned] or methods()
+        for method in chosen:
+            if not rates and name_with_n(method.name, n) not in tuned:
+                raise RetainError(f"{name_with_n(method.name, n)} has no tuned rate on {self.task}. Give --lr.")
+        return [
+            RunSpec(method, seed, lr, n)
+            for seed in dict.fromkeys(seeds)
+            for method in chosen
+            for lr in dict.fromkeys(rates or [tuned[name_with_n(method.name, n)]])
+        ]
+
+    def run(self, plan: Sequence[RunSpec], output: Path, processes: int = 1, resume: bool = False) -> list[Record]:
+        """Returns the runs of `output`, which is rewritten after each one, so that a kill loses little.
+
+        With `resume`, the runs that `output` holds are kept, and only the others are measured.
+        """
+        runs = self._earlier_runs(output) if resume and output.exists() else []
+        missing = [spec for spec in plan if not any(spec.record().items() <= run.items() for run in runs)]
+        with TemporaryDirectory() as scratch:
+            policies = self.policies or Path(scratch)
+            problems = TASKS[self.task].problems
+            seeds = {spec.seed for spec in missing if not (policies / problems.policy_file(spec.seed)).exists()}
+            list(in_processes(partial(self._pretrain, policies), sorted(seeds), processes))
+            for done, run in enumerate(in_processes(partial(self.measure, policies), missing, processes), start=1):
+                runs.append(run)
+                write_results(output, BENCHMARK, {"epochs": self.epochs, "runs": runs})
+                print(f"{self.task}: {done} of {len(missing)} runs", file=sys.stderr)
+        return runs
+
+    def trainer(self, policies: Path, seed: int, lr: float, n: int = DEFAULT_N) -> Trainer:
+        """A trainer at its start, which watches the `training` and the `held_out` problems."""
+        task = TASKS[self.task]
+        steps = self.epochs * _STEPS_IN_EPOCH
+        recipe = Recipe(
+            TRAINING_PROMPTS, task.held_out_prompts, steps, STEP_ROLLOUTS // n, lr, n, curve_every=_STEPS_IN_EPOCH
+        )
+        policy = task.problems.policy(seed, self.device, policies)
+        split = task.problems.split(seed, recipe.training_prompts, recipe.held_out_prompts)
+        watched = {
+            "training": ProblemSet(split.training, policy.end, samples=task.samples),
+            # Only the mean of these is read.
+            "held_out": ProblemSet(split.held_out, policy.end, samples=task.samples // 2),
+        }
+        return Trainer(policy, recipe, seed, split.training, watched)
+
+    def measure(self, policies: Path, spec: RunSpec) -> Record:
+        """One run, as it stands in the results."""
+        device = prepare_device(self.device)
+        trainer = self.trainer(policies, spec.seed, spec.lr, spec.n)
+        trainer.run(spec.method)
+        return {"task": self.task, **spec.record(), "device": device, **figures_of(trainer)}
+
+    def _pretrain(self, policies: Path, seed: int) -> None:
+        prepare_device(self.device)
+        TASKS[self.task].problems.policy(seed, self.device, policies)
+
+    def _earlier_runs(self, output: Path) -> list[Record]:
+        earlier = read_results(output, BENCHMARK)
+        remedy = "Choose another output, or leave out --resume to replace it."
+        if earlier["epochs"] != self.epochs:
+            raise RetainError(f"{output} holds runs of {earlier['epochs']} epochs, not {self.epochs}. {remedy}")
+        for run in earlier["runs"]:
+            if run["task"] != self.task:
+                raise RetainError(f"{output} holds runs on {run['task']}, not {self.task}. {remedy}")
+        return earlier["runs"]
 
 
-def run_one(spec: RunSpec, options: RunOptions) -> dict[str, Any]:
-    torch.set_num_threads(1)  # faster at this size, and the same sums whatever the core count
-    arena = Arena(prepare(spec.task, spec.seed, options.policies), spec.lr, spec.seed, options.epochs, spec.n)
-    with suppress(BudgetSpent):
-        METHODS[spec.method](arena)
-    return {**asdict(spec), "settings": settings_of(spec.method), **arena.measurements()}
+def figures_of(trainer: Trainer) -> Record:
+    """The figures of a finished run. Those with a curve are taken at the start of each epoch, and at the end."""
+    snapshots = trainer.snapshots
+    rates = np.array([snapshot.pass_rates["training"] for snapshot in snapshots])
+    in_training = np.array([np.arange(rates.shape[1]) < snapshot.available for snapshot in snapshots])
+    mastered = np.logical_or.accumulate((rates >= MASTERED_AT) & in_training)
+    fallen = mastered & (rates <= LAPSED_AT)
+    curves = {
+        "rollouts": [snapshot.costs.rollouts for snapshot in snapshots],
+        "trained_tokens": [snapshot.costs.trained_response_tokens for snapshot in snapshots],
+        "compute": [round(snapshot.costs.compute) for snapshot in snapshots],
+        "seconds": [round(snapshot.seconds, 2) for snapshot in snapshots],
+        "pass_at_1": rates.mean(axis=1).round(5).tolist(),
+        "pass_at_8": (1 - (1 - rates) ** 8).mean(axis=1).round(5).tolist(),
+        "heldout_pass_at_1": [round(float(snapshot.pass_rates["held_out"].mean()), 5) for snapshot in snapshots],
+        "mastered": mastered.sum(axis=1).tolist(),
+        "lapsed": np.logical_or.accumulate(fallen).sum(axis=1).tolist(),
+    }
+    costs = trainer.costs
+    return {
+        **{name: curve[-1] for name, curve in curves.items()},
+        "heldout_pass_at_16": round(trainer.watched["held_out"].sampled_pass_at(16, trainer.policy), 5),
+        "forgotten": int(fallen[-1].sum()),
+        "diversity": round(trainer.problems.diversity(trainer.policy), 3),
+        "entropy": round(trainer.problems.entropy(trainer.policy), 4),
+        "tokens_with_advantage": costs.tokens_with_advantage,
+        "replay_advantage_share": round(costs.replayed_advantage / costs.advantage, 4) if trainer.kept else None,
+        "lucky_share": _lucky_share(trainer) if trainer.kept else None,
+        "curves": curves,
+    }
 
 
-def run_retention(plan: Sequence[RunSpec], options: RunOptions, output: Path) -> list[Run]:
-    """Returns the runs of `output`, which is rewritten after each one, so that a kill loses little."""
-    task = plan[0].task
-    runs = _earlier_runs(output, task, options.epochs) if options.resume and output.exists() else []
-    finished = set(map(RunSpec.of, runs))
-    missing = [spec for spec in plan if spec not in finished]
-    with ProcessPoolExecutor(options.jobs, mp_context=multiprocessing.get_context("spawn")) as pool:
-        results = (pool.map if options.jobs > 1 else map)(partial(run_one, options=options), missing)
-        for run in tqdm(results, total=len(missing), desc=task, unit="run"):
-            runs.append(run)
-            write_results(output, options.epochs, runs)
-    return runs
-
-
-def _earlier_runs(output: Path, task: str, epochs: int) -> list[Run]:
-    earlier = read_results(output)
-    remedy = "Choose another output, or leave out --resume to replace it."
-    if earlier.epochs != epochs:
-        raise RetainError(f"{output} holds runs of {earlier.epochs} epochs, not {epochs}. {remedy}")
-    for run in earlier.runs:
-        if run["task"] != task:
-            raise RetainError(f"{output} holds runs on {run['task']}, not {task}. {remedy}")
-        if "settings" in run and run["settings"] != settings_of(run["method"]):
-            raise RetainError(f"{output} holds runs of {run['method']} with other settings. {remedy}")
-    return earlier.runs
+def _lucky_share(trainer: Trainer) -> float:
+    """Of the responses that are kept at the end."""
+    lucky = trainer.problems.is_lucky(np.array(list(trainer.kept)), np.array(list(trainer.kept.values())))
+    return round(float(lucky.mean()), 4)

@@ -1,82 +1,129 @@
-"""Retention results as tables. The terminal, the docs and the paper all show these."""
+"""Retention results as tables, and the rule that picks learning rates. The terminal, docs and paper all show these."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from retain_grpo.bench.common.arms import Arm
-from retain_grpo.bench.common.summary import points
+from retain_grpo.bench.common.arms import Arm, Column, baseline_of, by_label, gain_in, mean_of, points, table_of
+from retain_grpo.bench.common.results import Record
+from retain_grpo.bench.common.trainer import FORWARD_COST
+from retain_grpo.bench.retention.catalogue import TASKS
 from retain_grpo.util.table import Table
 
-Cell = Callable[[Arm, Arm], str]  # from an arm and the baseline; empty if the figure was not measured
+
+def lapse_rate(arm: Arm) -> float:
+    """Lapses per mastered prompt, pooled over the seeds."""
+    return arm.mean("lapsed") / (arm.mean("mastered") or 1)
 
 
-def _mean(figure: str, style: str, scale: float = 1) -> Cell:
-    return lambda arm, _: f"{scale * arm.mean(figure):{style}}" if arm.has(figure) else ""
+def stock_compute(run: Record) -> float:
+    """What the run's rollouts would cost in stock verl, which trains on every one."""
+    return run["rollouts"] * (1 + FORWARD_COST * bool(run["settings"].get("kl_loss_coef")))
 
 
-def _gain(figure: str) -> Cell:
-    return lambda arm, baseline: points(arm.gains(baseline, figure)) if _comparable(arm, baseline, figure) else ""
+def cost_to_match(arm: Arm, baseline: Arm) -> float:
+    """What the arm spent until its mean held-out curve reached the baseline's end, over stock verl's whole cost.
+
+    It is interpolated between epochs, and infinite for an arm that never got there.
+    """
+    pairs = arm.pairs(baseline)
+    goal = np.mean([rival["heldout_pass_at_1"] for _, rival in pairs])
+    curve = np.mean([run["curves"]["heldout_pass_at_1"] for run, _ in pairs], axis=0)
+    spent = np.mean([np.divide(run["curves"]["compute"], stock_compute(rival)) for run, rival in pairs], axis=0)
+    reached = np.flatnonzero(curve >= goal - 1e-9)
+    if not len(reached):
+        return np.inf
+    crossing = slice(max(reached[0] - 1, 0), reached[0] + 1)
+    return float(np.interp(goal, curve[crossing], spent[crossing]))
 
 
-def _gain_at_equal_time(arm: Arm, baseline: Arm) -> str:
-    return points(arm.gains_at_equal_time(baseline)) if _comparable(arm, baseline, "seconds") else ""
+def gains_at_equal_cost(arm: Arm, baseline: Arm) -> list[float]:
+    """In held-out pass@1, when the cheaper run of each pair ends. The dearer one's is read off its curve."""
+
+    def held_out_at(compute: float, run: Record) -> float:
+        return float(np.interp(compute, run["curves"]["compute"], run["curves"]["heldout_pass_at_1"]))
+
+    gains = []
+    for run, rival in arm.pairs(baseline):
+        compute = min(run["compute"], rival["compute"])
+        gains.append(held_out_at(compute, run) - held_out_at(compute, rival))
+    return gains
 
 
-def _share_to_match(cost: str) -> Cell:
-    def cell(arm: Arm, baseline: Arm) -> str:
-        if not _comparable(arm, baseline, "seconds"):
-            return ""
-        share = np.median(arm.shares_to_match(baseline, cost))
-        return f"{share:.0%}" if np.isfinite(share) else "never"
-
-    return cell
+def _has_costs(arm: Arm, baseline: Arm) -> bool:
+    return arm.has("compute") and baseline.has("compute") and bool(arm.pairs(baseline))
 
 
-def _comparable(arm: Arm, baseline: Arm, figure: str) -> bool:
-    return arm != baseline and arm.has(figure) and baseline.has(figure) and bool(arm.pairs(baseline))
+def _cost_to_match_cell(arm: Arm, baseline: Arm) -> str:
+    if not _has_costs(arm, baseline):
+        return ""
+    share = cost_to_match(arm, baseline)
+    return f"{share:.2f}" if np.isfinite(share) else "never"
 
 
-def _table(arms: Sequence[Arm], baseline: Arm, columns: list[tuple[str, Cell]]) -> Table:
-    """A column that no arm has a figure for is left out. Seeds are counted where the arms differ in them."""
-    columns = [(title, cell) for title, cell in columns if any(cell(arm, baseline) for arm in arms)]
-    if any(arm.runs.keys() != baseline.runs.keys() for arm in arms):
-        columns.insert(0, ("Seeds", lambda arm, _: str(len(arm.runs))))
-    rows = [[arm.label, f"{arm.lr:g}", *(cell(arm, baseline) for _, cell in columns)] for arm in arms]
-    return Table(["Method", "lr", *(title for title, _ in columns)], rows)
+def _equal_cost_cell(arm: Arm, baseline: Arm) -> str:
+    return points(gains_at_equal_cost(arm, baseline)) if arm is not baseline and _has_costs(arm, baseline) else ""
+
+
+LAPSES: Column = ("Lapses", lambda arm, _: f"{lapse_rate(arm):.3f}")
+COST: Column = ("Cost", lambda arm, _: f"{arm.mean(_share_of_stock):.2f}" if arm.has("compute") else "")
+COST_TO_MATCH: Column = ("Cost to match", _cost_to_match_cell)
+EQUAL_COST: Column = ("Gain at equal cost", _equal_cost_cell)
+
+
+def _share_of_stock(run: Record) -> float:
+    return run["compute"] / stock_compute(run)
 
 
 def accuracy_table(arms: Sequence[Arm], baseline: Arm) -> Table:
     """What each arm learnt and lost. Gains are paired by seed."""
     columns = [
-        ("pass@1", _mean("pass_at_1", ".1f", 100)),
-        ("Gain", _gain("pass_at_1")),
-        ("pass@8", _mean("pass_at_8", ".1f", 100)),
-        ("Held out", _mean("heldout_pass_at_1", ".1f", 100)),
-        ("Gain", _gain("heldout_pass_at_1")),
-        ("Mastered", _mean("mastered", ".0f")),
-        ("Lapsed", _mean("lapsed", ".0f")),
-        ("Per mastered", lambda arm, _: f"{arm.lapse_rate:.3f}"),
-        ("Forgotten", _mean("forgotten", ".0f")),
-        ("Entropy", _mean("entropy", ".2f")),
+        mean_of("Held out", "heldout_pass_at_1"),
+        gain_in("heldout_pass_at_1"),
+        mean_of("At 16", "heldout_pass_at_16"),
+        gain_in("heldout_pass_at_16"),
+        mean_of("Trained on", "pass_at_1"),
+        gain_in("pass_at_1"),
+        LAPSES,
+        mean_of("Entropy", "entropy", ".2f", scale=1),
     ]
     if any(arm.mean("diversity") > 1.01 for arm in arms):
-        columns.append(("Diversity", _mean("diversity", ".2f")))
-    return _table(arms, baseline, columns)
+        columns.append(mean_of("Diversity", "diversity", ".2f", scale=1))
+    return table_of(arms, baseline, columns)
 
 
 def cost_table(arms: Sequence[Arm], baseline: Arm) -> Table:
-    """What each arm spent besides its rollouts, and what is left of its gain when time is the budget.
-
-    The last columns are the median share of the baseline's costs that it took to match the baseline's final pass@1.
-    """
+    """What each arm spent, as shares of stock verl's cost, and what it replayed."""
     columns = [
-        ("Trained tokens (M)", _mean("trained_tokens", ".2f", 1e-6)),
-        ("With advantage (M)", _mean("tokens_with_advantage", ".2f", 1e-6)),
-        ("Time (s)", _mean("seconds", ".1f")),
-        ("Gain at equal time", _gain_at_equal_time),
-        ("Time to match", _share_to_match("seconds")),
-        ("Tokens to match", _share_to_match("trained_tokens")),
-        ("Rollouts to match", _share_to_match("rollouts")),
+        COST,
+        COST_TO_MATCH,
+        EQUAL_COST,
+        mean_of("Replay's share", "replay_advantage_share", ".0%", scale=1),
+        mean_of("Lucky", "lucky_share", ".0%", scale=1),
     ]
-    return _table(arms, baseline, columns)
+    return table_of(arms, baseline, columns)
+
+
+def default_rates(task: str, search: Sequence[Arm]) -> dict[str, float]:
+    """Each method's most accurate rate on the search seeds.
+
+    Where the task is judged on its training prompts, a rate that memorises them always wins. So there anchors take the
+    most accurate rate within a limit on lapses, or else the calmest.
+    """
+    figure = TASKS[task].judged_on
+    grpo = lapse_rate(baseline_of(search, figure))
+    # On `long_addition` GRPO's rates nearly tie on accuracy while their lapses differ widely, so the limit is absolute.
+    limit = {"addition": grpo / 2, "long_addition": 0.05}.get(task, grpo)
+    rates = {}
+    for label, candidates in by_label(search).items():
+        if figure == "pass_at_1" and label.startswith("anchor"):
+            candidates = [arm for arm in candidates if lapse_rate(arm) <= limit] or [min(candidates, key=lapse_rate)]
+        rates[label] = baseline_of(candidates, figure).lr
+    rates["grpo_no_skip"] = rates["grpo"]  # the same gradients, so it needs no search of its own
+    return rates
+
+
+def grids_to_extend(task: str, search: Sequence[Arm]) -> list[str]:
+    """The methods whose default rate is the lowest or the highest that was tried."""
+    rates = default_rates(task, search)
+    return [label for label, tried in by_label(search).items() if rates[label] in (tried[0].lr, tried[-1].lr)]

@@ -1,20 +1,17 @@
-"""What kept responses cost on disk, in memory and in time, at the size of a real run."""
+"""What kept responses cost on disk and in memory, at the size of a real run."""
 
 import shutil
 import tempfile
-import time
 import tracemalloc
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from retain_grpo.bank import PromptMemoryBank
-from retain_grpo.bench.speed.timing import Measurement, median_ms
+from retain_grpo.bench.speed.measurement import Measurement
 from retain_grpo.core.bank import Entries
 from retain_grpo.core.kept import KeptResponse, KeptResponses
-from retain_grpo.core.presets import ANCHOR_PRESET
 from retain_grpo.store import checkpoint
 from retain_grpo.store.run_folder import CheckpointWriter
 from retain_grpo.store.state_file import State
@@ -26,7 +23,6 @@ _REPLACED = 0.02
 _RETAINED = 10
 # Long enough for rotation to begin, and for the files of the first save to be rewritten.
 _SAVES = 60
-_DRAWN = 1024
 
 
 class _Run:
@@ -53,21 +49,6 @@ class _Run:
         self.step += 1
         self._writer.save(self.step, self._bank, State(), self.kept, self._save_as_verl)
 
-    def save_whole(self) -> None:
-        """The peer: every token in one numpy archive, as a checkpoint with no pool would hold them."""
-        responses = (self.kept[key] for key in self.kept)
-        tokens = np.concatenate([ids for each in responses for ids in (each.prompt_ids, each.response_ids)])
-        np.savez(self.folder / "whole.npz", tokens=tokens)
-        self._bank.save(self.folder / "whole.json")
-
-    def load_whole(self) -> object:
-        with np.load(self.folder / "whole.npz") as arrays:
-            tokens = arrays["tokens"].reshape(len(self._keys), -1)
-        kept = KeptResponses()
-        for key, ids in zip(self._keys, tokens, strict=True):
-            kept.keep(key, KeptResponse.of(ids[:_PROMPT_TOKENS], ids[_PROMPT_TOKENS:]))
-        return PromptMemoryBank.load(self.folder / "whole.json"), kept
-
     def load(self) -> object:
         kept = KeptResponses()
         return checkpoint.load(checkpoint.folder_of(self.folder, self.step), kept), kept
@@ -87,7 +68,6 @@ def measure_storage(responses: int = 100_000) -> Iterator[Measurement]:
     """At the default size this needs 3 GB of memory and 3 GB of temporary disk."""
     with tempfile.TemporaryDirectory() as folder:
         yield from _saving(_Run(Path(folder), responses))
-    yield _drawing(responses // 10, responses * 10)
 
 
 def _saving(run: _Run) -> Iterator[Measurement]:
@@ -96,48 +76,25 @@ def _saving(run: _Run) -> Iterator[Measurement]:
     added_by_saves = [_added_megabytes(run.save)]
     written = []
     on_disk = []
-    seconds = []
     for number in range(_SAVES):
         run.replace(_REPLACED)
         before = run.files()
         if number == _SAVES - 1:
             added_by_saves.append(_added_megabytes(run.save))
         else:
-            seconds.append(_seconds(run.save))
+            run.save()
         after = run.files()
         written.append(sum(size for path, size in after.items() if path not in before) / 1e6)
         on_disk.append(sum(after.values()) / 1e6)
     size = f"{len(run.kept):,} kept responses"
-    yield Measurement(f"Written by a save of {size}, 2% replaced", max(written), "the store", store, 0.1, "MB")
-    yield Measurement("Ten retained checkpoints on disk", max(on_disk), "the store", store, 1.5, "MB")
-    yield Measurement("Peak memory that a save adds", max(added_by_saves), "the store", store, 0.25, "MB")
-    yield Measurement("Peak memory that a load adds", _added_megabytes(run.load), "the store", store, 0.25, "MB")
-    peer = "one numpy archive"
-    saving = float(np.median(seconds[_RETAINED:]))
-    yield Measurement("Processor time of that save", 1000 * saving, peer, median_ms(1, run.save_whole)[0], 1)
-    loading, loading_whole = median_ms(1, run.load, run.load_whole)
-    yield Measurement("Processor time of a load", loading, peer, loading_whole, 2)
-
-
-def _drawing(few: int, many: int) -> Measurement:
-    draws = []
-    for size in (few, many):
-        kept = KeptResponses()
-        for key in _keys(size):
-            kept.keep(key, KeptResponse.of([1], [2]))
-        draws.append(partial(kept.draws.draw, _DRAWN, np.random.default_rng(0), ANCHOR_PRESET.anchor_fall_gamma))
-    small, large = median_ms(200, *draws)
-    return Measurement(f"Drawing {_DRAWN:,} of {many:,} kept responses", large, f"of {few:,}", small, 1)
+    yield Measurement(f"Written by a save of {size}, 2% replaced", max(written), "the store", store, "MB")
+    yield Measurement("Ten retained checkpoints on disk", max(on_disk), "the store", store, "MB")
+    yield Measurement("Peak memory that a save adds", max(added_by_saves), "the store", store, "MB")
+    yield Measurement("Peak memory that a load adds", _added_megabytes(run.load), "the store", store, "MB")
 
 
 def _keys(count: int) -> list[str]:
     return [f"openai/gsm8k|{index}|{index * 0x9E3779B97F4A7C15 % 2**64:016x}" for index in range(count)]
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    started = time.process_time()
-    work()
-    return time.process_time() - started
 
 
 def _added_megabytes(work: Callable[[], object]) -> float:

@@ -1,1 +1,1 @@
-"""Two stages of GRPO on a pretrained model: how much of the first survives the second, under each remedy."""
+"""`bench stages`: two stages of GRPO, and how much of the first survives the second under each remedy."""

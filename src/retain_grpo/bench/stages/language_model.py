@@ -1,7 +1,6 @@
-"""A causal language model that samples, scores and learns on prefix trees, which makes short rows cheap on a CPU."""
+"""A pretrained language model as a policy. It works on prefix trees, which makes short rows cheap on a CPU."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,118 +8,93 @@ import torch
 from torch.optim.adamw import adamw
 from transformers import DynamicCache
 
-from retain_grpo.bench.stages.tasks import Problem, Tokens
+from retain_grpo.bench.common.policy import FREE, PAD, Policy, Samples, Scores, response_mask
 from retain_grpo.bench.stages.tree import PrefixTree
 from retain_grpo.util.errors import RetainError
-from retain_grpo.util.types import Floats
+from retain_grpo.util.types import Ints
 
-# Attention over a tree costs the square of its size, so long lists are scored in parts.
-_ROWS_PER_PASS = 64
 # verl's defaults for the actor.
 _BETAS = (0.9, 0.999)
 _WEIGHT_DECAY = 0.01
 _MAX_GRADIENT_NORM = 1.0
 
 
-@dataclass(frozen=True)
-class Row:
-    prompt: Tokens
-    response: Tokens
+class LanguageModel(Policy):
+    """Wraps a transformers model. Its embeddings are frozen, and so is the lowest `frozen_share` of its layers."""
 
-    @property
-    def tokens(self) -> int:
-        return len(self.prompt) + len(self.response)
-
-
-class Policy:
-    """Wraps a transformers model. A response ends with the token `stop`.
-
-    Its embeddings are frozen, and so is the lowest `frozen_share` of its layers.
-    """
-
-    def __init__(self, model: Any, stop: int, frozen_share: float = 0.0) -> None:
+    def __init__(self, model: Any, end: int, frozen_share: float = 0.0) -> None:
+        super().__init__()
         if not hasattr(model.base_model, "layers"):
             raise RetainError(f"This benchmark needs a model laid out like Llama, which {type(model).__name__} is not.")
         self.model = model.eval()
-        self.stop = stop
+        self.end = end
         model.get_input_embeddings().requires_grad_(False)
         model.get_output_embeddings().requires_grad_(False)
         layers = model.base_model.layers
         layers[: round(frozen_share * len(layers))].requires_grad_(False)
 
-    def trainable(self) -> dict[str, torch.Tensor]:
-        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
-
     @torch.no_grad()
-    def sample(self, prompts: Sequence[Tokens], limit: int, rng: np.random.Generator) -> list[Tokens]:
-        """One response of at most `limit` tokens for each prompt, at temperature 1 over the whole vocabulary."""
+    def sample(self, prompts: Ints, template: Ints, rng: np.random.Generator) -> Samples:
         tree = PrefixTree()
-        tips = {row: tree.add(prompt)[-1] for row, prompt in enumerate(prompts)}  # of the unfinished responses
-        responses: list[list[int]] = [[] for _ in prompts]
+        tips = {row: tree.add(prompt[prompt != PAD].tolist())[-1] for row, prompt in enumerate(prompts)}  # unfinished
+        drawn = Samples(np.full(template.shape, self.end), np.zeros(template.shape))
         cache = DynamicCache()
-        states = torch.empty(0, self.model.config.hidden_size, dtype=self.model.dtype)
+        states = self._states(tree, 0, cache)
         # Drawn up front, so that one seed gives every method the same luck.
-        for draws in rng.random((limit, len(prompts))):
-            if not tips:
-                break
+        for place, draws in enumerate(rng.random(template.T.shape, dtype=np.float32)):
             if len(tree) > len(states):
                 states = torch.cat([states, self._states(tree, len(states), cache)])
             nodes, node_of_row = np.unique(list(tips.values()), return_inverse=True)
-            cumulative = self._logits(states[nodes]).softmax(dim=-1).cumsum(dim=-1).numpy()
-            for row, totals in zip(list(tips), (cumulative[node] for node in node_of_row), strict=True):
-                token = int(totals.searchsorted(np.float32(draws[row]) * totals[-1]))
-                responses[row].append(token)
-                if token == self.stop:
+            log_probs = self._distributions(states[nodes]).cpu()
+            cumulative = log_probs.exp().cumsum(dim=-1).numpy()
+            for row, node in zip(list(tips), node_of_row, strict=True):
+                token = int(template[row, place])
+                if token == FREE:
+                    token = int(cumulative[node].searchsorted(draws[row] * cumulative[node, -1]))
+                drawn.tokens[row, place] = token
+                drawn.log_probs[row, place] = log_probs[node, token]
+                if token == self.end:
                     del tips[row]
                 else:
                     tips[row] = tree.child(tips[row], token)
-        return [tuple(response) for response in responses]
+            if not tips:
+                break
+        return drawn
 
-    def log_probs(self, rows: Sequence[Row]) -> torch.Tensor:
-        """Of every response token, row after row, with a gradient: (response tokens of all rows,)."""
+    def forward(self, prompts: Ints, responses: Ints, with_entropies: bool = False) -> Scores:
+        mask = response_mask(responses, self.end)
         tree = PrefixTree()
-        predictors = []
-        for row in rows:
-            predictors += tree.add(row.prompt + row.response[:-1])[len(row.prompt) - 1 :]
+        predictors = np.zeros(responses.shape, dtype=np.int64)  # the node whose state predicts each token
+        for row, length in enumerate(mask.sum(axis=1)):
+            sequence = [*prompts[row, prompts[row] != PAD].tolist(), *responses[row, : length - 1].tolist()]
+            predictors[row, :length] = tree.add(sequence)[-length:]
         nodes, node_of_token = np.unique(predictors, return_inverse=True)
-        targets = [token for row in rows for token in row.response]
-        return self._logits(self._states(tree)[nodes]).log_softmax(dim=-1)[node_of_token, targets]
+        places = node_of_token.reshape(responses.shape)
+        distributions = self._distributions(self._states(tree)[nodes])
+        counted = torch.from_numpy(mask).to(distributions)
+        entropies = -(distributions.exp() * distributions).sum(dim=-1)[places] * counted if with_entropies else None
+        return Scores(distributions[places, responses] * counted, entropies)
 
-    @torch.no_grad()
-    def score(self, rows: Sequence[Row]) -> list[Floats]:
-        """The log-probabilities of each row's response, (response tokens,), with no gradient."""
-        distinct = sorted(set(rows), key=lambda row: row.prompt + row.response)  # neighbours share the most
-        scores = {}
-        for start in range(0, len(distinct), _ROWS_PER_PASS):
-            part = distinct[start : start + _ROWS_PER_PASS]
-            values = self.log_probs(part).double().split([len(row.response) for row in part])
-            scores.update({row: value.numpy() for row, value in zip(part, values, strict=True)})
-        return [scores[row] for row in rows]
-
-    def pass_rates(self, problems: Sequence[Problem]) -> Floats:
-        """The probability that a rollout of each problem is right, with no sampling: (problems,)."""
-        scores = self.score([Row(problem.prompt, problem.answer) for problem in problems])
-        return np.exp([score.sum() for score in scores])
-
-    def recorded_rates(self, problems: Sequence[Problem]) -> list[float]:
-        """The pass rates as a results file holds them."""
-        return self.pass_rates(problems).round(4).tolist()
+    def optimizer(self, lr: float) -> Callable[[], None]:
+        return MasterAdamW(self, lr).step
 
     def _states(self, tree: PrefixTree, start: int = 0, cache: Any = None) -> torch.Tensor:
         """The last hidden state of the nodes from `start` on, (nodes, width). `cache` holds the nodes before them."""
+        device = self.model.device
         hidden = torch.from_numpy(~tree.visibility()[start:])
         mask = torch.zeros(hidden.shape, dtype=self.model.dtype).masked_fill(hidden, -torch.inf)
         output = self.model.base_model(
-            input_ids=torch.tensor([tree.tokens[start:]]),
-            position_ids=torch.tensor([tree.depths[start:]]),
-            attention_mask=mask[None, None],
+            input_ids=torch.tensor([tree.tokens[start:]], device=device),
+            position_ids=torch.tensor([tree.depths[start:]], device=device),
+            attention_mask=mask[None, None].to(device),
             past_key_values=cache,
             use_cache=cache is not None,
         )
         return output.last_hidden_state[0]
 
-    def _logits(self, states: torch.Tensor) -> torch.Tensor:
-        return self.model.get_output_embeddings()(states).float()
+    def _distributions(self, states: torch.Tensor) -> torch.Tensor:
+        """The log-probability of every next token, (states, vocabulary)."""
+        return self.model.get_output_embeddings()(states).float().log_softmax(dim=-1)
 
 
 class MasterAdamW:
@@ -135,7 +109,7 @@ class MasterAdamW:
         self._masters = [weight.detach().to(torch.float32, copy=True) for weight in self._weights]
         self._means = [torch.zeros_like(master) for master in self._masters]
         self._squares = [torch.zeros_like(master) for master in self._masters]
-        self._steps = [torch.zeros(()) for _ in self._masters]
+        self._steps = [master.new_zeros(()) for master in self._masters]
 
     @torch.no_grad()
     def step(self) -> None:

@@ -1,69 +1,94 @@
-"""The results of `bench stages` as tables. The terminal and the docs both show these."""
+"""The results of `bench stages` and `bench training-stages` as tables. The terminal and the docs both show these."""
 
 from collections.abc import Callable
 
-from retain_grpo.bench.common.summary import points
-from retain_grpo.bench.stages.results import Arm, Record, arms
+import numpy as np
+
+from retain_grpo.bench.common.arms import Arm, Column, arms_of, baseline_of, gain_in, mean_of, points, table_of
+from retain_grpo.bench.common.problems import LAPSED_AT, MASTERED_AT
+from retain_grpo.bench.common.results import Record
 from retain_grpo.util.table import Table
-from retain_grpo.util.types import Floats
 
 
-def percent(rates: Floats) -> str:
-    return f"{100 * rates.mean():.1f}"
+def stage_arms(results: Record, pair: str) -> list[Arm]:
+    """The stage-2 runs of one pair. Each record gains `before`, the record of its stage 1."""
+    first_stages = {stage["seed"]: stage for stage in results["first_stages"] if stage["pair"] == pair}
+    return arms_of([run | {"before": first_stages[run["seed"]]} for run in results["runs"] if run["pair"] == pair])
 
 
-def _baseline(by_label: dict[str, Arm]) -> Arm:
-    return by_label.get("grpo", next(iter(by_label.values())))
+def _rate(prompts: str) -> Callable[[Record], float]:
+    """The mean pass rate at a stage's end. `prompts` is a key of a record's `pass_rates`."""
+    return lambda run: float(np.mean(run["pass_rates"][prompts]))
 
 
-def _gain(arm: Arm, baseline: Arm, rates: Callable[[Arm], Floats]) -> str:
-    return "" if arm is baseline else points((rates(arm) - rates(baseline)).tolist())
+def _change(prompts: str) -> Column:
+    rate = _rate(prompts)
+    return "Change", lambda arm, _: points(arm.values(lambda run: rate(run) - rate(run["before"])))
+
+
+def _lost(arm: Arm, _baseline: Arm) -> str:
+    """Stage 1's prompts that were mastered when it ended, and those of them that stage 2 lost, over all seeds."""
+    before = np.array([run["before"]["pass_rates"]["first"] for run in arm.runs.values()])
+    after = np.array([run["pass_rates"]["first"] for run in arm.runs.values()])
+    mastered = before >= MASTERED_AT
+    return f"{(after[mastered] <= LAPSED_AT).sum()} of {mastered.sum()}"
 
 
 def outcome_table(results: Record, pair: str) -> Table:
     """A change is from the start of stage 2. A gain is over `grpo`, or else the first method. Both pair by seed."""
-    by_label = arms(results, pair)
-    baseline = _baseline(by_label)
-    first, first_held_out, second, second_held_out = (
-        percent(baseline.before(prompts)) for prompts in ("first", "first_held_out", "second", "second_held_out")
-    )
-    rows = [["before stage 2", first, "", first_held_out, "", "", second, "", second_held_out, ""]]
-    for arm in by_label.values():
-        rows.append(
-            [
-                arm.label,
-                percent(arm.after("first")),
-                points(arm.change("first").tolist()),
-                percent(arm.after("first_held_out")),
-                points(arm.change("first_held_out").tolist()),
-                f"{arm.lost()} of {arm.mastered()}",
-                percent(arm.after("second")),
-                _gain(arm, baseline, lambda each: each.after("second")),
-                percent(arm.after("second_held_out")),
-                _gain(arm, baseline, lambda each: each.after("second_held_out")),
-            ]
-        )
-    return Table(
-        ["Method", "Stage 1", "Change", "Held out", "Change", "Lost", "Stage 2", "Gain", "Held out", "Gain"], rows
-    )
+    arms = stage_arms(results, pair)
+    columns = [
+        mean_of("Stage 1", _rate("first")),
+        _change("first"),
+        mean_of("Held out", _rate("first_held_out")),
+        _change("first_held_out"),
+        ("Lost", _lost),
+        mean_of("Stage 2", _rate("second")),
+        gain_in(_rate("second")),
+        mean_of("Held out", _rate("second_held_out")),
+        gain_in(_rate("second_held_out")),
+    ]
+    return table_of(arms, baseline_of(arms, _rate("second")), columns)
+
+
+def _gain_at_equal(cost: str, prompts: str, title: str) -> Column:
+    """Stage 2's pass rate, read off the curve where an arm had spent what the baseline spent in all."""
+
+    def cell(arm: Arm, baseline: Arm) -> str:
+        gains = []
+        for run, rival in arm.pairs(baseline):
+            if run is rival or cost not in run["curve"][0]:
+                return ""
+            spent, rates = zip(*((point[cost], point[prompts]) for point in run["curve"]), strict=True)
+            gains.append(np.interp(rival["curve"][-1][cost], spent, rates) - rival["curve"][-1][prompts])
+        return points(gains)
+
+    return title, cell
+
+
+def _relative_compute(arm: Arm, baseline: Arm) -> str:
+    if not all("compute" in run["costs"] for run in arm.runs.values()):
+        return ""
+    return f"{arm.mean(_cost('compute')) / baseline.mean(_cost('compute')):.2f}"
+
+
+def _cost(name: str) -> Callable[[Record], float]:
+    return lambda run: run["costs"][name]
 
 
 def cost_table(results: Record, pair: str) -> Table:
     """What stage 2 cost, as means over the seeds, and its gain over the baseline at the baseline's cost."""
-    by_label = arms(results, pair)
-    baseline = _baseline(by_label)
-    rows = []
-    for arm in by_label.values():
-        protecting = arm.cost("protecting_rollouts").mean()
-        rows.append(
-            [
-                arm.label,
-                f"{arm.cost('rollouts').mean():,.0f}" + (f" + {protecting:,.0f}" if protecting else ""),
-                *(f"{arm.cost(name).mean():,.0f}" for name in ("trained_tokens", "replayed_tokens", "scored_tokens")),
-                f"{arm.curve('cpu_seconds')[:, -1].mean():.0f}",
-                _gain(arm, baseline, lambda each: each.second_at_the_cost_of(baseline, "rollouts")),
-                _gain(arm, baseline, lambda each: each.second_at_the_cost_of(baseline, "cpu_seconds")),
-            ]
-        )
-    header = ["Method", "Rollouts", "Trained tokens", "Of them replayed", "Scored tokens", "CPU seconds"]
-    return Table([*header, "Gain at equal total rollouts", "Gain at equal time"], rows)
+    arms = stage_arms(results, pair)
+    counts = {
+        "Protecting rollouts": "protecting_rollouts",
+        "Trained tokens": "trained_tokens",
+        "Of them replayed": "replayed_tokens",
+        "Scored tokens": "scored_tokens",
+    }
+    columns = [
+        *(mean_of(title, _cost(name), ",.0f", scale=1) for title, name in counts.items()),
+        ("Cost over GRPO's", _relative_compute),
+        _gain_at_equal("rollouts", "second", "Gain at equal rollouts"),
+        _gain_at_equal("compute", "second_held_out", "Held-out gain at equal cost"),
+    ]
+    return table_of(arms, baseline_of(arms, _rate("second")), columns)

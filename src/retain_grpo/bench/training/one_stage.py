@@ -1,161 +1,169 @@
-"""GRPO, `ema_grpo` and the presets, compared through main_ppo itself on the CPU back end, at equal rollouts."""
+"""`bench training`: GRPO, `ema_grpo` and the presets through main_ppo, at equal rollouts."""
 
 import random
-import shutil
-import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from retain_grpo.bench.common import main_ppo as runs
-from retain_grpo.bench.common.arms import Arm, arms_of, default_baseline
-from retain_grpo.bench.common.main_ppo import Examples, Recipe
-from retain_grpo.bench.common.summary import Run, points
+from retain_grpo.bench.common.arms import arms_of, baseline_of, gain_in, mean_of, table_of
+from retain_grpo.bench.common.main_ppo import Job, MainPpo
+from retain_grpo.bench.common.problems import LAPSED_AT, MASTERED_AT
+from retain_grpo.bench.common.recipe import Recipe
+from retain_grpo.bench.common.results import Record
 from retain_grpo.core.passk import pass_at_k
-from retain_grpo.cpu.launch import QuickLauncher
-from retain_grpo.demo import task as demo_task
+from retain_grpo.demo.reward import compute_score
+from retain_grpo.demo.task import PRODUCTS, write_prompts
+from retain_grpo.demo.tiny_model import TinyModel
+from retain_grpo.generation.interface import Request, Sampling, derive_seed
+from retain_grpo.generation.transformers_engine import TransformersEngine, stop_token_ids
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.table import Table
+from retain_grpo.util.types import Ints
 
-FORMAT = "retain-grpo-training"
-VERSION = 1
-_PROMPTS = 64
-
-
-@dataclass(frozen=True)
-class Method:
-    override: str
-    pre_init: bool  # which costs it an epoch of its rollouts
-
-
+BENCHMARK = "training"
+Examples = list[tuple[str, str]]  # (prompt, answer)
 METHODS = {
-    "grpo": Method("algorithm.adv_estimator=grpo", pre_init=False),
-    "ema_grpo": Method("algorithm.adv_estimator=ema_grpo", pre_init=True),
-    "retain": Method("+preset=retain", pre_init=True),
-    "anchor": Method("+preset=anchor", pre_init=False),
+    "grpo": "algorithm.adv_estimator=grpo",
+    "ema_grpo": "algorithm.adv_estimator=ema_grpo",
+    "retain": "+preset=retain",
+    "anchor": "+preset=anchor",
 }
+_WITH_PRE_INIT = ("ema_grpo", "retain")  # which costs them an epoch of their rollouts
 
 
 @dataclass(frozen=True)
 class Task:
+    """The recipe's rate is for a method that is not in `tuned_rates`. A pass rate comes from `samples` responses."""
+
     recipe: Recipe
-    epochs: int
-    lr: float  # for a method that is not in `tuned_rates`
-    tuned_rates: dict[str, float]
+    samples: int
+    tuned_rates: dict[str, float] = field(default_factory=dict)
 
 
 TASKS = {
-    "addition": Task(runs.TINY, epochs=8, lr=5e-4, tuned_rates={"grpo": 5e-4, "anchor": 2e-3}),
-    "products": Task(runs.SMALL, epochs=5, lr=5e-6, tuned_rates={}),
+    "addition": Task(
+        Recipe(64, 64, 32, batch_prompts=16, lr=5e-4, response_limit=4), 128, {"grpo": 5e-4, "anchor": 2e-3}
+    ),
+    "products": Task(Recipe(64, 64, 40, batch_prompts=8, lr=5e-6, response_limit=6), 16),
 }
 
 
-@dataclass(frozen=True)
-class Start:
-    """What the runs of one seed share."""
-
-    model: Path
-    prompts: Path  # a file of the first half of `examples`
-    examples: Examples  # the second half is held out
-
-
 def run_training(
-    task: str, methods: Sequence[str], seeds: Sequence[int], epochs: int | None, work: Path, rates: Sequence[float] = ()
-) -> dict[str, Any]:
-    """Each method at each of `rates`, or else at its own. `work` is a scratch folder, which is removed at the end."""
-    if task not in TASKS or not set(methods) <= set(METHODS):
+    name: str, methods: Sequence[str], seeds: Sequence[int], epochs: int | None, rates: Sequence[float] = ()
+) -> Record:
+    """Each method on each seed, at each of `rates` or else at its own."""
+    if name not in TASKS or not set(methods) <= set(METHODS):
         raise RetainError(f"Choose a task from {', '.join(TASKS)}, and methods from {', '.join(METHODS)}.")
-    settings = TASKS[task]
-    epochs = epochs or settings.epochs
-    results = []
+    task = TASKS[name]
+    epoch = task.recipe.steps_in_epoch
+    epochs = epochs or task.recipe.steps // epoch
+    runs = []
     torch.set_num_threads(1)
-    with QuickLauncher.started() as launcher:
+    with MainPpo.started() as main_ppo:
         for seed in seeds:
-            start = prepare(task, seed, work.absolute() / f"seed_{seed}")
-            before = runs.pass_counts(start.model, start.examples, settings.recipe, "before")
+            model, examples = _start(name, seed, main_ppo)
+            prompts = main_ppo.scratch / f"prompts_{seed}.parquet"
+            write_prompts(prompts, examples[: task.recipe.training_prompts])
+            before = _pass_counts(model, examples, task, "before")
             for method in methods or METHODS:
-                for lr in rates or [settings.tuned_rates.get(method, settings.lr)]:
-                    run = {"task": task, "method": method, "seed": seed, "lr": lr}
-                    results.append(
-                        run | _run(launcher, settings.recipe, start, before, METHODS[method], seed, lr, epochs)
-                    )
-                    print(f"{task}: {method}, seed {seed}, lr {lr:g}: {results[-1]['pass_at_1']:.3f}", file=sys.stderr)
-    shutil.rmtree(work)
-    return {"format": FORMAT, "version": VERSION, "epochs": epochs, "runs": results}
+                for lr in rates or [task.tuned_rates.get(method, task.recipe.lr)]:
+                    recipe = replace(task.recipe, lr=lr, steps=(epochs - (method in _WITH_PRE_INIT)) * epoch)
+                    started = time.monotonic()
+                    trained = main_ppo.train(Job(model, prompts, recipe, seed), [METHODS[method]])
+                    run = {
+                        "task": name,
+                        "method": method,
+                        "settings": {},
+                        "seed": seed,
+                        "lr": lr,
+                        "steps": recipe.steps,
+                    }
+                    run["minutes"] = round((time.monotonic() - started) / 60, 1)
+                    run["rollouts"] = epochs * epoch * recipe.step_rollouts
+                    runs.append(run | _figures(task, before, _pass_counts(trained, examples, task, "after")))
+    return {"epochs": epochs, "runs": runs}
 
 
-def prepare(task: str, seed: int, folder: Path) -> Start:
-    shutil.rmtree(folder, ignore_errors=True)
+def _start(name: str, seed: int, main_ppo: MainPpo) -> tuple[Path, Examples]:
+    """One seed's model, and its training examples followed by the held-out ones."""
     rng = random.Random(seed)
-    model = folder / "model"
-    if task == "products":
-        examples = rng.sample(demo_task.PRODUCTS, 2 * _PROMPTS)
-        runs.line_ending_smol(model)
-    else:
-        examples = [(f"{a:02}+{b:02}=", f"{a + b:03}") for a in range(100) for b in range(100)]
-        rng.shuffle(examples)
-        runs.pretrained_on_sums(examples[2 * _PROMPTS :], seed, rng).save(model)
-    demo_task.write_prompts(folder / "prompts.parquet", examples[:_PROMPTS])
-    return Start(model, folder / "prompts.parquet", examples[: 2 * _PROMPTS])
+    size = TASKS[name].recipe.training_prompts + TASKS[name].recipe.held_out_prompts
+    if name == "products":
+        return main_ppo.line_ending_smol(), rng.sample(PRODUCTS, size)
+    examples = [(f"{a:02}+{b:02}=", f"{a + b:03}") for a in range(100) for b in range(100)]
+    rng.shuffle(examples)
+    model = main_ppo.scratch / f"model_{seed}"
+    _pretrained_on_sums(examples[size:], seed, rng).save(model)
+    return model, examples[:size]
 
 
-def _run(
-    launcher: QuickLauncher,
-    recipe: Recipe,
-    start: Start,
-    before: list[int],
-    method: Method,
-    seed: int,
-    lr: float,
-    epochs: int,
-) -> dict[str, Any]:
-    steps = (epochs - method.pre_init) * _PROMPTS // recipe.batch
-    overrides = [*runs.base_overrides(recipe, start.model, start.prompts, seed, steps, lr), method.override]
-    started = time.monotonic()
-    trained = runs.train(launcher, overrides, start.prompts.with_name("run"), steps)
-    minutes = round((time.monotonic() - started) / 60, 1)
-    after = runs.pass_counts(trained, start.examples, recipe, "after")
-    samples = recipe.samples
+def _pretrained_on_sums(examples: Examples, seed: int, rng: random.Random) -> TinyModel:
+    """As in the retention benchmark: sums with a carry are rare, and training stops at pass@1 0.4."""
+    tiny = TinyModel(seed)
+    probe = examples[:256]
+    lessons = examples[256:]
+    weights = np.cumsum([0.1 if int(prompt[1]) + int(prompt[4]) > 9 else 1.0 for prompt, _ in lessons]).tolist()
+    for _ in range(1000):
+        tiny.teach(rng.choices(lessons, cum_weights=weights, k=64) for _ in range(10))
+        with torch.no_grad():
+            if tiny.log_probability(probe).exp().mean() >= 0.4:
+                return tiny
+    raise RuntimeError("Pretraining did not reach pass@1 0.4 in 10,000 steps.")
+
+
+def _pass_counts(folder: Path, examples: Examples, task: Task, occasion: str) -> Ints:
+    """How many of the task's samples of each prompt are right, (examples,). One `occasion` gives one set of seeds."""
+    assert task.recipe.response_limit is not None, "main_ppo needs a limit"
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    requests = []
+    for prompt, _ in examples:
+        seeds = tuple(derive_seed(occasion, prompt, sample) for sample in range(task.samples))
+        prompt_ids = tuple(tokenizer.encode(prompt, add_special_tokens=False))
+        requests.append(Request(prompt_ids, seeds, task.recipe.response_limit))
+    groups = TransformersEngine(model, stop_token_ids(model, tokenizer)).generate(requests, Sampling())
+    counts = []
+    for group, (_, answer) in zip(groups, examples, strict=True):
+        texts = [tokenizer.decode(sample.token_ids, skip_special_tokens=True) for sample in group]
+        counts.append(sum(compute_score(text, answer) for text in texts))
+    return np.array(counts, dtype=np.int64)
+
+
+def _figures(task: Task, before: Ints, after: Ints) -> Record:
+    trained = task.recipe.training_prompts
+    mastered = before[:trained] / task.samples >= MASTERED_AT
     return {
-        "steps": steps,
-        "minutes": minutes,
-        "rollouts": epochs * _PROMPTS * runs.ROLLOUT_N,
-        "pass_at_1_before": np.mean(before[:_PROMPTS]) / samples,
-        "pass_at_1": np.mean(after[:_PROMPTS]) / samples,
-        "pass_at_8": pass_at_k([samples] * _PROMPTS, after[:_PROMPTS], 8).mean(),
-        "heldout_pass_at_1_before": np.mean(before[_PROMPTS:]) / samples,
-        "heldout_pass_at_1": np.mean(after[_PROMPTS:]) / samples,
-        **runs.count_lost(before[:_PROMPTS], after[:_PROMPTS], samples),
-        "samples": samples,
-        "correct_before": before,
-        "correct_after": after,
+        "pass_at_1_before": before[:trained].mean() / task.samples,
+        "pass_at_1": after[:trained].mean() / task.samples,
+        "pass_at_8": pass_at_k([task.samples] * trained, after[:trained], 8).mean(),
+        "heldout_pass_at_1_before": before[trained:].mean() / task.samples,
+        "heldout_pass_at_1": after[trained:].mean() / task.samples,
+        "mastered_before": int(mastered.sum()),
+        "forgotten": int((after[:trained][mastered] / task.samples <= LAPSED_AT).sum()),
+        "samples": task.samples,
+        "correct_before": before.tolist(),
+        "correct_after": after.tolist(),
     }
 
 
-def training_table(results: Sequence[Run]) -> Table:
+def training_table(runs: Sequence[Record]) -> Table:
     """A row for each method and rate. Gains are over `grpo` at its most accurate rate, paired by seed."""
-    arms = arms_of([{**run, "n": runs.ROLLOUT_N} for run in results])
-    baseline = default_baseline(arms)
-
-    def cells(arm: Arm, figure: str) -> list[str]:
-        before_and_after = (f"{100 * arm.mean(name):.1f}" for name in (f"{figure}_before", figure))
-        return [*before_and_after, "" if arm is baseline else points(arm.gains(baseline, figure))]
-
-    rows = [
-        [
-            arm.label,
-            f"{arm.lr:g}",
-            *cells(arm, "pass_at_1"),
-            f"{100 * arm.mean('pass_at_8'):.1f}",
-            *cells(arm, "heldout_pass_at_1"),
-            f"{arm.mean('forgotten'):.1f} of {arm.mean('mastered_before'):.1f}",
-        ]
-        for arm in arms
+    arms = arms_of(runs)
+    columns = [
+        mean_of("Before", "pass_at_1_before"),
+        mean_of("pass@1", "pass_at_1"),
+        gain_in("pass_at_1"),
+        mean_of("pass@8", "pass_at_8"),
+        mean_of("Held out before", "heldout_pass_at_1_before"),
+        mean_of("Held out", "heldout_pass_at_1"),
+        gain_in("heldout_pass_at_1"),
+        mean_of("Mastered before", "mastered_before", scale=1),
+        mean_of("Forgotten", "forgotten", scale=1),
     ]
-    header = ["Method", "lr", "Before", "pass@1", "Gain", "pass@8", "Held out before", "Held out", "Gain", "Forgotten"]
-    return Table(header, rows)
+    return table_of(arms, baseline_of(arms, "pass_at_1"), columns)

@@ -1,4 +1,4 @@
-"""One-shot arithmetic with one right response, so that a pass rate is that response's probability."""
+"""One-shot arithmetic for a pretrained model. A prompt has one right response, which ends with a line break."""
 
 import operator
 import random
@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-Tokens = tuple[int, ...]
+from retain_grpo.bench.common.problems import Problem, Split, Tokens
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STOP = "\n"
 
 
@@ -27,35 +29,10 @@ class Task:
         return f" {self.solve(left, right)}{STOP}"
 
 
-@dataclass(frozen=True)
-class Problem:
-    key: str
-    prompt: Tokens
-    answer: Tokens  # ends with the stop token
-
-
-@dataclass(frozen=True)
-class Split:
-    training: list[Problem]
-    held_out: list[Problem]
-
-
-@dataclass(frozen=True)
-class Pair:
-    """The tasks of stage 1 and stage 2."""
-
-    first: str
-    second: str
-
-
 TASKS = {
     "products": Task("*", operator.mul, range(2, 17), example=(2, 3)),
     "sums": Task("+", operator.add, range(11, 100), example=(2, 3)),
     "differences": Task("-", operator.sub, range(11, 100), example=(5, 3)),
-}
-PAIRS = {
-    "products_sums": Pair("products", "sums"),
-    "sums_differences": Pair("sums", "differences"),
 }
 
 
@@ -73,7 +50,7 @@ def draw_split(name: str, tokenizer: Any, training: int, held_out: int, seed: in
         return tuple(tokenizer.encode(text, add_special_tokens=False))
 
     problems = [
-        Problem(task.question(*operands), encode(example + task.question(*operands)), encode(task.answer(*operands)))
+        Problem(encode(example + task.question(*operands)), [encode(task.answer(*operands))])
         for operands in random.Random(f"{name} {seed}").sample(candidates, training + held_out)
     ]
     return Split(problems[:training], problems[training:])

@@ -1,0 +1,94 @@
+"""The product's core beside the in-process trainer, driven as the adapters drive it in verl."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from retain_grpo.bench.common.policy import PAD, response_mask
+from retain_grpo.bench.common.trainer import AddedRows, Rollouts, Trainer
+from retain_grpo.core.bank import PromptMemoryBank
+from retain_grpo.core.kept import KeptResponse
+from retain_grpo.core.memory import Observation, PromptMemory
+from retain_grpo.core.plan import BatchSize, plan_step
+from retain_grpo.core.rewards import Rewards
+from retain_grpo.core.settings import BankSettings, MemorySettings
+from retain_grpo.core.units import Units
+from retain_grpo.util.types import Floats, Ints
+
+
+class TrainerMemory:
+    """The memory of one in-process run. A problem's key is its position in the trainer's problems.
+
+    With `sound_only`, a lucky success is not kept. That is an oracle, which no real reward function has.
+    """
+
+    def __init__(
+        self, trainer: Trainer, bank: BankSettings, settings: MemorySettings, sound_only: bool = False
+    ) -> None:
+        self.bank = PromptMemoryBank.from_settings(bank)
+        self.core = PromptMemory(self.bank, [], settings, seed=int(trainer.rng.integers(2**31)))
+        self._trainer = trainer
+        self._sound_only = sound_only
+
+    def admit_new_problems(self) -> Ints:
+        """Schedule the problems that have joined the training data, as a resume on more data does. Returns them."""
+        earlier = self.core
+        new = np.arange(len(earlier.scheduler.keys), self._trainer.available)
+        if len(new):
+            self.core = PromptMemory(self.bank, range(self._trainer.available), earlier.settings)
+            self.core.kept = earlier.kept
+            self.core.anchor_rng = earlier.anchor_rng
+            self.core.scheduler.load_state_dict(earlier.scheduler.state_dict())
+            self.core.protect(earlier.reviewable)
+        return new
+
+    def protect_earlier_stage(self) -> None:
+        """Sample the earlier stage's problems once, as `algorithm.protect_files` does."""
+        self.core.protect(self._trainer.earlier.tolist())
+        for batch in self._trainer.roll_out_earlier():
+            self.observe(batch)
+
+    def observe(self, batch: Rollouts) -> Observation:
+        """Show the memory these rollouts."""
+        trainer = self._trainer
+        lengths = response_mask(batch.responses, trainer.policy.end).sum(axis=1)
+        refused = lengths == trainer.recipe.response_limit
+        if self._sound_only:
+            refused |= trainer.problems.is_lucky(batch.problem, batch.responses)
+
+        def response(row: int) -> KeptResponse | None:
+            if refused[row]:
+                return None
+            trainer.kept[int(batch.problem[row])] = batch.responses[row]
+            prompt = trainer.problems.prompts[batch.problem[row]]
+            return KeptResponse.of(prompt[prompt != PAD], batch.responses[row, : lengths[row]])
+
+        rewards = Rewards.of(batch.problem.tolist(), batch.rewards)
+        return self.core.observe(rewards, lambda rows: [response(row) for row in rows])
+
+    def replays(self, batch: Rollouts, observation: Observation, units: Units) -> AddedRows:
+        """The rows that the plan adds to the update on `batch`."""
+        trainer = self._trainer
+        size = BatchSize(
+            trainer.recipe.batch_prompts, len(batch), trainer.problems.tokens(batch.problem, batch.responses)
+        )
+        plan = plan_step(self.core, observation, size, units, self._score)
+        plan.record_in(self.core)
+        responses = [replay.response for replay in plan.replays]
+        return self.as_rows(responses, [replay.advantages for replay in plan.replays])
+
+    def as_rows(self, responses: Sequence[KeptResponse], advantages: Sequence[Floats]) -> AddedRows:
+        """Kept responses as the trainer takes them. Each one's advantages are (its tokens,)."""
+        problem, tokens = self._as_arrays(responses)
+        padded = np.zeros(tokens.shape)
+        for row, values in zip(padded, advantages, strict=True):
+            row[: len(values)] = values
+        return AddedRows(problem, tokens, padded)
+
+    def _score(self, responses: Sequence[KeptResponse]) -> list[Floats]:
+        log_probs = self._trainer.score(*self._as_arrays(responses))
+        return [row[: len(response.response_ids)] for row, response in zip(log_probs, responses, strict=True)]
+
+    def _as_arrays(self, responses: Sequence[KeptResponse]) -> tuple[Ints, Ints]:
+        problem = np.array([response.key for response in responses], dtype=np.int64)
+        return problem, self._trainer.problems.padded([response.response_ids for response in responses])

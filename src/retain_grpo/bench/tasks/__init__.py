@@ -1,0 +1,1 @@
+"""The benchmarks' tasks: their problems, and the policy that each starts from."""

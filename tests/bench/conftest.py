@@ -1,0 +1,18 @@
+import pytest
+
+from retain_grpo.bench.retention.run import Retention
+from retain_grpo.bench.tasks import arithmetic, chain
+
+
+@pytest.fixture(scope="session")
+def policies(tmp_path_factory):
+    """A folder for pretrained policies. Pretraining is cut short, which leaves enough successes to test with."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(arithmetic, "_STARTING_PASS_RATE", 0.15)
+        patch.setattr(chain, "_PRETRAINING_BATCHES", 60)
+        yield tmp_path_factory.mktemp("policies")
+
+
+@pytest.fixture
+def trainer_on(policies):
+    return lambda task, lr=0.0, epochs=40, n=8: Retention(task, epochs).trainer(policies, 0, lr, n)

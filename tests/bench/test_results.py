@@ -1,0 +1,168 @@
+"""The figures that are read off results, and the committed results themselves."""
+
+import json
+from dataclasses import asdict
+
+import pytest
+
+import publish_results as publish
+from retain_grpo import RetainError
+from retain_grpo.bench.common.arms import arms_of
+from retain_grpo.bench.common.results import read_results, write_results
+from retain_grpo.bench.retention.catalogue import methods, tuned_rates
+from retain_grpo.bench.retention.tables import accuracy_table, cost_table, default_rates, grids_to_extend
+from retain_grpo.bench.stages import tables as stage_tables
+from retain_grpo.bench.stages.methods import METHODS as STAGE_METHODS
+from retain_grpo.bench.stages.pairs import PAIRS
+from retain_grpo.bench.training import one_stage
+from support.paths import ROOT
+
+
+def run_of(method, lr=1e-3, seed=0, settings=(), **figures):
+    return {"method": method, "n": 8, "lr": lr, "seed": seed, "settings": dict(settings), **figures}
+
+
+def column(table, title):
+    return [row[table.header.index(title)] for row in table.rows]
+
+
+def test_a_file_of_another_benchmark_or_a_newer_version_is_refused(tmp_path):
+    path = tmp_path / "results.json"
+    write_results(path, "speed", {"measurements": [1]})
+    assert read_results(path, "speed")["measurements"] == [1]
+    with pytest.raises(RetainError, match="of bench speed, not of bench stages"):
+        read_results(path, "stages")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
+    with pytest.raises(RetainError, match="version 99"):
+        read_results(path, "speed")
+
+
+def test_costs_are_read_off_the_curves():
+    def costed(method, compute, held_out):
+        curves = {"compute": compute, "heldout_pass_at_1": held_out}
+        return run_of(method, rollouts=100, curves=curves, compute=compute[-1], heldout_pass_at_1=held_out[-1])
+
+    arms = arms_of(
+        [
+            costed("grpo", [0, 25, 50], [0.4, 0.5, 0.6]),
+            costed("dear", [0, 40, 80], [0.4, 0.5, 0.9]),  # 0.6 at a cost of 50
+            costed("cheap", [0, 10, 25], [0.4, 0.42, 0.45]),  # GRPO has 0.5 at 25
+            costed("quick", [0, 30, 60], [0.4, 0.8, 0.8]),
+        ]
+    )
+    table = cost_table(arms, arms[0])
+    assert column(table, "Cost") == ["0.50", "0.80", "0.25", "0.60"]
+    assert column(table, "Cost to match") == ["0.50", "0.50", "never", "0.15"]
+    assert [float(cell) for cell in column(table, "Gain at equal cost")[1:]] == [0, -5, 20]
+
+
+def test_gains_are_paired_by_seed_and_lapses_are_pooled():
+    figures = [("grpo", 0, 0.5, 10), ("grpo", 1, 0.1, 30), ("anchor", 1, 0.2, 40)]
+    arms = arms_of(
+        [
+            run_of(method, seed=seed, pass_at_1=rate, mastered=mastered, lapsed=4, diversity=1)
+            for method, seed, rate, mastered in figures
+        ]
+    )
+    table = accuracy_table(arms, arms[0])
+    assert column(table, "Gain") == ["", "+10.0"]
+    assert column(table, "Lapses") == ["0.200", "0.100"]
+    assert column(table, "Seeds") == ["2", "1"]
+
+
+def test_a_label_shows_the_settings_that_differ():
+    runs = [run_of("kl", settings={"a": 1, "b": value}) for value in (1, 2)] + [run_of("grpo", settings={"a": 1})]
+    assert [arm.label for arm in arms_of(runs)] == ["kl:b=1", "kl:b=2", "grpo"]
+
+
+def search_of(**figures_by_method):
+    """Each method's (pass@1, lapses of 100 mastered prompts) at the rates 1, 2 and 3. Held out, rate 2 is best."""
+    return arms_of(
+        [
+            run_of(method, lr, pass_at_1=rate, heldout_pass_at_1=lr == 2, lapsed=lapsed, mastered=100)
+            for method, figures in figures_by_method.items()
+            for lr, (rate, lapsed) in enumerate(figures, start=1)
+        ]
+    )
+
+
+@pytest.mark.parametrize(("task", "rate"), [("long_addition", 1), ("addition", 2), ("two_phase", 3)])
+def test_only_anchors_give_up_accuracy_for_the_lapse_limit(task, rate):
+    rising = [(0.6, 5), (0.7, 10), (0.8, 20)]
+    search = search_of(grpo=[(0.5, 2), (0.6, 20), (0.55, 60)], rlep=rising, anchor=rising)
+    assert default_rates(task, search) == {"grpo": 2, "grpo_no_skip": 2, "rlep": 3, "anchor": rate}
+    assert grids_to_extend(task, search) == (["rlep"] if rate == 2 else ["rlep", "anchor"])
+    assert set(default_rates("chain", search).values()) == {2}
+
+
+def test_anchors_that_never_meet_the_limit_take_their_calmest_rate():
+    search = search_of(grpo=[(0.6, 2)], anchor=[(0.6, 9), (0.7, 8), (0.8, 20)])
+    assert default_rates("addition", search)["anchor"] == 2
+
+
+def test_the_stages_tables_count_losses_and_read_curves_at_equal_cost():
+    def record(method, first, second, rollouts):
+        curve = [{"rollouts": 0, "second": 0.2}, {"rollouts": rollouts, "second": second}]
+        rates = {"first": first, "second": [second], "first_held_out": [0.5], "second_held_out": [0.5]}
+        costs = dict.fromkeys(("protecting_rollouts", "trained_tokens", "replayed_tokens", "scored_tokens"), 0)
+        return {
+            "pair": "p",
+            "seed": 0,
+            "method": method,
+            "settings": {},
+            "curve": curve,
+            "pass_rates": rates,
+            "costs": costs,
+        }
+
+    results = {
+        "first_stages": [record("grpo", [0.9, 1.0, 0.89, 0.95], 0.2, 10)],
+        "runs": [record("grpo", [0.5, 0.51, 0.0, 0.1], 0.7, 10), record("anchors", [0.9, 1.0, 0.89, 0.91], 0.8, 20)],
+    }
+    grpo, anchors = stage_tables.outcome_table(results, "p").rows
+    assert grpo[5] == "2 of 3"
+    assert anchors[:8] == ["anchors", "92.5", "-1.0", "50.0", "+0.0", "0 of 3", "80.0", "+10.0"]
+    assert column(stage_tables.cost_table(results, "p"), "Gain at equal rollouts") == ["", "-20.0"]
+
+
+def test_the_picture_joins_stage_2_to_stage_1_on_both_tasks():
+    results = read_results(ROOT / "results/stages.json", "stages")
+    ends = [run["curve"][-1] for run in results["runs"] if (run["pair"], run["method"]) == ("products_sums", "anchors")]
+    for axes, task in zip(publish.stages_picture(results).axes, ("first", "second"), strict=False):
+        lines = {line.get_label(): line.get_xydata() for line in axes.get_lines()}
+        assert lines["stage 1 (grpo)"][-1] == pytest.approx(lines["anchors"][0])
+        assert lines["anchors"][-1] == pytest.approx([48, 100 * sum(end[task] for end in ends) / len(ends)])
+
+
+def test_docs_and_tuned_rates_follow_from_the_results():
+    assert tuned_rates() == publish.best_rates(ROOT)
+    current = publish.tables(ROOT)
+    for page in publish.PAGES:
+        text = (ROOT / page).read_text(encoding="utf-8")
+        assert "<!-- table:" in text and text == publish.with_tables(text, current), "run `make tables`"
+
+
+def test_every_committed_run_has_the_settings_that_ship():
+    shipped = {method.name: method.settings for method in methods()}
+    results = [json.loads(path.read_text()) for path in ROOT.glob("results/*.json")]
+    runs = [run for each in results if each["benchmark"] == "retention" for run in each["runs"]]
+    assert "anchor" in {run["method"] for run in runs}
+    for run in runs:
+        # A variant adds these to its method's own settings.
+        own = {key: value for key, value in run["settings"].items() if key not in ("kl_loss_coef", "sound_only")}
+        assert own == shipped[run["method"]], f"measure {run['method']} on {run['task']} again"
+
+
+def test_the_committed_stages_have_the_default_settings():
+    results = read_results(ROOT / "results/stages.json", "stages")
+    assert results["pairs"] == {name: asdict(PAIRS[name]) for name in ("products_sums", "sums_differences")}
+    defaults = {method.name: method.settings for method in STAGE_METHODS}
+    assert all(run["settings"] == defaults[run["method"]] for run in results["runs"]), "measure them again"
+
+
+def test_the_rates_of_the_main_ppo_benchmark_are_the_best_of_its_search():
+    runs = [
+        run for path in ROOT.glob("results/training_search_*.json") for run in read_results(path, "training")["runs"]
+    ]
+    best = {run["method"]: run["lr"] for run in sorted(runs, key=lambda run: run["pass_at_1"])}
+    assert best == one_stage.TASKS["addition"].tuned_rates
