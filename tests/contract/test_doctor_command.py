@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from retain_grpo import PromptMemoryBank, ema_advantages
 from retain_grpo.doctor.commands import Command
 from retain_grpo.doctor.preview import preview
 from support.scripted import write_prompts
@@ -111,3 +112,11 @@ def test_a_missing_flash_attn_is_named_unless_the_command_does_without(look, mon
 def test_a_script_is_not_run(cli):
     status, _, said = cli("doctor", "--", "bash", "train.sh")
     assert status == 2 and "does not name verl.trainer.main_ppo" in said
+
+
+def test_a_bank_can_be_examined_with_no_data(cli, tmp_path):
+    bank = PromptMemoryBank()
+    ema_advantages(bank, ["a", "b"], [1, 0])
+    bank.save(tmp_path / "bank.json")
+    status, shown, _ = cli("doctor", "--json", "--bank", tmp_path / "bank.json")
+    assert (status, json.loads(shown)["bank"]["prompts"]) == (0, 2)

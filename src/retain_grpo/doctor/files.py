@@ -10,6 +10,7 @@ from retain_grpo.core.rewards import RewardScale
 from retain_grpo.data.prompts import PromptTable
 from retain_grpo.data.scorers import unscorable_message, unscorable_sources
 from retain_grpo.doctor.findings import Findings
+from retain_grpo.store import bank_file
 from retain_grpo.store.starting_bank import count_covered, open_bank
 from retain_grpo.tables.training_data import training_rows
 
@@ -46,7 +47,7 @@ def summarise_data(table: PromptTable, scale: RewardScale, asks_verl: bool) -> d
 
 def examine_bank(findings: Findings, path: Path, table: PromptTable, scale: RewardScale) -> PromptMemoryBank:
     """Add the section `bank`, with its coverage of `table` if that has rows. Returns the bank."""
-    bank = open_bank(path, table, scale) if table.keys else PromptMemoryBank.load(path)
+    bank = open_bank(path, table, scale) if table.keys else bank_file.read(path)
     section = findings.sections["bank"] = {"prompts": len(bank), "step": bank.step, "measured_with": bank.measured_with}
     if not table.keys:
         return bank
