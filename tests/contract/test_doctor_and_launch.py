@@ -137,10 +137,11 @@ def test_a_batch_of_more_prompts_than_the_data_has_gets_the_samplers_message(bot
         (f"algorithm.memory_bank_init_path={INPUTS}/verl_dump.jsonl", "verl_dump.jsonl"),
         ("algorithm.protect_files=empty.parquet", "algorithm.protect_files"),
         ("algorithm.protect_files=unscorable.parquet", "protect_files: verl cannot score data_source ['scripted']"),
+        ("trainer.default_local_dir=train.parquet/run", "train.parquet"),
         ("reward.reward_manager.name=batch", "no reward manager 'batch'"),
         ("reward.reward_manager.name=batch reward.custom_reward_function.path=bank_reward_range.py", "manager 'batch'"),
     ],
-    ids=["no bank", "a dump", "nothing to protect", "unscorable", "no manager", "no manager beside a function"],
+    ids=["no bank", "a dump", "nothing to protect", "unscorable", "no folder", "no manager", "own function"],
 )
 def test_what_stops_a_launch_is_an_error_even_with_the_training_data_elsewhere(both, doctor, folder, overrides, said):
     pq.write_table(pq.read_table("train.parquet").slice(0, 0), "empty.parquet")

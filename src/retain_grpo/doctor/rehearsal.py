@@ -1,6 +1,6 @@
 """Takes a command through what its launch does before the model loads: reading the data, and restoring the memory.
 
-It calls the launch's own code, with no tokenizer. Nothing is locked, and the run's folder is only read.
+It calls the launch's own code, with no tokenizer. Nothing is locked, and nothing is left in the run's folder.
 """
 
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ from retain_grpo.training.config.description import describe_run, uses_builtin_s
 from retain_grpo.training.config.options import Options, uses_memory
 from retain_grpo.training.config.run_data import RunData, unreadable_message
 from retain_grpo.training.launch.origin import restore
+from retain_grpo.training.launch.storage import check_storage, only_validates
 from retain_grpo.util.errors import RetainError
 
 # verl's dataset then needs no tokenizer, starts no tool, and copies no file.
@@ -60,6 +61,9 @@ def rehearse(found: Preview, bank: Path | None, earlier_runs: Sequence[Path]) ->
     if not uses_memory(config):
         return
 
+    if not only_validates(config):
+        with found.listening():
+            check_storage(config, options.memory)
     start = Path(options.start.memory_bank_init_path or ".").expanduser().absolute()
     if not start.exists() and any(map(start.is_relative_to, earlier_runs)):
         found.notes.append(f"{start} was not checked, since an earlier command has yet to make it.")

@@ -9,6 +9,7 @@ from omegaconf import DictConfig
 
 from retain_grpo.core.kept import Scorer
 from retain_grpo.core.memory import PromptMemory
+from retain_grpo.core.settings import MemorySettings
 from retain_grpo.store import provenance
 from retain_grpo.store.run_folder import CheckpointWriter, check_run_folder, lock_run
 from retain_grpo.store.scorer import describe_scorer
@@ -28,6 +29,14 @@ def only_validates(config: DictConfig) -> bool:
     return bool(config.trainer.get("val_only") and config.trainer.get("val_before_train", True))
 
 
+def check_storage(config: DictConfig, settings: MemorySettings) -> None:
+    """Raise RetainError unless the run could be saved in its folder, and warn if that would waste space."""
+    warnings = check_run_folder(Path(config.trainer.default_local_dir).absolute())
+    if settings.keeps_responses:
+        for warning in warnings:
+            logger.warning(warning)
+
+
 class RunStorage:
     """Locks the folder as it is made, which must be before the memory is restored from there."""
 
@@ -41,9 +50,7 @@ class RunStorage:
         self._folder = Path(config.trainer.default_local_dir).absolute()
         self._lock = None
         if not only_validates(config):
-            warnings = check_run_folder(self._folder)
-            for warning in warnings if memory.settings.keeps_responses else ():
-                logger.warning(warning)
+            check_storage(config, memory.settings)
             self._lock = lock_run(self._folder)
         self._reported = 0  # evictions
         self._warned_at: dict[bool, int] = {}  # the step, by whether protected responses had gone
