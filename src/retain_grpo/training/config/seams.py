@@ -49,6 +49,7 @@ MEMORY = [
 V1_TRAINER = _seams(
     "verl.trainer.ppo.v1.trainer_base:PPOTrainer.",
     fit="",
+    step="",
     on_train_begin="",
     _init_dataloader="",
     _submit_batch_to_rollout="batch",
