@@ -1,6 +1,7 @@
 """The public `retain_grpo.PromptMemoryBank`: the core's bank, joined to its file format."""
 
 from retain_grpo.core import bank
+from retain_grpo.util.files import read_json
 from retain_grpo.util.types import PathLike
 
 
@@ -22,4 +23,4 @@ class PromptMemoryBank(bank.PromptMemoryBank):
         """Read a whole bank, or raise RetainError naming the file."""
         from retain_grpo.store import bank_file
 
-        return bank_file.read_as(cls, path)
+        return bank_file.parse(cls, read_json(path), path)

@@ -47,7 +47,13 @@ def test_round_trip_even_after_reformatting(saved):
         (lambda text: text.replace('"version":1', '"version":2'), "Upgrade"),
         (lambda text: text.replace('"visits":[2', '"visits":[3'), "checksum"),
         (lambda text: "[" * 1_000_000, "nested too deeply"),
-        (lambda text: text.replace('"m"', "[" * 20 + "]" * 20), "limit of 8"),
+        (lambda text: text.replace('"m"', "[" * 300 + "]" * 300), "measured_with.model.*Recursion error"),
+        (lambda text: text.replace('"visits":[2', '"visits":[0'), "visits.0.*greater than or equal to 1"),
+        (lambda text: text.replace('"visits":[2,', '"visits":['), "one number per key"),
+        (lambda text: text.replace('"keys":[7', '"keys":["7"'), "not distinct"),
+        (lambda text: text.replace('"keys":[7', '"keys":[true'), "keys.0"),
+        (lambda text: text.replace('"step"', '"steps"'), "step.*required"),
+        (lambda text: text.replace('"kl_gamma"', '"gamma"'), "gamma"),
     ],
 )
 def test_a_bad_file_is_named(saved, damage, message):

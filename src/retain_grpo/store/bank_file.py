@@ -3,25 +3,39 @@
 import hashlib
 import json
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
+from pydantic import BaseModel, FailFast, Field, JsonValue, ValidationError
 
 from retain_grpo.core.bank import Entries, PromptMemoryBank
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import MAX_JSON_BYTES, atomic_writer, check_format, read_json
-from retain_grpo.util.types import PathLike
+from retain_grpo.util.types import PathLike, PromptKey
 
 FORMAT = "retain-grpo-bank"
 VERSION = 1
-MAX_NESTING = 8
-_FIELDS = {"format", "version", "settings", "measured_with", "step", "sha256", "keys", "mean", "initial_mean", "visits"}
-
 Bank = TypeVar("Bank", bound=PromptMemoryBank)
+_Means = Annotated[list[Annotated[float, Field(ge=0, le=1)]], FailFast()]
+
+
+class _Document(BaseModel, strict=True, extra="forbid"):
+    """What a bank file holds. The last four fields are columns, with one value for each prompt."""
+
+    format: str
+    version: int
+    settings: dict[str, JsonValue]  # the bank's constructor checks these
+    measured_with: dict[str, JsonValue]
+    step: int | None
+    sha256: str | None
+    keys: Annotated[list[PromptKey], FailFast()]
+    mean: _Means
+    initial_mean: _Means
+    visits: Annotated[list[Annotated[int, Field(ge=1, le=2**53)]], FailFast()]
 
 
 def write(path: PathLike, bank: PromptMemoryBank) -> None:
-    _check_nesting(bank.measured_with)
+    """Write a bank, atomically."""
     entries = bank.all_entries()
     document = {
         "format": FORMAT,
@@ -41,64 +55,36 @@ def write(path: PathLike, bank: PromptMemoryBank) -> None:
 
 
 def read(path: PathLike) -> PromptMemoryBank:
-    return read_as(PromptMemoryBank, path)
-
-
-def read_as(kind: type[Bank], path: PathLike) -> Bank:
-    return parse(kind, read_json(path), path)
+    """Read a whole bank, or raise RetainError naming the file."""
+    return parse(PromptMemoryBank, read_json(path), path)
 
 
 def parse(kind: type[Bank], document: Any, path: PathLike) -> Bank:
+    """A bank of the class `kind` from the JSON `document`, which was read from `path`."""
     check_format(document, FORMAT, VERSION, path)
     try:
-        bank = _bank(kind, document)
-        if document["sha256"] not in (None, _checksum(bank)):
-            raise RetainError('its checksum does not match (if you edited it on purpose, set "sha256" to null)')
-    except (ValueError, TypeError, OverflowError) as error:
+        return _bank_of(kind, _Document.model_validate(document))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"][:2]))
+        raise RetainError(f"{path} is damaged at {place[:80]!r}: {fault['msg']}.") from None
+    except (RetainError, TypeError) as error:  # a TypeError names an unknown setting
         raise RetainError(f"{path} is damaged: {str(error).rstrip('.')}.") from None
+
+
+def _bank_of(kind: type[Bank], stored: _Document) -> Bank:
+    if not len(stored.keys) == len(stored.mean) == len(stored.initial_mean) == len(stored.visits):
+        raise RetainError("mean, initial_mean and visits must each hold one number per key")
+    settings: dict[str, Any] = stored.settings
+    bank = kind(**settings)
+    bank.measured_with = stored.measured_with
+    bank.step = stored.step
+    bank.put(stored.keys, Entries(np.array(stored.mean), np.array(stored.initial_mean), np.array(stored.visits)))
+    if len(bank) != len(stored.keys):
+        raise RetainError("its keys are not distinct")
+    if stored.sha256 not in (None, _checksum(bank)):
+        raise RetainError('its checksum does not match (if you edited it on purpose, set "sha256" to null)')
     return bank
-
-
-def _bank(kind: type[Bank], document: dict[str, Any]) -> Bank:
-    if odd := set(document) ^ _FIELDS:
-        raise RetainError(f"missing or unknown fields {sorted(odd)[:5]}")
-    keys = document["keys"]
-    step = document["step"]
-    measured_with = document["measured_with"]
-    if not isinstance(keys, list) or not set(map(type, keys)) <= {str, int} or len(set(keys)) != len(keys):
-        raise RetainError("keys must be distinct strings or integers")
-    if not isinstance(measured_with, dict) or not (step is None or type(step) is int):
-        raise RetainError("measured_with must be an object, and step a whole number or null")
-    _check_nesting([measured_with, document["settings"]], depth=0)
-    bank = kind(**document["settings"])
-    bank.measured_with = measured_with
-    bank.step = step
-    entries = Entries(
-        _column(document, "mean", np.float64, 0, 1),
-        _column(document, "initial_mean", np.float64, 0, 1),
-        _column(document, "visits", np.int64, 1, 2**53),
-    )
-    bank.put(keys, entries)
-    return bank
-
-
-def _column(document: dict[str, Any], name: str, dtype: type, low: int, high: int) -> Any:
-    values = document[name]
-    allowed = {int, float} if dtype is np.float64 else {int}
-    if not isinstance(values, list) or len(values) != len(document["keys"]) or not set(map(type, values)) <= allowed:
-        raise RetainError(f"{name} must hold one number per key")
-    column: Any = np.array(values, dtype=dtype)
-    if not ((column >= low) & (column <= high)).all():
-        raise RetainError(f"{name} has a value outside [{low}, {high}]")
-    return column
-
-
-def _check_nesting(value: Any, depth: int = 1) -> None:
-    if isinstance(value, dict | list | tuple):
-        if depth > MAX_NESTING:
-            raise RetainError(f"values are nested deeper than the limit of {MAX_NESTING}")
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_nesting(item, depth + 1)
 
 
 def _header(bank: PromptMemoryBank) -> dict[str, Any]:
@@ -106,7 +92,7 @@ def _header(bank: PromptMemoryBank) -> dict[str, Any]:
 
 
 def _checksum(bank: PromptMemoryBank) -> str:
-    """Over values, not bytes, so that a pretty-printed copy still opens."""
+    """The SHA-256 of a bank. It is taken over values and not bytes, so a pretty-printed copy still opens."""
     # Tools such as jq respell 1.0 as 1.
     header = json.loads(json.dumps(_header(bank)), parse_int=float)
     digest = hashlib.sha256(json.dumps([header, list(bank)], sort_keys=True).encode())
