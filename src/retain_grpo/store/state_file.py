@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +23,27 @@ FORMAT = "retain-grpo-state"
 VERSION = 3
 _COLUMNS = {1: ("lengths", "tokens"), 2: ("digest", "step", "reward", "pass_rate", "scorer", "slip", "place")}
 _COLUMNS[3] = (*_COLUMNS[2], "means")
+# Each name in the header, with the field of `State` that it holds. The names on the left are the stored format.
+_STATE_FIELDS = {
+    "history_segments": "history_segments",
+    "sampler": "sampler",
+    "tokenizer": "tokenizer",
+    "anchor_rng": "anchor_rng",
+    "sampled": "sampled",
+    "tokenizer_path": "tokenizer_path",
+    "scorer": "scorer",
+}
 _DIGEST = f"V{DIGEST_BYTES}"
 
 
 @dataclass(frozen=True)
 class State:
-    """All but the bank and the kept responses. Version 1 has the first two fields only."""
+    """What a run needs to go on, besides its bank and its kept responses. Version 1 has the first two fields only."""
 
-    history_segments: list[str] = field(default_factory=list)
-    sampler: dict[str, Any] | None = None
+    history_segments: list[str] = field(default_factory=list)  # the files of the history up to this step
+    sampler: dict[str, Any] | None = None  # the review schedule; None if verl's own sampler chooses the prompts
     tokenizer: str | None = None  # a digest of its vocabulary
-    anchor_rng: dict[str, Any] | None = None
+    anchor_rng: dict[str, Any] | None = None  # the state of the generator that draws anchors
     sampled: list[str] = field(default_factory=list)  # protected prompts that have had their one group
     tokenizer_path: str | None = None
     scorer: Scorer | None = None  # that of the run which saved it
@@ -79,10 +89,16 @@ class StateFile:
 
 
 def write(path: Path, state: State, kept: KeptResponses) -> None:
-    """The pool must already hold the responses' records."""
+    """Write a state file, atomically. A pool must already hold the responses' records."""
     responses = [kept[key] for key in kept]
     scorers, numbers = _number_scorers([response.scored_by or state.scorer for response in responses])
-    header = {"format": FORMAT, "version": VERSION, **vars(state), "kept_keys": list(kept), "kept_scorers": scorers}
+    header = {
+        "format": FORMAT,
+        "version": VERSION,
+        **{stored: getattr(state, name) for stored, name in _STATE_FIELDS.items()},
+        "kept_keys": list(kept),
+        "kept_scorers": scorers,
+    }
     with atomic_writer(path) as stream:
         np.savez_compressed(
             stream,
@@ -102,7 +118,7 @@ def read(path: Path) -> StateFile:
     with _opened(path) as archive:
         header = _header(archive, path)
         version = header["version"]
-        state = State(*(header[each.name] for each in fields(State)[: 2 if version == 1 else None]))
+        state = State(**{name: header[stored] for stored, name in _STATE_FIELDS.items() if stored in header})
         columns = {name: _array(archive, f"kept_{name}") for name in _COLUMNS[version]}
         return StateFile(version, state, header["kept_keys"], header.get("kept_scorers", []), columns)
 
