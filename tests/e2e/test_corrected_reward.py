@@ -4,7 +4,7 @@ import zlib
 
 import pytest
 
-from retain_grpo.store import checkpoint, edits
+from retain_grpo.store import checkpoint
 from support.rewards import write_reward
 
 FOOLED = "np.float32(1)"
@@ -55,5 +55,5 @@ def test_our_state_goes_with_the_weights_that_verl_rotates(runs, cli):
     fooled, _ = runs
     with_weights = sorted(path.parent for path in fooled.checkpoints.glob("*/actor"))
     assert checkpoint.with_state(fooled.checkpoints) == with_weights
-    assert [len(edits.Opened.read(folder).kept) for folder in with_weights] == [8, 12]
+    assert [len(checkpoint.read(folder).kept) for folder in with_weights] == [8, 12]
     assert "Showing 12 of 12" in cli("kept", fooled.checkpoints, "list")[1]

@@ -10,7 +10,7 @@ import pytest
 from retain_grpo import PromptMemoryBank, ema_advantages
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.data.keys import identify
-from retain_grpo.store import checkpoint, edits, provenance
+from retain_grpo.store import checkpoint, provenance
 from support.checkpoints import stored
 from support.locks import held_elsewhere
 from support.paths import RELEASED_RUN
@@ -46,7 +46,7 @@ def run(tmp_path, tiny, tiny_model):
 
 
 def keys_in(run, step=3):
-    return list(edits.Opened.read(run / f"global_step_{step}").kept)
+    return list(checkpoint.read(run / f"global_step_{step}").kept)
 
 
 def cells(output):
@@ -113,7 +113,7 @@ def test_regrade_deletes_what_is_wrong_and_nothing_that_failed(cli, run, tmp_pat
     flags = ["--train_file", write_rows(tmp_path / "data.parquet", ROWS), "--reward_fn", reward]
     output = cli("kept", run, "regrade", *flags)[1]
     assert "1 still succeed, and 1 do not" in output and "1 stay, since grading failed" in output
-    kept = edits.Opened.read(run / "global_step_3").kept
+    kept = checkpoint.read(run / "global_step_3").kept
     assert {key: (kept[key].reward, kept[key].scored_by["reward_function"]) for key in kept} == {
         KEYS[0]: (0.5, provenance.describe_function(str(reward), "compute_score")),
         KEYS[2]: (1, "lenient.py"),

@@ -158,7 +158,7 @@ def test_a_kill_at_any_file_operation_of_an_edit(tmp_path):
     run = FakeRun(tmp_path / "run").run(2)
 
     def delete_one():
-        opened = edits.Opened.read(run.at(2))
+        opened = checkpoint.read(run.at(2))
         opened.kept.remove("s|0|0")
         edits.commit(opened, {"s|0|0"})
 

@@ -11,7 +11,7 @@ from typing import Any
 from retain_grpo.cli import flags
 from retain_grpo.core.settings import parse_reward_range, whole_number
 from retain_grpo.inspection import browse
-from retain_grpo.store import edits
+from retain_grpo.store import checkpoint, edits
 from retain_grpo.store.scorer import changes, describe_scorer
 from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
@@ -87,7 +87,7 @@ def _selection(args: argparse.Namespace) -> browse.Selection:
 
 def _open(folder: Path, args: argparse.Namespace) -> tuple[browse.Decoder, list[str]]:
     """The checkpoint behind its decoder, and the keys that the flags choose."""
-    decoder = browse.Decoder(edits.Opened.read(folder), args.tokenizer, args.trust_remote_code)
+    decoder = browse.Decoder(checkpoint.read(folder), args.tokenizer, args.trust_remote_code)
     return decoder, _selection(args).of(decoder.opened.kept, decoder)
 
 
@@ -106,14 +106,14 @@ def _show(decoder: browse.Decoder, keys: list[str], whole: bool = False) -> None
         print(lines)
 
 
-def _commit(opened: edits.Opened, removed: list[str]) -> None:
+def _commit(opened: checkpoint.Opened, removed: list[str]) -> None:
     original = edits.commit(opened, set(removed))
     print(f"Deleted {len(removed)} from {opened.folder}, which now holds {len(opened.kept)}.")
     print(f"Other checkpoints are unchanged. `undo` brings back the original, {original.name}.")
 
 
 def _count(args: argparse.Namespace) -> None:
-    opened = edits.Opened.read(edits.find_checkpoint(args.path))
+    opened = checkpoint.read(edits.find_checkpoint(args.path))
     print(f"{opened.folder}: {len(opened.kept)} kept responses, {opened.kept.nbytes / 2**20:.1f} MB")
     if len(opened.kept):
         print(f"\n{browse.counts_by_source(opened.kept).as_markdown()}\n")

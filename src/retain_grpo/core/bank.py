@@ -44,7 +44,11 @@ class Entries:
 
 
 class PromptMemoryBank:
-    """Remembers how well each prompt has been solved. Keys are strings or integers; 1 and "1" differ."""
+    """Remembers how well each prompt has been solved: the paper's moving mean mu, its first value mu_0, and visits.
+
+    Keys are strings or integers, and 1 and "1" differ. `entries` and `put` work on many prompts at once.
+    `retain_grpo.PromptMemoryBank` adds `save` and `load`.
+    """
 
     def __init__(
         self,

@@ -15,27 +15,26 @@ from retain_grpo.data.keys import source_of
 from retain_grpo.store import bank_file, checkpoint, history, state_file
 from retain_grpo.store.edits import find_checkpoint
 from retain_grpo.util.errors import RetainError
-from retain_grpo.util.log import logger
 from retain_grpo.util.table import Table, printable
 from retain_grpo.util.types import PromptKey
 
 
 @dataclass(frozen=True)
 class BankView:
-    """A checkpoint's bank comes with its run's texts and visits."""
+    """A bank file, described as text. If it is a checkpoint's, the run's history adds prompts' texts and visits."""
 
     path: Path
     bank: PromptMemoryBank
 
     @classmethod
     def open(cls, path: Path) -> "BankView":
-        """`path` is a bank file, a checkpoint or a run's folder."""
+        """Open the bank at `path`, which is a bank file, a checkpoint or a run's folder."""
         path = path.expanduser().absolute()
         file = find_checkpoint(path) / checkpoint.BANK_FILE if path.is_dir() else path
         return cls(file, bank_file.read(file))
 
     def summary(self) -> Iterator[str]:
-        """Lines that are safe to print."""
+        """The bank's settings and a table by source, as lines that are safe to print."""
         bank = self.bank
         yield f"{self.path}: {len(bank)} prompts" + ("" if bank.step is None else f", at step {bank.step}")
         for title, values in (("Settings", asdict(bank.settings)), ("Measured with", bank.measured_with)):
@@ -82,9 +81,16 @@ class BankView:
 
     def _row(self, source: str, keys: list[PromptKey]) -> list[str]:
         entries = self.bank.entries(keys)
-        counts = (is_mastered(entries.mean, self.bank.settings.rollout_n), entries.regressed, entries.mean == 0)
-        means = (f"{values.mean():.3f}" for values in (entries.mean, entries.initial_mean))
-        return [source, f"{len(keys)}", *means, *(f"{each.sum()}" for each in counts), f"{entries.visits.mean():.1f}"]
+        return [
+            source,
+            f"{len(keys)}",
+            f"{entries.mean.mean():.3f}",
+            f"{entries.initial_mean.mean():.3f}",
+            f"{is_mastered(entries.mean, self.bank.settings.rollout_n).sum()}",
+            f"{entries.regressed.sum()}",
+            f"{(entries.mean == 0).sum()}",
+            f"{entries.visits.mean():.1f}",
+        ]
 
     @property
     def _history(self) -> Path | None:
@@ -93,21 +99,16 @@ class BankView:
 
     @cached_property
     def _texts(self) -> dict[PromptKey, str]:
-        if self._history is None:
-            return {}
-        try:
-            prompts = history.read_prompts(self._history / history.PROMPTS_FILE)
-        except RetainError as error:
-            logger.warning("%s The prompts' texts are left out.", error)
-            return {}
-        return dict(zip(prompts["key"].to_pylist(), prompts["text"].to_pylist(), strict=True))
+        rows = [] if self._history is None else history.prompt_rows(self._history / history.PROMPTS_FILE)
+        return {row["key"]: row["text"] for row in rows}
 
     def _visits_of(self, keys: Sequence[PromptKey]) -> dict[PromptKey, list[dict[str, Any]]]:
         visits: dict[PromptKey, list[dict[str, Any]]] = defaultdict(list)
         state = self.path.with_name(checkpoint.STATE_FILE)
         if self._history is not None and state.exists():
             wanted = pa.array(map(str, keys), pa.string())
-            for table in history.read_named_segments(self._history, state_file.read_history_segments(state)):
+            names = state_file.read_header(state)["history_segments"]
+            for table in history.read_segments(self._history, names=names):
                 for visit in table.filter(pc.is_in(table["key"], wanted)).to_pylist():
                     visits[visit["key"]].append(visit)
         return visits

@@ -12,7 +12,7 @@ import numpy as np
 
 from retain_grpo.core.kept import UNKNOWN_STEP, KeptResponses
 from retain_grpo.data.keys import source_of
-from retain_grpo.store.edits import Opened
+from retain_grpo.store.checkpoint import Opened
 from retain_grpo.store.provenance import describe_tokenizer
 from retain_grpo.util.console import shortened
 from retain_grpo.util.errors import RetainError
@@ -27,18 +27,18 @@ _SHOWN_CHARACTERS = 300
 
 @dataclass
 class Decoder:
-    """Loads the run's tokenizer at first use. `named` is the user's choice of one."""
+    """Turns a checkpoint's kept tokens into text. It loads the run's tokenizer, or the one `named`, at first use."""
 
     opened: Opened
     named: str | None = None
     trust_remote_code: bool = False
 
     def prompt(self, key: PromptKey, as_given: bool = False) -> str:
-        """With `as_given`, the chat template's special tokens stay in."""
+        """The prompt's text. With `as_given`, the chat template's special tokens stay in."""
         return str(self._tokenizer.decode(self.opened.kept[key].prompt_ids.tolist(), skip_special_tokens=not as_given))
 
     def response(self, key: PromptKey) -> str:
-        """The text that the reward function saw."""
+        """The response's text, as the reward function saw it."""
         return str(self._tokenizer.decode(self.opened.kept[key].response_ids.tolist(), skip_special_tokens=True))
 
     @cached_property
@@ -65,7 +65,7 @@ class Decoder:
 
 @dataclass(frozen=True)
 class Selection:
-    """A response must pass every filter that is given."""
+    """The filters that choose kept responses on the command line. A response must pass each that is given."""
 
     keys: Sequence[str] = ()
     sources: Sequence[str] = ()
@@ -77,7 +77,7 @@ class Selection:
         return not (self.keys or self.sources or self.pattern or self.prompt_pattern)
 
     def of(self, kept: KeptResponses, decoder: Decoder) -> list[str]:
-        """Raises RetainError for a key or source that has no kept response, since that is probably a typing error."""
+        """The keys that pass. A key or source with no kept response is probably a typing error, and is refused."""
         if unknown := [key for key in self.keys if key not in kept]:
             raise RetainError(f"No response is kept under the key {unknown[0]!r}. `list` shows the keys.")
         sources = {source_of(str(key)) for key in kept}
@@ -93,6 +93,7 @@ class Selection:
 
 
 def counts_by_source(kept: KeptResponses) -> Table:
+    """A row for each `data_source`, with the number, size and means of its responses."""
     by_source = defaultdict(list)
     for key in kept:
         by_source[source_of(str(key))].append(key)
@@ -111,6 +112,7 @@ def counts_by_source(kept: KeptResponses) -> Table:
 
 
 def counts_by_scorer(kept: KeptResponses) -> dict[str, int]:
+    """How many responses each scorer passed, by a description of it that is safe to print."""
     counts: dict[str, int] = defaultdict(int)
     for key in kept:
         parts = (f"{name}={value}" for name, value in (kept[key].scored_by or {}).items() if value is not None)
@@ -119,7 +121,7 @@ def counts_by_scorer(kept: KeptResponses) -> dict[str, int]:
 
 
 def sort_keys(kept: KeptResponses, keys: list[str], by: str) -> list[str]:
-    """The highest `step`, `reward`, `slip` or `tokens` first, and unknown values last."""
+    """The keys with the highest `step`, `reward`, `slip` or `tokens` first, and unknown values last."""
 
     def value_of(key: str) -> float:
         value = kept.entry(key).slip if by == "slip" else getattr(kept[key], by)

@@ -37,6 +37,7 @@ _MESSAGES = pa.field("messages", pa.list_(pa.struct({"role": pa.string(), "conte
 
 
 def check_suffix(output: Path) -> None:
+    """Refuse an output whose format `export` does not write."""
     if output.suffix not in (".jsonl", ".parquet"):
         raise RetainError(f"The output must end in .jsonl or .parquet, and {output.name} does not.")
 
@@ -51,7 +52,10 @@ def fits_messages(kept: KeptResponses, key: str, problems: Mapping[str, Problem]
 def export(
     kept: KeptResponses, keys: Sequence[str], decoder: Decoder, output: Path, problems: Mapping[str, Problem] | None
 ) -> None:
-    """With `problems`, each row also has `messages`, and each key must pass `fits_messages`."""
+    """Write a row for each of `keys` to `output`, atomically.
+
+    With `problems`, each row also has `messages`, and each key must pass `fits_messages`.
+    """
     rows = _rows(kept, keys, decoder, problems)
     with atomic_writer(output) as stream:
         if output.suffix == ".jsonl":

@@ -16,7 +16,7 @@ _GRADED_AT_ONCE = 1024
 
 @dataclass
 class Regrading:
-    """The keys, by what the grader said."""
+    """The outcome of grading kept responses again: their keys, by what the grader said."""
 
     confirmed: dict[str, float] = field(default_factory=dict)  # with the new reward
     rejected: list[str] = field(default_factory=list)
@@ -24,7 +24,10 @@ class Regrading:
     unknown: list[str] = field(default_factory=list)  # their prompt is in none of the files
 
     def apply(self, kept: KeptResponses, scorer: Scorer) -> None:
-        """Those with no verdict keep their old scorer, so a run under the new one still looks at them."""
+        """Remove the rejected responses from `kept`, and record that `scorer` passed the confirmed ones.
+
+        Those with no verdict keep their old scorer, so a run under the new one still looks at them.
+        """
         for key, reward in self.confirmed.items():
             kept.confirm(key, reward, scorer)
         for key in self.rejected:
@@ -32,7 +35,7 @@ class Regrading:
 
 
 def regrade(keys: Sequence[str], decoder: Decoder, problems: Mapping[str, Problem], pool: GradingPool) -> Regrading:
-    """Raises RetainError if no response gets a verdict."""
+    """Grade the responses to `keys` against their `problems`. Raises RetainError if none gets a verdict."""
     result = Regrading(unknown=[key for key in keys if key not in problems])
     known = [key for key in keys if key in problems]
     if not known:

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,16 +26,19 @@ MARKER_FILE = "latest_checkpointed_iteration.txt"  # verl's
 
 
 @dataclass(frozen=True)
-class Salvage:
-    """A checkpoint's memory, read as far as its pool allows."""
+class Opened:
+    """The memory that a checkpoint holds, read as far as its tokens allow."""
 
+    folder: Path
     bank: PromptMemoryBank
     state: State
-    lost: tuple[PromptKey, ...] = ()  # the prompts whose tokens are damaged or missing
-    pools: tuple[Pool, ...] = ()  # each with the damage that was met in it
+    kept: KeptResponses
+    lost: Sequence[PromptKey] = ()  # the prompts whose tokens are damaged or missing
+    pools: Sequence[Pool] = ()  # where the tokens were sought, each with the damage that was met in it
 
 
 def step_of(folder: Path) -> int:
+    """The N of a `global_step_N` folder."""
     step = folder.name.removeprefix("global_step_")
     if not step.isdigit():
         raise RetainError(f"{folder} is not a checkpoint: its name must be global_step_<number>.")
@@ -61,28 +64,30 @@ def marked_step(run_dir: Path) -> int | None:
 
 def latest_with_state(run_dir: Path, up_to: int | None) -> Path | None:
     """The newest checkpoint that holds our state, and is no later than the step `up_to`."""
-    return next((each for each in reversed(with_state(run_dir)) if up_to is None or step_of(each) <= up_to), None)
+    folders = [folder for folder in with_state(run_dir) if up_to is None or step_of(folder) <= up_to]
+    return folders[-1] if folders else None
 
 
 def latest_history_segments(run_dir: Path) -> list[str]:
-    """Those that the checkpoint which verl would resume from names."""
+    """The files of the history, according to the checkpoint that verl would resume from."""
     step = marked_step(run_dir)
     folder = None if step is None else latest_with_state(run_dir, step)
-    return [] if folder is None else state_file.read_history_segments(folder / STATE_FILE)
+    return [] if folder is None else state_file.read_header(folder / STATE_FILE)["history_segments"]
 
 
 def kept_keys(folder: Path) -> list[PromptKey]:
     """The prompts that a checkpoint keeps a response to. The responses are not read."""
-    return state_file.read_keys(folder / STATE_FILE)
+    return state_file.read_header(folder / STATE_FILE)["kept_keys"]
 
 
 def holds_memory(folder: Path) -> bool:
-    """False for the checkpoint of a run that had none. With one of our files only, `load` names the other."""
+    """Whether a run with a memory saved the checkpoint. If only one of our files is there, `load` names the other."""
     return (folder / BANK_FILE).exists() or (folder / STATE_FILE).exists()
 
 
 def is_packed(folder: Path) -> bool:
-    return (folder / POOL_FOLDER).is_dir()
+    """Whether the user has run `kept pack` on the checkpoint, or release 0.1.0 saved it with its tokens inside."""
+    return (folder / POOL_FOLDER).is_dir() or state_file.read_header(folder / STATE_FILE)["version"] == 1
 
 
 def save(folder: Path, bank: PromptMemoryBank, state: State, kept: KeptResponses) -> int:
@@ -129,8 +134,14 @@ def read_tokens(pools: Iterable[Pool], digests: Iterable[Digest]) -> dict[Digest
 
 
 def load(folder: Path, kept: KeptResponses) -> tuple[PromptMemoryBank, State]:
-    """Fills `kept`, and returns the rest. Raises RetainError unless all of it is whole."""
-    found = salvage(folder, kept)
+    """Put a checkpoint's responses into the empty store `kept`, and return the rest of its memory, as `read` does."""
+    found = read(folder, kept)
+    return found.bank, found.state
+
+
+def read(folder: Path, kept: KeptResponses | None = None) -> Opened:
+    """A checkpoint's memory, with its responses in `kept` or a new store. Raises RetainError unless all is whole."""
+    found = salvage(folder, KeptResponses() if kept is None else kept)
     if found.lost:
         damage = [sentence for pool in found.pools for sentence in pool.damage.values()]
         cause = " ".join(damage[:3]) or (
@@ -141,15 +152,15 @@ def load(folder: Path, kept: KeptResponses) -> tuple[PromptMemoryBank, State]:
             f"{len(found.lost)} kept responses of {folder} cannot be read. {cause} To go on without them, run: "
             f"retain-grpo kept {folder} repair"
         )
-    return found.bank, found.state
+    return found
 
 
-def salvage(folder: Path, kept: KeptResponses) -> Salvage:
-    """As `load`, but responses whose tokens cannot be read are left out, and listed."""
+def salvage(folder: Path, kept: KeptResponses) -> Opened:
+    """A checkpoint's memory, as `read` gives it, but responses whose tokens cannot be read are left out, and listed."""
     bank = _load_bank(folder)
     if not (folder / STATE_FILE).exists():
         if bank.step is None:  # a precomputed bank, put here by the user
-            return Salvage(bank, State())
+            return Opened(folder, bank, State(), kept)
         raise RetainError(
             f"{folder / STATE_FILE} is missing. It goes when max_actor_ckpt_to_keep removes a checkpoint's weights. "
             f"Use another checkpoint, or only this one's means, in {folder / BANK_FILE}."
@@ -162,8 +173,8 @@ def salvage(folder: Path, kept: KeptResponses) -> Salvage:
     digests = stored.digests
     records = read_tokens(pools, digests)
     stored.fill(kept, records)
-    lost = tuple(key for key, digest in zip(stored.keys, digests, strict=False) if digest not in records)
-    return Salvage(bank, stored.state, lost, pools)
+    lost = [key for key, digest in zip(stored.keys, digests, strict=False) if digest not in records]
+    return Opened(folder, bank, stored.state, kept, lost, pools)
 
 
 def _load_bank(folder: Path) -> PromptMemoryBank:

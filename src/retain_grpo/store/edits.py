@@ -1,25 +1,24 @@
 """A checkpoint's kept responses, opened by a user: finding the checkpoint, and edits that can be undone."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count, takewhile
 from pathlib import Path
 
-from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.kept import KeptResponses
 from retain_grpo.store import checkpoint, state_file
+from retain_grpo.store.checkpoint import Opened
 from retain_grpo.store.pool import Pool
 from retain_grpo.store.run_folder import lock_run
 from retain_grpo.store.segment import digest_of
-from retain_grpo.store.state_file import State
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import copy_file
 from retain_grpo.util.lock import Lock
 
 
 def find_checkpoint(path: Path) -> Path:
-    """`path` is a checkpoint, a run's `trainer.default_local_dir` or the demo's folder.
+    """The checkpoint that a user means by `path`: a checkpoint, a `trainer.default_local_dir` or the demo's folder.
 
-    Of a run, it gives the checkpoint whose memory a restart would take.
+    Of a run, it is the one whose memory a restart would take.
     """
     path = path.expanduser().absolute()
     if not path.is_dir():
@@ -32,23 +31,8 @@ def find_checkpoint(path: Path) -> Path:
     raise RetainError(f"{path} is not a checkpoint of a run with a memory, and holds none.")
 
 
-@dataclass(frozen=True)
-class Opened:
-    """A checkpoint's memory."""
-
-    folder: Path
-    bank: PromptMemoryBank
-    state: State
-    kept: KeptResponses
-
-    @classmethod
-    def read(cls, folder: Path) -> "Opened":
-        kept = KeptResponses()
-        return cls(folder, *checkpoint.load(folder, kept), kept)
-
-
 def locked(folder: Path) -> Lock:
-    """Hold this from reading a checkpoint to `commit`. A run that is training would never see the edit."""
+    """Lock a checkpoint's run, from reading to `commit`. A run that is training would never see the edit."""
     return lock_run(folder.resolve().parent)
 
 
@@ -59,7 +43,7 @@ def commit(opened: Opened, removed: set[str]) -> Path:
     """
     path = opened.folder / checkpoint.STATE_FILE
     original = _original(opened.folder, len(_originals(opened.folder)) + 1)
-    if state_file.holds_tokens(path):  # it stood alone, and still will
+    if state_file.read_header(path)["version"] == 1:  # it held its own tokens, and must still stand alone
         responses = (opened.kept[key] for key in opened.kept)
         Pool(opened.folder / checkpoint.POOL_FOLDER).write({digest_of(each): each for each in responses})
     copy_file(path, original)
@@ -82,7 +66,7 @@ def pack(folder: Path) -> int:
 
     That includes those that `undo` would need. Rotation leaves a packed checkpoint alone.
     """
-    Opened.read(folder)  # so that one that is not whole is refused
+    checkpoint.read(folder)  # so that one that is not whole is refused
     missing = set()
     for path in folder.glob(checkpoint.STATE_FILES):
         missing.update(state_file.read_digests(path))
@@ -95,12 +79,11 @@ def pack(folder: Path) -> int:
 def repair(folder: Path) -> int:
     """Drop the responses whose tokens are damaged or missing, and return their number."""
     with locked(folder):
-        kept = KeptResponses()
-        found = checkpoint.salvage(folder, kept)
+        found = checkpoint.salvage(folder, KeptResponses())
         for pool in found.pools:
             pool.repair()
         if found.lost:
-            commit(Opened(folder, found.bank, found.state, kept), {str(key) for key in found.lost})
+            commit(found, {str(key) for key in found.lost})
     return len(found.lost)
 
 
@@ -109,5 +92,5 @@ def _original(folder: Path, edit: int) -> Path:
 
 
 def _originals(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """The state files that edits have left, oldest first."""
     return list(takewhile(Path.exists, (_original(folder, edit) for edit in count(1))))

@@ -39,6 +39,8 @@ _DAMAGED = "_damaged"
 _CHECKSUM_LABEL = b"retain-grpo-sha256:"
 _BLANK_CHECKSUM = b"0" * 64
 
+Warn = Callable[[str], object]
+
 
 @dataclass(frozen=True)
 class PromptList:
@@ -50,18 +52,23 @@ class PromptList:
 
 
 class History:
+    """Writes a run's `prompt_history` folder.
+
+    Call `begin` once, the `record` methods at each step, and `flush` before each checkpoint, which stores `segments`.
+    """
+
     def __init__(self, run_dir: Path) -> None:
         self.segments: list[str] = []
         self._folder = run_dir / FOLDER
         self._buffers: dict[str, list[pa.Table]] = {SEGMENTS: [], SLIP_SEGMENTS: []}
 
     def record(self, step: int, groups: Groups, rollout_n: int, review_intervals: Ints) -> None:
-        """One row for each prompt that the step visited."""
+        """Add a row for each prompt that the step visited. `review_intervals` is (prompts,), as `groups.keys` is."""
         counts = {"successes": groups.successes, "count": groups.count, "group_mean": groups.group_mean}
         self._add_visits(step, groups.keys, counts, groups.after.mean, rollout_n, review_intervals)
 
     def record_start(self, step: int, bank: PromptMemoryBank, keys: Iterable[PromptKey]) -> None:
-        """The entries of a starting bank, as visits of no rollouts."""
+        """Add the starting bank's entries for `keys`, as visits of no rollouts."""
         if known := [key for key in keys if key in bank]:
             means = bank.entries(known).mean
             none = np.zeros(len(known), dtype=np.int64)
@@ -69,12 +76,13 @@ class History:
             self._add_visits(step, known, counts, means, bank.settings.rollout_n, none)
 
     def record_slip(self, step: int, slips: Mapping[PromptKey, float]) -> None:
-        """One row for each response that the step drew as an anchor."""
+        """Add a row for each response that the step drew as an anchor."""
         if slips:
             columns = {"step": np.full(len(slips), step), "key": list(slips), "slip": list(slips.values())}
             self._buffers[SLIP_SEGMENTS].append(pa.table(columns))
 
     def flush(self, step: int) -> None:
+        """Write the rows since the last flush as new segments."""
         for pattern, buffer in self._buffers.items():
             if buffer:
                 name = pattern.replace("*", f"{step:09}_{uuid.uuid4().hex[:8]}")
@@ -86,30 +94,24 @@ class History:
     def begin(
         self, prompts: PromptList, segments: list[str], earlier_run: Path | None = None, continues: bool = False
     ) -> None:
-        """Make the folder hold just `segments`. Others are set aside, in case their checkpoint is resumed later.
+        """Start the history from the `segments` that a checkpoint lists, and write the table of its prompts.
 
         `earlier_run` is the folder that the memory came from. With `continues`, this history is that run's, resumed.
         """
         origin = self._folder if earlier_run is None else earlier_run / FOLDER
-        earlier = _earlier_prompts(origin / PROMPTS_FILE) if earlier_run else []
+        earlier = prompt_rows(origin / PROMPTS_FILE) if earlier_run else []
         self.segments = list(segments)
         self._write_list()
         self._keep_only(segments, origin)
-
-        rows = {row["key"]: row for row in earlier if continues or row["key"] in prompts.protected}
-        for row in rows.values():
-            row["trained"] &= continues
-        for key in prompts.protected:
-            rows.setdefault(key, {"key": key, "data_source": source_of(str(key)), "text": "", "trained": False})
-        for key, prompt in prompts.prompts.items():
-            trained = key in prompts.trained or (key in rows and rows[key]["trained"])
-            rows[key] = {"key": key, "data_source": prompt.data_source, "text": prompt.preview, "trained": trained}
-        table = pa.Table.from_pylist([row | {"protected": key in prompts.protected} for key, row in rows.items()])
-        _write(self._folder / PROMPTS_FILE, table)
+        _write(self._folder / PROMPTS_FILE, _prompt_table(prompts, earlier, continues))
 
     def _keep_only(self, segments: list[str], origin: Path) -> None:
+        """Make the folder hold just `segments`, fetching whole copies from `origin` where it must.
+
+        Others are set aside, in case their checkpoint is resumed later.
+        """
         aside = self._folder / _SUPERSEDED
-        for path in [*self._folder.glob(SEGMENTS), *self._folder.glob(SLIP_SEGMENTS)]:
+        for path in _segments_in(self._folder):
             if path.name not in segments:
                 aside.mkdir(exist_ok=True)
                 path.replace(aside / path.name)
@@ -128,7 +130,7 @@ class History:
                 copy_file(whole, own)
 
     def _write_list(self) -> None:
-        """So that a reader of this folder alone notices a missing segment."""
+        """List the segments, so that a reader of this folder alone notices a missing one."""
         write_json(self._folder / _LIST_FILE, {"format": FORMAT, "version": VERSION, "segments": self.segments})
 
     def _add_visits(
@@ -152,28 +154,23 @@ class History:
 
 
 def read_segments(
-    folder: Path, pattern: str = SEGMENTS, warn: Callable[[str], object] = logger.warning
+    folder: Path, pattern: str = SEGMENTS, warn: Warn = logger.warning, names: Collection[str] | None = None
 ) -> Iterator[pa.Table]:
     """The readable segments of a `prompt_history` folder, in step order. `pattern` is SEGMENTS or SLIP_SEGMENTS.
 
-    `warn` gets one sentence for each that is damaged or missing, with the steps that it held.
+    `warn` gets one sentence for each that is damaged or missing, with the steps that it held. With the `names` that a
+    checkpoint lists, only those are read, even if the run has gone back since and set them aside.
     """
-    present = [path.name for kind in (SEGMENTS, SLIP_SEGMENTS) for path in folder.glob(kind)]
-    names = sorted({*present, *_listed_segments(folder, warn)})
-    return read_named_segments(folder, names, pattern, warn)
-
-
-def read_named_segments(
-    folder: Path, names: Collection[str], pattern: str = SEGMENTS, warn: Callable[[str], object] = logger.warning
-) -> Iterator[pa.Table]:
-    """As `read_segments`, for those that a checkpoint names. The run may have gone back since, and set them aside."""
+    if names is None:
+        names = sorted({*_listed_segments(folder, warn), *(path.name for path in _segments_in(folder))})
     for name in names:
-        if fnmatch(name, pattern):
-            aside = folder / _SUPERSEDED / name
-            try:
-                yield read_table(aside if aside.exists() and not (folder / name).exists() else folder / name)
-            except RetainError as error:
-                warn(_describe_gap(str(error).rstrip("."), name, names))
+        if not fnmatch(name, pattern):
+            continue
+        aside = folder / _SUPERSEDED / name
+        try:
+            yield read_table(aside if aside.exists() and not (folder / name).exists() else folder / name)
+        except RetainError as error:
+            warn(_describe_gap(str(error).rstrip("."), name, names))
 
 
 def read_table(path: Path) -> pa.Table:
@@ -201,7 +198,7 @@ def read_table(path: Path) -> pa.Table:
 
 
 def read_prompts(path: Path) -> pa.Table:
-    """`key`, `data_source`, `text`, `trained` and `protected`."""
+    """The table of a history's prompts, with `key`, `data_source`, `text`, `trained` and `protected`."""
     table = read_table(path)
     if "trained" not in table.column_names:
         table = table.append_column("trained", pa.repeat(True, len(table)))
@@ -209,15 +206,36 @@ def read_prompts(path: Path) -> pa.Table:
     return table
 
 
-def _earlier_prompts(path: Path) -> list[dict[str, Any]]:
+def prompt_rows(path: Path) -> list[dict[str, Any]]:
+    """The rows of `read_prompts`, or a warning and no rows if the file cannot be read."""
     try:
         return read_prompts(path).to_pylist()
     except RetainError as error:
-        logger.warning("%s Prompts that are not in this run's files will have no text in the report.", error)
+        logger.warning("%s The texts of its prompts are left out.", error)
         return []
 
 
-def _listed_segments(folder: Path, warn: Callable[[str], object]) -> list[str]:
+def _prompt_table(prompts: PromptList, earlier: list[dict[str, Any]], continues: bool) -> pa.Table:
+    """A row for each of a run's prompts. Of the `earlier` rows, a new stage takes over only the protected prompts'."""
+    texts = {row["key"]: row["text"] for row in earlier if continues or row["key"] in prompts.protected}
+    sources = {row["key"]: row["data_source"] for row in earlier}
+    trained_before = {row["key"] for row in earlier if continues and row["trained"]}
+    rows = []
+    for key in dict.fromkeys([*texts, *prompts.protected, *prompts.prompts]):
+        prompt = prompts.prompts.get(str(key))
+        rows.append(
+            {
+                "key": key,
+                "data_source": prompt.data_source if prompt else sources.get(key, source_of(str(key))),
+                "text": prompt.preview if prompt else texts.get(key, ""),
+                "trained": key in prompts.trained or key in trained_before,
+                "protected": key in prompts.protected,
+            }
+        )
+    return pa.Table.from_pylist(rows)
+
+
+def _listed_segments(folder: Path, warn: Warn) -> list[str]:
     """The segments that the folder should hold. In version 1, only the checkpoints name them."""
     path = folder / _LIST_FILE
     try:
@@ -234,6 +252,10 @@ def _listed_segments(folder: Path, warn: Callable[[str], object]) -> list[str]:
     return names
 
 
+def _segments_in(folder: Path) -> list[Path]:
+    return [*folder.glob(SEGMENTS), *folder.glob(SLIP_SEGMENTS)]
+
+
 def _is_whole(path: Path) -> bool:
     try:
         read_table(path)
@@ -243,13 +265,13 @@ def _is_whole(path: Path) -> bool:
 
 
 def _last_step(name: str) -> int:
-    """From a segment's name; -1 for any other name."""
+    """The last step that a segment holds, from its name; -1 for any other name."""
     found = re.fullmatch(r"(?:_slip_)?through_step_(\d+)_\w+\.parquet", name)
     return int(found[1]) if found else -1
 
 
 def _describe_gap(problem: str, name: str, segments: Iterable[str]) -> str:
-    """A segment holds the steps since the one before it."""
+    """The warning that the segment `name` is lost, with its steps: those since the segment before it."""
     last = _last_step(name)
     first = 1 + max((step for step in map(_last_step, segments) if step < last), default=-1)
     steps = f"step {last}" if first == last else f"steps {first} to {last}"
@@ -258,6 +280,7 @@ def _describe_gap(problem: str, name: str, segments: Iterable[str]) -> str:
 
 
 def _with_checksum(content: bytes) -> bytes:
+    """A parquet file's bytes, with the right checksum after the label in its footer."""
     start = content.rindex(_CHECKSUM_LABEL) + len(_CHECKSUM_LABEL)
     before = content[:start]
     after = content[start + len(_BLANK_CHECKSUM) :]

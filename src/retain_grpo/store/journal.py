@@ -20,7 +20,11 @@ _CHECKED_LINE = re.compile(rb'(.*), "crc32": "([0-9a-f]{8})"}\n', re.DOTALL)
 
 
 class Journal:
-    """A header line, then one record a line. The records are work that the caller can do again."""
+    """The finished work of a long job, as a file: a header line with the job's settings, then one record a line.
+
+    Iterate over it for what an earlier attempt did, and `append` the rest. A damaged record is dropped, so records
+    must be work that the caller can do again.
+    """
 
     def __init__(self, path: PathLike, name: str, version: int, settings: dict[str, Any]) -> None:
         """Lock the file until `close`, start it if it is new, and drop its torn or damaged lines."""
@@ -40,18 +44,21 @@ class Journal:
             yield record
 
     def append(self, records: Iterable[Record]) -> None:
+        """Add records, which are on the disk when this returns."""
         with self.path.open("ab") as stream:
             stream.write(b"".join(map(_line, records)))
             stream.flush()
             os.fsync(stream.fileno())
 
     def rewrite(self, change: Callable[[Record], Record]) -> None:
+        """Replace each record with `change(record)`, atomically."""
         self._replace_lines(_line(change(record)) for record in self)
 
     def close(self) -> None:
         self._lock.release()
 
     def _checked_header(self, wanted: Record) -> Record:
+        """The file's header. Raises RetainError unless it has the format and the settings of the `wanted` one."""
         with self.path.open("rb") as stream:
             line = stream.readline()
         try:
@@ -89,7 +96,7 @@ class Journal:
             new.writelines(lines)
 
     def _parse(self, line: bytes) -> Record | None:
-        """None for a line that is torn or damaged."""
+        """A line's record, or None if the line is torn or damaged."""
         if checked := _CHECKED_LINE.fullmatch(line):
             return json.loads(checked[1] + b"}") if _is_intact(checked) else None
         if self._needs_checksums or not line.endswith(b"\n"):

@@ -38,7 +38,10 @@ def lock_run(run_dir: Path) -> Lock:
 
 
 class CheckpointWriter:
-    """The caller holds `lock_run`."""
+    """Saves a run's memory with each of verl's checkpoints, and removes it when verl removes their weights.
+
+    The caller must hold `lock_run`.
+    """
 
     def __init__(self, run_dir: Path, rotates: bool, resumed: Path | None = None) -> None:
         """`rotates` says whether verl removes old weights, and `resumed` is the checkpoint that it loaded."""
@@ -70,7 +73,10 @@ class CheckpointWriter:
             self._free_tokens(spared=folder / checkpoint.LINKS_FOLDER)  # verl's callback may still be uploading it
 
     def _unmark(self, step: int) -> None:
-        """A run that went back may be about to overwrite the very checkpoint that a restart would pick."""
+        """Move verl's marker off `step`, so that a restart never picks a checkpoint that is half overwritten.
+
+        The marker names it only in a run that went back to an earlier checkpoint.
+        """
         if checkpoint.marked_step(self._run_dir) != step:
             return
         marker = self._run_dir / checkpoint.MARKER_FILE
@@ -87,10 +93,8 @@ class CheckpointWriter:
         marked = checkpoint.marked_step(self._run_dir)
         for folder in checkpoint.with_state(self._run_dir):
             in_use = (folder / "actor").exists() or checkpoint.step_of(folder) == marked
-            # One that holds its own tokens was packed by the user, or saved by a release that promised to leave it.
-            if in_use or checkpoint.is_packed(folder) or state_file.holds_tokens(folder / checkpoint.STATE_FILE):
-                continue
-            checkpoint.remove_state(folder)
+            if not in_use and not checkpoint.is_packed(folder):
+                checkpoint.remove_state(folder)
 
     def _free_tokens(self, spared: Path | None = None) -> None:
         """Tidy the pool, if a checkpoint has gone since we wrote our last. It costs a read of every state file."""

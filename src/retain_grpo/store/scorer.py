@@ -9,13 +9,16 @@ from retain_grpo.core.success import SuccessRule
 
 
 def describe_scorer(measured_with: Mapping[str, Any], rule: SuccessRule) -> Scorer:
-    """`measured_with` is a bank's. The reward range belongs here because its top is the default threshold."""
+    """A run's scorer, from its bank's `measured_with` and its rule for success.
+
+    The reward range is part of it, because its top is the default threshold.
+    """
     reward = {name: measured_with[name] for name in ("reward_function", "reward_range") if name in measured_with}
     return reward | asdict(rule)
 
 
 def changes(earlier: Scorer | None, current: Scorer) -> list[str]:
-    """One phrase for each part that differs. A part that was not recorded counts as the same."""
+    """How two scorers differ, in one phrase for each part. A part that was not recorded counts as the same."""
     return [
         f"{name} was {earlier[name]!r} and is now {value!r}"
         for name, value in current.items()

@@ -51,7 +51,7 @@ class State:
 
 @dataclass(frozen=True)
 class StateFile:
-    """A file's contents. `columns` are its `kept_*` arrays, in the order of `keys`."""
+    """A state file's contents. `columns` are its `kept_*` arrays, with a row for each of `keys`."""
 
     version: int
     state: State
@@ -61,11 +61,11 @@ class StateFile:
 
     @property
     def digests(self) -> list[Digest]:
-        """The records that it needs from a pool."""
+        """The names of the records that it needs from a pool."""
         return [] if self.version == 1 else self.columns["digest"].tolist()
 
     def fill(self, kept: KeptResponses, records: Mapping[Digest, KeptResponse]) -> None:
-        """Put its responses into an empty store, passing over those that `records` lacks."""
+        """Put its responses into the empty store `kept`. Those whose tokens `records` lacks are left out."""
         if self.version == 1:
             tokens = np.split(self.columns["tokens"], np.cumsum(self.columns["lengths"]))[:-1]
             for key, prompt_ids, response_ids in zip(self.keys, tokens[::2], tokens[1::2], strict=True):
@@ -115,6 +115,7 @@ def write(path: Path, state: State, kept: KeptResponses) -> None:
 
 
 def read(path: Path) -> StateFile:
+    """A whole state file. Like each reader here, it raises RetainError if the file is missing or damaged."""
     with _opened(path) as archive:
         header = _header(archive, path)
         version = header["version"]
@@ -124,27 +125,15 @@ def read(path: Path) -> StateFile:
 
 
 def read_digests(path: Path) -> list[Digest]:
-    """`read(path).digests`, at a fraction of the cost."""
-    if holds_tokens(path):
-        return []
+    """The names of the records that a state file needs from a pool, at a fraction of the cost of `read`."""
     with _opened(path) as archive:
-        return _array(archive, "kept_digest").tolist()
+        return [] if "kept_tokens.npy" in archive.namelist() else _array(archive, "kept_digest").tolist()
 
 
-def holds_tokens(path: Path) -> bool:
-    """True of version 1."""
+def read_header(path: Path) -> dict[str, Any]:
+    """A state file's JSON header, under the stored names, such as `version`, `kept_keys` and `history_segments`."""
     with _opened(path) as archive:
-        return "kept_tokens.npy" in archive.namelist()
-
-
-def read_keys(path: Path) -> list[PromptKey]:
-    with _opened(path) as archive:
-        return _header(archive, path)["kept_keys"]
-
-
-def read_history_segments(path: Path) -> list[str]:
-    with _opened(path) as archive:
-        return _header(archive, path)["history_segments"]
+        return _header(archive, path)
 
 
 @contextmanager
@@ -165,12 +154,12 @@ def _header(archive: zipfile.ZipFile, path: Path) -> dict[str, Any]:
 
 
 def _array(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
-    """Read whole, which checks its CRC. `np.load` stops where a damaged shape says, and then checks nothing."""
+    """One array of the archive, checked by its CRC. `np.load` stops where a damaged shape says, and checks nothing."""
     return np.lib.format.read_array(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
 
 
 def _number_scorers(scorers: list[Scorer | None]) -> tuple[list[Scorer | None], list[int]]:
-    """The distinct ones, and each one's position among them."""
+    """The distinct scorers, and the position among them of each that was given."""
     distinct: list[Scorer | None] = []
     for scorer in scorers:
         if scorer not in distinct:

@@ -13,7 +13,7 @@ def warn(message: str) -> None:
 
 
 def show_first_problem(name: str, prompt: str, ground_truth: Any) -> None:
-    """One look at a prompt and its gold answer catches a wrong column before any work is spent on it."""
+    """Print a dataset's first prompt and gold answer, so that a wrong column is seen before work is spent on it."""
     print(printable(f"{name}: the first prompt is"), file=sys.stderr)
     for line in shortened(prompt, _SHOWN_CHARACTERS).split("\n"):
         print(f"    {printable(line)}", file=sys.stderr)
@@ -21,6 +21,6 @@ def show_first_problem(name: str, prompt: str, ground_truth: Any) -> None:
 
 
 def shortened(text: str, limit: int) -> str:
-    """A text of more than `limit` characters loses its middle."""
+    """The text, without its middle if it has more than `limit` characters."""
     half = limit // 2
     return text if len(text) <= limit else f"{text[:half]} [...] {text[-half:]}"

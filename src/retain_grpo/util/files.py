@@ -36,7 +36,7 @@ def atomic_writer(path: PathLike) -> Iterator[IO[bytes]]:
 
 
 def check_writable(path: PathLike, inputs: Iterable[Path | None] = ()) -> None:
-    """Fail now, and not after the work whose result goes to `path`."""
+    """Refuse an output `path` that cannot be written or is one of the `inputs`. Call it before the work begins."""
     target = Path(path)
     if target.resolve() in [source.resolve() for source in inputs if source]:
         raise RetainError(f"{target} is also an input, and would be overwritten. Choose another output.")
@@ -91,15 +91,18 @@ def copy_file(source: Path, target: Path) -> None:
 
 
 def write_text(path: PathLike, text: str) -> None:
+    """Write UTF-8 text, atomically."""
     with atomic_writer(path) as stream:
         stream.write(text.encode())
 
 
 def write_json(path: PathLike, document: Any, indent: int | None = 1) -> None:
+    """Write strict JSON, which has no NaN, atomically."""
     write_text(path, json.dumps(document, indent=indent, allow_nan=False) + "\n")
 
 
 def read_json(path: PathLike) -> Any:
+    """A JSON file's value. Raises RetainError, naming the file and the cause, if it cannot be read."""
     source = Path(path)
     try:
         if source.exists() and not source.is_file():

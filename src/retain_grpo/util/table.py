@@ -7,20 +7,23 @@ from tabulate import tabulate
 
 
 def printable(text: str) -> str:
-    """On one line, and with no control characters for a terminal to obey."""
+    """The text on one line, and with no control characters for a terminal to obey."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 @dataclass(frozen=True)
 class Table:
+    """A header and rows, whose cells are already formatted."""
+
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
 
     def as_markdown(self) -> str:
-        """Padded, so that it also reads well as plain text."""
+        """The table in Markdown, padded so that it also reads well as plain text."""
         header, *rows = ([printable(cell).replace("|", "\\|") for cell in row] for row in (self.header, *self.rows))
         return tabulate(rows, header, tablefmt="github", disable_numparse=True)
 
     def as_latex(self) -> str:
+        """The table as a booktabs `tabular`, with all but its first column aligned right."""
         alignment = ["left", *["right"] * (len(self.header) - 1)]
         return tabulate(self.rows, self.header, tablefmt="latex_booktabs", disable_numparse=True, colalign=alignment)

@@ -25,7 +25,7 @@ _STEPS_BETWEEN_WARNINGS = 100
 
 
 def only_validates(config: DictConfig) -> bool:
-    """Such a run writes and replays nothing, so it may share the folder of one that trains."""
+    """Whether verl stops after validating. Such a run writes nothing, so it may share a training run's folder."""
     return bool(config.trainer.get("val_only") and config.trainer.get("val_before_train", True))
 
 
@@ -38,7 +38,10 @@ def check_storage(config: DictConfig, settings: MemorySettings) -> None:
 
 
 class RunStorage:
-    """Locks the folder as it is made, which must be before the memory is restored from there."""
+    """Saves the memory of one run in `trainer.default_local_dir`, and holds its kept responses to their bound.
+
+    Making it checks and locks the folder, which must be before the memory is restored from there.
+    """
 
     def __init__(
         self, config: DictConfig, options: Options, memory: PromptMemory, tokenizer: "PreTrainedTokenizerBase"
@@ -56,7 +59,10 @@ class RunStorage:
         self._warned_at: dict[bool, int] = {}  # the step, by whether protected responses had gone
 
     def go_on_from(self, origin: Origin) -> None:
-        """Call once the protected prompts are known. A run that keeps no responses hands on all that it found."""
+        """Get ready to save, and apply the bound. Call it once the protected prompts are known, as they go last.
+
+        A run that keeps no responses has no bound, and hands on all that it found.
+        """
         trainer = self._config.trainer
         rotates = bool(trainer.get("max_actor_ckpt_to_keep") or trainer.get("remove_previous_ckpt_in_save"))
         self._writer = CheckpointWriter(self._folder, rotates, origin.resumed)
@@ -68,7 +74,10 @@ class RunStorage:
             logger.info("This run replays nothing. It hands on %d kept responses as they are.", len(self._memory.kept))
 
     def report_evictions(self, step: int) -> dict[str, float]:
-        """The step's metric, and a warning now and then. Those of the launch and of pre-init count to the first."""
+        """The step's `evicted_responses` metric, with a warning now and then.
+
+        Evictions at the launch and in pre-init count to the first step.
+        """
         if not self._memory.settings.keeps_responses:
             return {}
         evicted = self._memory.kept.evicted - self._reported
@@ -78,7 +87,7 @@ class RunStorage:
         return {"evicted_responses": evicted}
 
     def save(self, step: int, state: State, save_verl_checkpoint: Callable[[], None]) -> None:
-        """This fills in the state's tokenizer and scorer."""
+        """Write the checkpoint of `step`, ours and then verl's. This fills in the state's tokenizer and scorer."""
         model = self._config.actor_rollout_ref.model
         path = Path(name := model.get("tokenizer_path") or model.path).expanduser()
         tokenizer_path = str(path.absolute()) if path.is_dir() else name
@@ -105,7 +114,7 @@ class RunStorage:
 
 
 def _scorer_of(config: DictConfig, options: Options, memory: PromptMemory) -> Scorer:
-    """A bank names a reward manager of the user's own, but does not follow its source."""
+    """The run's scorer. It adds the source of the user's own reward manager, of which a bank has only the name."""
     manager = config.reward.reward_manager
     own_module = manager.module.path if manager.get("source") == "importlib" else None
     described = {"reward_manager": provenance.describe_function(own_module, manager.name)}
