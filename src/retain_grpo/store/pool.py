@@ -54,7 +54,7 @@ class Pool:
     def read(self, digests: Iterable[Digest]) -> dict[Digest, KeptResponse]:
         """The responses of those `digests` whose records are here and whole."""
         wanted = set(digests)
-        found = {}
+        found: dict[Digest, KeptResponse] = {}
         seen: set[Path] = set()
         # A live run may move a record meanwhile. It writes the new segment first, so listing again finds it.
         while wanted and (unseen := [path for path in self._paths() if path not in seen]):
