@@ -63,19 +63,32 @@ class Transformer(Policy):
 
     @torch.inference_mode()
     def sample(self, prompts: Ints, template: Ints, rng: np.random.Generator) -> Samples:
-        heads = self.tokens.embedding_dim // _HEAD_WIDTH
-        positions = prompts.shape[1] + template.shape[1]
-        caches = self.positions.new_empty(_LAYERS, 2, len(prompts), heads, positions, _HEAD_WIDTH)
+        rows, length = template.shape
         noise = self._noise(template, rng)
         logits = torch.empty_like(noise)
-        unread = self._tensor(prompts)
+        # Rows that agree so far are read once, until half of them differ. `prefix` names each row's reading.
+        distinct, copies = np.unique(prompts, axis=0, return_inverse=True)
+        unread = self._tensor(distinct)
+        prefix = self._tensor(copies.ravel())
+        heads = self.tokens.embedding_dim // _HEAD_WIDTH
+        caches = noise.new_empty(len(distinct), _LAYERS, 2, heads, prompts.shape[1] + length, _HEAD_WIDTH)
+        sharing = True
         start = 0
-        for place in range(template.shape[1]):
-            logits[place] = self.head(self._read(unread, caches, start)[:, -1])
+        for place in range(length):
+            logits[place] = self.head(self._read(unread, caches, start)[:, -1]).index_select(0, prefix)
             start += unread.shape[1]
-            unread = (logits[place] + noise[place]).argmax(dim=-1, keepdim=True)
+            tokens = (logits[place] + noise[place]).argmax(dim=-1)
+            if sharing and 2 * len(caches) < rows:
+                branches, prefix = (prefix * _OUTPUTS + tokens).unique(return_inverse=True)
+                caches = caches.index_select(0, branches // _OUTPUTS)
+                tokens = branches % _OUTPUTS
+            elif sharing:
+                sharing = False
+                caches = caches.index_select(0, prefix)
+                prefix = torch.arange(rows, device=noise.device)
+            unread = tokens[:, None]
 
-        # The loop leaves all on the device, and runs past each end, so that a GPU never waits for the host.
+        # The loop runs past each row's end, so that a GPU need not wait for the host at every token.
         drawn = (logits + noise).argmax(dim=-1, keepdim=True)
         log_probs = logits.log_softmax(dim=-1).gather(2, drawn)[..., 0].T.double().cpu().numpy()
         tokens = drawn[..., 0].T.cpu().numpy()
@@ -104,7 +117,7 @@ class Transformer(Policy):
         """The last hidden states of `tokens`, which stand from position `start` on: (rows, tokens, width)."""
         hidden = self.tokens(tokens) + self.positions[start : start + tokens.shape[1]]
         for layer, block in enumerate(self.blocks):
-            hidden = block(hidden, None if caches is None else caches[layer], start)
+            hidden = block(hidden, None if caches is None else caches[:, layer].transpose(0, 1), start)
         return hidden
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
