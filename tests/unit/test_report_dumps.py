@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from retain_grpo.demo.validation import Validation
 from retain_grpo.runs import dump_file
 from retain_grpo.runs.matching import TextIndex
 from support.reports import (
@@ -197,3 +198,13 @@ def test_refusals(cli, tmp_path, monkeypatch, arguments, said):
     write_rows(tmp_path / "d.parquet", [data_row("a")])
     status, _, error = cli("report", *arguments)
     assert status == 2 and said in error
+
+
+def test_the_demo_reads_validation_as_the_report_does(tmp_path):
+    folder = write_dumps(tmp_path / "validation", {"a": [8, 2], "b": [4, 0]}, validation=True)
+    with (folder / "2.jsonl").open("a") as stream:
+        stream.write(json.dumps(rollout("", 2, 1, uid="pad0_0_0")) + "\n")
+    validation = Validation(folder)
+    assert sorted(validation.steps()) == [1, 2]
+    assert (validation.pass_at_1(1), validation.pass_at_1(2)) == (12 / 16, 2 / 16)
+    assert validation.pass_at_1(2, {rendered("a"): "7"}) == 2 / 8
