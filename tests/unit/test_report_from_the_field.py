@@ -4,6 +4,7 @@ import bz2
 import gzip
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -95,9 +96,10 @@ def test_a_growing_length_penalty_is_no_broad_fall_and_exports_nothing(report, c
     assert status == 2 and "not written: there is no verdict" in error
 
 
-def test_a_penalty_that_verl_records_apart_leaves_no_doubt(report, tmp_path):
+@pytest.mark.parametrize("own_score", [1.0, 1])
+def test_a_penalty_that_verl_records_apart_leaves_no_doubt(report, tmp_path, own_score):
     for step, penalty in enumerate([0, -0.1, -0.2], start=1):
-        more = {"acc": 1.0, "overlong": penalty < 0, "overlong_reward": penalty}
+        more = {"acc": own_score, "overlong": penalty < 0, "overlong_reward": penalty}
         write_dump(tmp_path / "run", step, [rollout("sum", step, 1 + penalty, **more)] * 8)
     assert report(tmp_path / "run")[0]["verdict"].startswith("None of the 1")
 
@@ -180,7 +182,15 @@ def test_a_folders_name_counts_only_where_the_rows_leave_a_doubt(report, tmp_pat
     assert report(tmp_path / name)[0]["set"] == kind
 
 
-@pytest.mark.parametrize(("suffix", "compress"), [(".gz", gzip.compress), (".bz2", bz2.compress)])
+@pytest.mark.parametrize(
+    ("suffix", "compress"),
+    [
+        (".gz", gzip.compress),
+        (".bz2", bz2.compress),
+        (".zst", pa.Codec("zstd").compress),
+        (".lz4", pa.Codec("lz4").compress),
+    ],
+)
 def test_compressed_dumps_are_read(report, tmp_path, suffix, compress):
     folder = write_dumps(tmp_path / "run", RIGHT)
     (plain,) = report(folder)

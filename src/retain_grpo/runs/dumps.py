@@ -215,7 +215,7 @@ class Dumps:
             self._has_verdicts = True
         else:
             # Beside `overlong`, `acc` is the function's own score, from before verl's length penalty.
-            has_own_score = "overlong" in returned and isinstance(verdict, float) and math.isfinite(verdict)
+            has_own_score = "overlong" in returned and type(verdict) in (int, float) and math.isfinite(verdict)
             self._scores.add(float(f"{verdict if has_own_score else score:.6g}"))
         return rule.is_success(score, returned, (self._judging.reward_range or UNIT_RANGE)[1])
 
