@@ -53,10 +53,11 @@ class _Run:
         kept = KeptResponses()
         return checkpoint.load(checkpoint.folder_of(self.folder, self.step), kept), kept
 
-    def files(self) -> dict[Path, int]:
-        """The sizes of the pool's files and of the retained checkpoints', banks included."""
+    def files(self) -> dict[tuple[int, int], int]:
+        """The sizes of the pool's files and of the retained checkpoints', banks included. Hard links count once."""
         folders = [self.folder / checkpoint.POOL_FOLDER, *checkpoint.with_state(self.folder)]
-        return {path: path.stat().st_size for folder in folders for path in folder.glob("*.*")}
+        stats = [path.stat() for folder in folders for path in folder.rglob("*.*")]
+        return {(stat.st_ino, stat.st_mtime_ns): stat.st_size for stat in stats}
 
     def _save_as_verl(self) -> None:
         (checkpoint.folder_of(self.folder, self.step) / "actor").mkdir()
@@ -84,7 +85,7 @@ def _saving(run: _Run) -> Iterator[Measurement]:
         else:
             run.save()
         after = run.files()
-        written.append(sum(size for path, size in after.items() if path not in before) / 1e6)
+        written.append(sum(size for file, size in after.items() if file not in before) / 1e6)
         on_disk.append(sum(after.values()) / 1e6)
     size = f"{len(run.kept):,} kept responses"
     yield Measurement(f"Written by a save of {size}, 2% replaced", max(written), "the store", store, "MB")
