@@ -25,7 +25,8 @@ def contents(bank, state, kept):
         return key, lists, each.step, each.reward, each.pass_rate, each.scored_by or state.scorer, slip
 
     means = {key: (bank.mean(key), bank.initial_mean(key), bank.visits(key)) for key in bank}
-    return means, state, [described(key) for key in kept], kept.draws.draw(len(kept), np.random.default_rng(0), 16)
+    drawn = kept.draws.draw(len(kept), np.random.default_rng(0), 16)
+    return means, state, [described(key) for key in kept], [(key, kept.entry(key).rescues) for key in drawn]
 
 
 def stored(folder):
@@ -55,6 +56,7 @@ class FakeRun:
             response = KeptResponse.of(ids[:10], ids[10:], scores, ids[10:] % 3 if number % 3 else None)
             self.kept.keep(key, replace(response, step=self.step, reward=self.rng.random(), pass_rate=0.5))
             self.kept.entry(key).slip = self.rng.random()
+            self.kept.entry(key).rescues = int(number + self.step) % 3
             self.kept.draws.record_mean(key, self.kept.entry(key).slip)
             ema_advantages(self.bank, [key], [self.rng.random()])
         self.state = checkpoint.State(sampled=[f"{self.seed}, {self.step}"], scorer=SCORER)

@@ -78,6 +78,13 @@ def test_a_version_3_checkpoint():
     assert [kept.draws.means(key) for key in KEYS[:2]] == [(1, 0.53125), (0.5, 0.5)]
 
 
+def test_a_version_4_checkpoint():
+    kept = KeptResponses()
+    checkpoint.load(SAMPLES / "v4" / "global_step_1", kept)
+    assert [kept[key].response_ids.tolist() for key in KEYS[:2]] == [[8, 3], [7, 5]]
+    assert [kept.entry(key).rescues for key in KEYS[:2]] == [0, 2]
+
+
 def test_a_version_2_history():
     folder = V2_RUN / history.FOLDER
     (visits,) = history.read_segments(folder, warn=pytest.fail)

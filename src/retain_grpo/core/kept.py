@@ -76,6 +76,7 @@ class KeptEntry:
 
     response: KeptResponse
     slip: float = math.nan  # the response's mean slip when it was last anchored; NaN if unknown
+    rescues: int = 0  # how many groups the response has rescued
     digest: bytes | None = None  # of the response's arrays, once a save has computed it
 
 
@@ -112,7 +113,7 @@ class KeptResponses:
         return self._entries[key].response
 
     def entry(self, key: PromptKey) -> KeptEntry:
-        """The prompt's record, whose `slip` and `digest` the caller may set."""
+        """The prompt's record, whose `slip`, `rescues` and `digest` the caller may set."""
         return self._entries[key]
 
     def keep(self, key: PromptKey, response: KeptResponse) -> None:

@@ -65,7 +65,10 @@ class StepPlan:
         return sum(replay.kind == kind for replay in self.replays)
 
     def record_in(self, memory: PromptMemory) -> None:
-        """Store the slips and the first scores with the kept responses. Call it once, before the next `observe`."""
+        """Store the rescues, slips and first scores in the memory. Call it once, before the next `observe`."""
+        for replay in self.replays:
+            if replay.kind == "rescue":
+                memory.kept.entry(replay.key).rescues += 1
         for key, mean_slip in self.slips.items():
             memory.kept.entry(key).slip = mean_slip
         memory.kept.set_log_probs(self.first_scores)  # last, since they take room and may evict a response
@@ -116,12 +119,14 @@ def plan_step(
 
 
 def _rollouts_to_rescue(memory: PromptMemory, observation: Observation) -> Ints:
-    """The position of one rollout of each group that has no success now, but has a kept one."""
+    """The position of one rollout of each group that has no success now, but has a kept one with a use left."""
     groups = observation.groups
+    max_uses = memory.settings.rescue_max_uses or math.inf
     rollouts = []
     if memory.settings.rescue:
         for group in np.flatnonzero(groups.successes == 0):
-            if groups.keys[group] in memory.kept:
+            key = groups.keys[group]
+            if key in memory.kept and memory.kept.entry(key).rescues < max_uses:
                 rollouts.append(np.flatnonzero(groups.of_rollout == group)[0])
     return np.array(rollouts, dtype=np.int64)
 

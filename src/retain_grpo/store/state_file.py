@@ -20,9 +20,10 @@ from retain_grpo.util.files import atomic_writer, check_format
 from retain_grpo.util.types import PromptKey
 
 FORMAT = "retain-grpo-state"
-VERSION = 3
+VERSION = 4
 _COLUMNS = {1: ("lengths", "tokens"), 2: ("digest", "step", "reward", "pass_rate", "scorer", "slip", "place")}
 _COLUMNS[3] = (*_COLUMNS[2], "means")
+_COLUMNS[4] = (*_COLUMNS[3], "rescues")
 # Each name in the header, with the field of `State` that it holds. The names on the left are the stored format.
 _STATE_FIELDS = {
     "history_segments": "history_segments",
@@ -86,6 +87,10 @@ class StateFile:
             for key, (best, latest) in zip(self.keys, self.columns["means"].tolist(), strict=True):
                 kept.draws.record_mean(key, best)
                 kept.draws.record_mean(key, latest)
+        if self.version > 3:
+            for key, rescues in zip(self.keys, self.columns["rescues"].tolist(), strict=True):
+                if key in kept:
+                    kept.entry(key).rescues = rescues
 
 
 def write(path: Path, state: State, kept: KeptResponses) -> None:
@@ -109,6 +114,7 @@ def write(path: Path, state: State, kept: KeptResponses) -> None:
             kept_pass_rate=np.array([response.pass_rate for response in responses], dtype=np.float64),
             kept_scorer=np.array(numbers, dtype=np.int32),
             kept_slip=np.array([kept.entry(key).slip for key in kept], dtype=np.float64),
+            kept_rescues=np.array([kept.entry(key).rescues for key in kept], dtype=np.int64),
             kept_place=np.array([kept.draws.place(key) for key in kept], dtype=np.int32),
             kept_means=np.array([kept.draws.means(key) for key in kept], dtype=np.float64),
         )

@@ -45,6 +45,31 @@ def test_rescue_uses_the_latest_success_and_leaves_the_bank_alone(units, weight,
     assert (replay.advantages.tolist(), memory.bank.mean(0)) == ([advantage] * 2, 0.25)
 
 
+def rescued_in_each(memory, steps):
+    return [[replay.key for replay in plan(memory, observe(memory, right)).replays] for right in steps]
+
+
+@pytest.mark.parametrize(
+    ("limit", "rescued"),
+    [({}, [1, 0, 0, 0]), ({"rescue_max_uses": 3}, [1, 1, 1, 0]), ({"rescue_max_uses": None}, [1, 1, 1, 1])],
+)
+def test_a_kept_response_rescues_only_so_often_and_a_new_success_starts_again(limit, rescued):
+    memory = memory_of(1, rescue=True, **limit)
+    steps = [{0: 1}, {0: 0}, {0: 0}, {0: 0}, {0: 0}] * 2
+    assert list(map(len, rescued_in_each(memory, steps))) == [0, *rescued] * 2
+
+
+def test_each_prompt_has_its_own_count_of_rescues():
+    steps = [{0: 1, 1: 1}, {0: 0}, {0: 0, 1: 0}]
+    assert rescued_in_each(memory_of(2, rescue=True), steps) == [[], [0], [1]]
+
+
+def test_anchors_neither_use_up_a_rescue_nor_end_with_it():
+    memory = memory_of(1, rescue=True, anchor_weight=1, anchor_floor=0.5)
+    kinds = [[replay.kind for replay in plan(memory, observe(memory, {0: right})).replays] for right in (1, 0, 0)]
+    assert kinds == [["anchor"], ["rescue", "anchor"], ["anchor"]]
+
+
 def test_under_ema_grpo_rehearsal_is_uniform_bounded_and_in_reward_units():
     memory = memory_of(8, review_max_interval=8, rehearsal_weight=3)
     observe(memory, {**dict.fromkeys(range(6), N), 6: 2, 7: 0})
