@@ -11,11 +11,11 @@ import pytest
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 
 from retain_grpo import RetainError
-from support.launches import GRPO, numbered
+from support.launches import GRPO, REPLAY, numbered
 
 
 def test_a_checkpoint_that_the_callback_uploads_resumes_with_its_kept_responses(launch, tmp_path):
-    settings, uploaded = f"{GRPO} +preset=retain", tmp_path / "bucket" / "global_step_3"
+    settings, uploaded = f"{GRPO} {REPLAY}", tmp_path / "bucket" / "global_step_3"
     first = launch(numbered(4), overrides=settings).begin()
     first.train(2)
     trainer = SimpleNamespace(

@@ -18,6 +18,7 @@ from retain_grpo.training.adapters.ray_trainer import RayTrainerAdapter
 from retain_grpo.training.adapters.v1 import V1Adapter
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.step.actor_batch import AddedRow
+from support.launches import ANCHORS
 
 # Each token appears once, so a policy is a log-probability for each, and a gradient can be read token by token.
 OLD = np.linspace(-3, -0.5, 12)
@@ -39,7 +40,7 @@ def losses(configure):
     """verl's own loss under some overrides, and the one that the workers have once training begins."""
 
     def made(overrides, adapter=V1Adapter):
-        settings = f"+preset=anchor ACTOR.ppo_micro_batch_size_per_gpu=3 {overrides}"
+        settings = f"{ANCHORS} ACTOR.ppo_micro_batch_size_per_gpu=3 {overrides}"
         config = configure(*settings.replace("ACTOR", "actor_rollout_ref.actor").split())
         on_workers = [partial(ppo_loss, config=omega_conf_to_dataclass(config.actor_rollout_ref.actor))]
         trainer = object.__new__(type("Adapted", (adapter, Stock), {}))

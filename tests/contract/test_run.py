@@ -20,7 +20,7 @@ from retain_grpo.data.keys import identify
 from retain_grpo.runs.run import RunFiles, read_runs
 from retain_grpo.training.sampler import DegradationAwareSampler
 from retain_grpo.training.step.protocol import RowSummary
-from support.launches import ANCHORS, END, GRPO, OLD, N, numbered, rollouts_of
+from support.launches import ANCHORS, END, GRPO, OLD, REPLAY, N, numbered, rollouts_of
 from support.scripted import row, write_rows
 
 
@@ -203,7 +203,7 @@ def test_metrics_and_the_warnings_of_collapse(launch, caplog):
 )
 def test_a_success_rule_that_does_not_fit_is_named_once(launch, caplog, overrides, info, warning):
     rows = numbered(2)
-    run = launch(rows, overrides=f"{GRPO} +preset=retain {overrides}").begin()
+    run = launch(rows, overrides=f"{GRPO} {REPLAY} {overrides}").begin()
     rewards = [0.8, 0.1] * N
     for _ in range(5):
         run.observe(rows, rewards, info=info and [{"score": r, info: r > 0.5} for r in rewards], response=[5])
@@ -224,7 +224,7 @@ def test_a_success_rule_that_does_not_fit_is_named_once(launch, caplog, override
 )
 def test_a_response_that_hit_the_length_limit_is_never_kept(launch, limit, response, kept):
     rows = numbered(2)
-    run = launch(rows, overrides=f"{GRPO} +preset=retain {limit}").begin()
+    run = launch(rows, overrides=f"{GRPO} {REPLAY} {limit}").begin()
     assert run.observe(rows, [1] * 2 * N, response=response)["retain/success_rate"] == 1
     assert len(run.run.memory.kept) == 2 * kept
 
@@ -243,7 +243,7 @@ def test_only_a_watched_run_goes_on_after_a_reward_outside_the_default_range(lau
     rows = numbered(2)
     assert launch(rows, overrides=f"{GRPO} +preset=watch").begin().observe(rows, [7, -3])["retain/clipped_rewards"] == 2
     with pytest.raises(RetainError, match="Set reward_range"):
-        launch(rows, overrides=f"{GRPO} +preset=retain").begin().observe(rows, [7, -3])
+        launch(rows, overrides=f"{GRPO} {REPLAY}").begin().observe(rows, [7, -3])
 
 
 def test_dapos_overlong_penalty_widens_the_default_range_by_just_its_size(launch):
@@ -266,10 +266,10 @@ def test_multimodal_data_can_be_watched(launch):
 
 
 def test_a_run_with_the_features_off_hands_their_state_on(launch):
-    first = launch(numbered(5), overrides="+preset=retain").begin()
+    first = launch(numbered(5), overrides=REPLAY).begin()
     first.train(1)
     launch(numbered(5), resume=1).begin(1).train(1)
-    again = launch(numbered(5), overrides="+preset=retain", resume=2).begin(2).run.memory
+    again = launch(numbered(5), overrides=REPLAY, resume=2).begin(2).run.memory
     assert list(again.kept) == list(first.run.memory.kept) != []
     assert again.scheduler.state_dict() == first.run.memory.scheduler.state_dict()
 
@@ -286,7 +286,7 @@ def test_protected_prompts_are_sampled_once_and_the_unsolved_are_named(launch, t
 
 @pytest.mark.parametrize("way", ["resume", "init path"])
 def test_an_earlier_stage_on_other_data_is_carried_along_and_protected(launch, tmp_path, caplog, way):
-    launch(OLD, overrides="+preset=retain").begin().train(1)
+    launch(OLD, overrides=REPLAY).begin().train(1)
     if way == "resume":
         run = launch(numbered(4), overrides=ANCHORS, resume=1, name="second").begin(1)
     else:
@@ -300,7 +300,7 @@ def test_an_earlier_stage_on_other_data_is_carried_along_and_protected(launch, t
 
 
 def test_an_earlier_stage_with_another_tokenizer_is_refused(launch, tiny, tmp_path):
-    launch(OLD, overrides="+preset=retain").begin().train(1)
+    launch(OLD, overrides=REPLAY).begin().train(1)
     other = copy.deepcopy(tiny.tokenizer)
     other.add_tokens(["<tool>"])
     start = f"algorithm.memory_bank_init_path={tmp_path}/run/global_step_1"
@@ -309,7 +309,7 @@ def test_an_earlier_stage_with_another_tokenizer_is_refused(launch, tiny, tmp_pa
 
 
 def test_an_earlier_stage_with_no_memory_or_too_long_responses_is_refused(launch, tmp_path):
-    launch(OLD, overrides="+preset=retain").begin().train(1)
+    launch(OLD, overrides=REPLAY).begin().train(1)
     start = f"algorithm.memory_bank_init_path={tmp_path}/run/global_step_1"
     narrow = "trainer.use_v1=false data.max_response_length=1"
     with pytest.raises(RetainError, match=r"Raise data\.max_response_length to 2"):

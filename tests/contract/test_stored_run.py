@@ -13,7 +13,7 @@ from retain_grpo.core.kept import KeptResponse
 from retain_grpo.data.keys import identify
 from retain_grpo.training.launch.rescoring import _as_rollout
 from support.checkpoints import stored
-from support.launches import ANCHORS, END, GRPO, OLD, N
+from support.launches import ANCHORS, END, GRPO, OLD, REPLAY, N
 from support.locks import held_elsewhere
 from support.paths import RELEASED_RUN
 from support.rewards import write_reward
@@ -31,7 +31,7 @@ def under(launch, tmp_path):
 
     def make(expression, overrides="", rows=ROWS, resume=1, **details):
         reward = f"reward.custom_reward_function.path={write_reward(tmp_path, expression)}"
-        settings = f"{GRPO} +preset=retain {reward} {overrides}"
+        settings = f"{GRPO} {REPLAY} {reward} {overrides}"
         return launch(rows, overrides=settings, resume=resume, custom_reward=False, **details)
 
     return make

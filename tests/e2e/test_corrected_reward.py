@@ -6,15 +6,16 @@ import pytest
 
 from retain_grpo.store import checkpoint
 from support.rewards import write_reward
+from support.settings import ANCHORED_GRPO
 
 FOOLED = "np.float32(1)"
 CORRECTED = "dict.fromkeys(['score', 'acc'], np.bool_(__import__('zlib').crc32(solution_str.encode()) % 2))"
 # Enough anchors to replay every kept response at every step.
-EVERY_REPLAY = ["+preset=anchor", "algorithm.anchor_floor=0.1", "algorithm.anchor_row_share=1"]
+EVERY_REPLAY = [*ANCHORED_GRPO, "algorithm.anchor_row_share=1", "algorithm.anchor_token_share=10"]
 
 
 def replayed(run, step):
-    """The preset skips real rows with no advantage, so only the denominator tells replays from real rows."""
+    """Real rows with no advantage are skipped, so only the denominator tells replays from real rows."""
     return [row.response for row in run.actor_rows(step)[0] if not row.counted]
 
 
@@ -26,8 +27,7 @@ def is_right(text):
 def runs(new_run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reward")
     reward = f"reward.custom_reward_function.path={write_reward(folder, FOOLED)}"
-    settings = [*EVERY_REPLAY, "algorithm.adv_estimator=grpo", "algorithm.anchor_token_share=10", reward]
-    fooled = new_run(["8"] * 12, *settings, ending=True)
+    fooled = new_run(["8"] * 12, *EVERY_REPLAY, reward, ending=True)
     fooled.train("trainer.total_training_steps=3", "trainer.max_actor_ckpt_to_keep=2")
     write_reward(folder, CORRECTED)
     return fooled, fooled.resumed_at(3, "trainer.total_training_steps=5")

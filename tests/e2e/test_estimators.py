@@ -8,8 +8,8 @@ import pytest
 
 from support.runs import N
 from support.scripted import score
+from support.settings import REPLAY_WEIGHT, REVIEW_AND_REPLAY
 
-WEIGHT = 3.0  # the preset's, for rescue and for rehearsal
 SHAPED = [f"{eighths} shaped" for eighths in (8, 8, 8, 8, 2, 2, 2, 2, 1, 0, 0, 0)]
 
 
@@ -43,7 +43,7 @@ def assert_trains_as_specified(run, estimator):
         assert any(abs(weight - 1) > 0.1 for row in real for weight in row.rollout_is_weights)
         for row in replayed:
             assert shaped_score(row)["acc"]
-            assert row.advantages == pytest.approx([WEIGHT * unit] * len(row.response_ids), rel=1e-5)
+            assert row.advantages == pytest.approx([REPLAY_WEIGHT * unit] * len(row.response_ids), rel=1e-5)
             assert row.rollout_is_weights == [1] * len(row.response_ids)
 
         solved = {row.prompt for row in real if shaped_score(row)["acc"]}
@@ -68,7 +68,7 @@ def assert_trains_as_specified(run, estimator):
 
 # top_k makes the sampler's probabilities differ from the actor's, so that real rows get weights other than 1.
 RECIPE = [
-    "+preset=retain",
+    *REVIEW_AND_REPLAY,
     "algorithm.rollout_correction.rollout_is=token",
     "actor_rollout_ref.rollout.top_k=40",
     "actor_rollout_ref.actor.ppo_mini_batch_size=2",
@@ -98,7 +98,7 @@ def test_dapo_filtering_with_its_overlong_penalty_and_replay(new_run, estimator)
     run = new_run(
         truths,
         f"algorithm.adv_estimator={estimator}",
-        "+preset=retain",
+        *REVIEW_AND_REPLAY,
         "algorithm.filter_groups.enable=true",
         "algorithm.filter_groups.metric=acc",
         "reward.reward_manager.name=dapo",
@@ -127,6 +127,6 @@ def test_dapo_filtering_with_its_overlong_penalty_and_replay(new_run, estimator)
         assert len(rescues) == run.metrics[step]["retain/rescued_groups"]
         assert all(score(row.prompt, truths[int(row.prompt[1:3])], row.response) for row in replayed)
         if estimator == "grpo":
-            assert [row.advantage for row in replayed] == pytest.approx([WEIGHT * 1.5] * len(replayed), rel=1e-5)
+            assert [row.advantage for row in replayed] == pytest.approx([REPLAY_WEIGHT * 1.5] * len(replayed), rel=1e-5)
         rescued += len(rescues)
     assert rescued and sum(logged["retain/rehearsed_responses"] for logged in run.metrics.values())

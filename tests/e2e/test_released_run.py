@@ -8,9 +8,10 @@ from support.oracle import Oracle
 from support.paths import RELEASED_RUN
 from support.runs import N
 from support.scripted import score
+from support.settings import REVIEW_AND_REPLAY
 
 TRUTHS = ["8", "8", "8", "8", "2", "2", "2", "2", "1", "0", "0", "0"]
-SETTINGS = ["+preset=retain", "actor_rollout_ref.actor.optim.lr=0"]
+SETTINGS = [*REVIEW_AND_REPLAY, "actor_rollout_ref.actor.optim.lr=0"]
 
 
 def oracle_at(run, step):

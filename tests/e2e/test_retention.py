@@ -7,14 +7,14 @@ import pytest
 from support.oracle import Oracle
 from support.runs import N, pre_initialised
 from support.scripted import score
+from support.settings import REPLAY_WEIGHT, REVIEW_AND_REPLAY
 
 TRUTHS = ["8", "8", "8", "8", "2", "2", "2", "2", "1", "0", "0", "0"]
-REHEARSAL_WEIGHT, RESCUE_WEIGHT = 3.0, 3.0
 
 
 @pytest.fixture(scope="module")
 def run(new_run):
-    return new_run(TRUTHS, "+preset=retain", "trainer.total_training_steps=8", ending=True).train()
+    return new_run(TRUTHS, *REVIEW_AND_REPLAY, "trainer.total_training_steps=8", ending=True).train()
 
 
 def test_resting_prompts_get_no_rollouts(run):
@@ -49,11 +49,11 @@ def test_kept_responses_reach_the_actor_with_their_advantage_and_nothing_else(ru
         rescued, rehearsed = [], []
         for row in replayed:
             assert score(row.prompt, TRUTHS[int(row.prompt[1:3])], row.response) == 1
-            if row.advantage == REHEARSAL_WEIGHT:
+            if row.advantage == REPLAY_WEIGHT:
                 assert oracle.mastered(row.prompt)
                 rehearsed.append(row.prompt)
             else:
-                assert row.advantage == pytest.approx(RESCUE_WEIGHT * advantage(row.prompt, 1), abs=1e-6)
+                assert row.advantage == pytest.approx(REPLAY_WEIGHT * advantage(row.prompt, 1), abs=1e-6)
                 rescued.append(row.prompt)
         assert sorted(rescued) == sorted(needs_rescue)
         assert len(set(rehearsed)) == len(rehearsed) <= 4

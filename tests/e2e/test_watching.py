@@ -5,6 +5,7 @@ import torch
 
 from support.oracle import Oracle
 from support.runs import SAVE_WEIGHTS, N
+from support.settings import REVIEW_AND_REPLAY
 
 # One prompt's rewards run from -2.75 to 2, far outside the default range.
 TRUTHS = ["8", "8", "6", "4", "4", "2", "1", "0"]
@@ -45,8 +46,8 @@ def test_a_watched_run_has_the_stock_runs_batches_order_metrics_and_weights(stoc
     assert cli("report", watched.checkpoints, "--output", tmp_path / "report.html")[0] == 0
 
 
-def test_a_stock_checkpoint_resumed_with_the_preset_starts_its_memory_there(stock):
-    switched = stock.resumed_at(2, "+preset=retain", "algorithm.reward_range=[0,1]", "trainer.total_training_steps=6")
+def test_a_stock_checkpoint_resumed_with_replay_starts_its_memory_there(stock):
+    switched = stock.resumed_at(2, *REVIEW_AND_REPLAY, "algorithm.reward_range=[0,1]", "trainer.total_training_steps=6")
     assert switched.steps == [3, 4, 5, 6] and "the memory starts at step 2" in switched.log
     first_visits = switched.history.query("step == 2")
     assert (switched.history.step.min(), first_visits["count"].tolist()) == (2, [N] * len(WIDE_TRUTHS))
@@ -63,7 +64,7 @@ def test_a_stock_checkpoint_resumed_with_the_preset_starts_its_memory_there(stoc
 def test_an_async_stock_checkpoint_with_groups_in_flight_gains_a_memory(new_run):
     settings = ["trainer.v1.trainer_mode=colocate_async", "trainer.total_training_steps=1"]
     stock = new_run(TRUTHS, "algorithm.adv_estimator=grpo", *settings, ending=True).train()
-    switched = stock.resumed_at(1, "+preset=retain", "trainer.total_training_steps=4")
+    switched = stock.resumed_at(1, *REVIEW_AND_REPLAY, "trainer.total_training_steps=4")
     oracle = Oracle(N)
     for step in switched.steps:
         switched.real_and_replayed(step)

@@ -16,12 +16,14 @@ from retain_grpo.training.config.checks import checked_options
 from retain_grpo.training.run import MemoryRun
 from retain_grpo.training.step.rollouts import Rollouts
 from support.scripted import row
+from support.settings import ANCHORED_GRPO, REVIEW_AND_REPLAY
 
 N = 4
 END = 1  # the tiny tokenizer's end token
 GRPO = "algorithm.adv_estimator=grpo algorithm.pre_init_memory_bank=false"
 OLD = [row(f"old{number}", str(right), "old", index=number) for number, right in enumerate([4, 1, 0])]
-ANCHORS = "algorithm.adv_estimator=grpo +preset=anchor"
+ANCHORS = " ".join(ANCHORED_GRPO)
+REPLAY = " ".join(REVIEW_AND_REPLAY)
 
 
 def rollouts_of(keys, rewards, info=None, response=(5, END)):
