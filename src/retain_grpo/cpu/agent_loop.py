@@ -5,16 +5,13 @@ verl's requests for the n samples of a prompt are identical but for a random id.
 
 from typing import Any, ClassVar
 
-import numpy as np
-from verl.experimental.agent_loop import AgentLoopManager
 from verl.experimental.agent_loop.agent_loop import register
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
-from verl.utils import tensordict_utils
 
 from retain_grpo.generation.interface import derive_seed
 
 SEEDED_LOOP = "seeded_single_turn_agent"
-_SEED_COLUMN = "sample_seed"
+SEED_COLUMN = "sample_seed"
 
 
 @register(SEEDED_LOOP)
@@ -28,55 +25,6 @@ class SeededAgentLoop(SingleTurnAgentLoop):
         SeededAgentLoop.latest = self
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
-        if _SEED_COLUMN in row:
-            sampling_params = {**sampling_params, "seed": derive_seed(int(row[_SEED_COLUMN]), row.get("session_id"))}
+        if SEED_COLUMN in row:
+            sampling_params = {**sampling_params, "seed": derive_seed(int(row[SEED_COLUMN]), row.get("session_id"))}
         return await super().run(sampling_params, **row)
-
-
-class SeededManager:
-    """Wraps the agent loop manager that verl would have used, and adds a seed to each row."""
-
-    def __init__(self, manager: Any, v1: bool, refills: bool = False) -> None:
-        self._manager = manager
-        self._v1 = v1
-        self._refills = refills
-        self._occasion: tuple[int, bool] | None = None
-        self._rows_sent = 0
-
-    @classmethod
-    def create(cls, config: Any, **kwargs: Any) -> "SeededManager":
-        if not config.trainer.use_v1:
-            return cls(AgentLoopManager.create(config=config, **kwargs), v1=False)
-        from retain_grpo.cpu.agent_worker import CpuAgentLoopManager
-
-        refills = config.algorithm.filter_groups.enable
-        return cls(CpuAgentLoopManager.create(config=config, **kwargs), v1=True, refills=refills)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._manager, name)
-
-    def generate_sequences(self, prompts: Any) -> Any:
-        about = prompts if self._v1 else prompts.meta_info
-        occasion = int(about["global_steps"]), "validate" in about and bool(about["validate"])
-        # Group filtering refills a step in several calls, whose rows must not share seeds.
-        first = self._rows_sent if self._refills and occasion == self._occasion else 0
-        self._occasion = occasion
-        self._rows_sent = first + len(prompts)
-        seeds = [derive_seed(occasion, first + row) for row in range(len(prompts))]
-        if self._v1:
-            tensordict_utils.assign_non_tensor_stack(prompts, _SEED_COLUMN, seeds)
-        else:
-            prompts.non_tensor_batch[_SEED_COLUMN] = np.array(seeds, dtype=object)
-        return self._manager.generate_sequences(prompts)
-
-
-def in_seed_order(batch: Any) -> Any:
-    """A V1 batch, whose rows come in the order in which they finished, in one that a second run repeats."""
-    import transfer_queue
-
-    fields = [_SEED_COLUMN, "session_id"]
-    data = transfer_queue.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=fields)
-    if _SEED_COLUMN in data:
-        ranks = list(zip(*(map(int, data[name]) for name in fields), batch.keys, strict=True))
-        batch.reorder(sorted(range(len(ranks)), key=ranks.__getitem__))
-    return batch

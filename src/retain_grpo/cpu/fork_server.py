@@ -20,7 +20,7 @@ _PRELOADED = (
     "verl.trainer.ppo.v1",
     "transformers.models.llama.modeling_llama",
     "retain_grpo.cpu.rollout",
-    "retain_grpo.cpu.agent_worker",
+    "retain_grpo.cpu.agent_manager",
 )
 
 

@@ -28,7 +28,7 @@ def _adapt_replay_buffer(replay_buffer: Any) -> None:
     materialize = buffer._materialize_batch
 
     def materialize_in_order(*args: Any, **kwargs: Any) -> Any:
-        from retain_grpo.cpu.agent_loop import in_seed_order
+        from retain_grpo.cpu.agent_manager import in_seed_order
 
         return in_seed_order(materialize(*args, **kwargs))
 

@@ -51,7 +51,7 @@ actor_rollout_ref:
     agent:
       num_workers: 1
       default_agent_loop: seeded_single_turn_agent
-      agent_loop_manager_class: retain_grpo.cpu.agent_loop.SeededManager
+      agent_loop_manager_class: retain_grpo.cpu.agent_manager.SeededManager
 critic:
   strategy: fsdp2
   ppo_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
