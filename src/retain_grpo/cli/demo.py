@@ -1,8 +1,13 @@
 """`retain-grpo demo`."""
 
 import argparse
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+from retain_grpo.util.errors import RetainError
+
+_BEYOND_THE_BASE_INSTALL = ("torch", "transfer_queue", "ray", "hydra", "psutil", "matplotlib")
 
 
 def add_to(commands: Any) -> None:
@@ -17,6 +22,9 @@ def add_to(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
+    missing = [name for name in _BEYOND_THE_BASE_INSTALL if find_spec(name) is None]
+    if missing:
+        raise RetainError(f"The demo needs {', '.join(missing)}, which this package's `cpu` extra installs.")
     from retain_grpo.demo.run import run_demo
 
     summary = run_demo(args.output, args.overrides)

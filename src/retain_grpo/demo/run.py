@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ from retain_grpo.demo.command import MODEL_KEY, given_values, prepare_command
 from retain_grpo.demo.progress import Progress
 from retain_grpo.demo.validation import Validation
 from retain_grpo.store import history
-from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import write_json
 
 FORMAT = "retain-grpo-demo-summary"
@@ -26,8 +24,6 @@ VERSION = 1
 
 def run_demo(folder: Path, overrides: Sequence[str]) -> dict[str, Any]:
     """One run, with these Hydra overrides. With none, a second stage follows it. Returns the summary."""
-    if missing := [name for name in ("torch", "transfer_queue", "ray", "hydra") if find_spec(name) is None]:
-        raise RetainError(f"The demo needs {', '.join(missing)}. Install this package with its `cpu` extra.")
     started = time.time()
     folder = folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
