@@ -14,12 +14,12 @@ from typing import Any
 
 import psutil
 
-from retain_grpo.cpu import fork_server
+from retain_grpo.cpu import fork_server, on_vllm
 
 
 @contextmanager
 def private_ray_environment() -> Iterator[dict[str, str]]:
-    """Variables that select the CPU back end and stop Ray from contacting other machines."""
+    """Variables that select the CPU back end and stop Ray and vLLM from contacting other machines."""
     # Ray's sockets live under this folder, and a socket's path holds about 100 characters.
     home = Path(tempfile.mkdtemp(prefix="rg", dir="/tmp"))
     # Without this file Ray asks the cloud metadata addresses who hosts it, even with usage statistics off.
@@ -46,6 +46,7 @@ def private_ray_environment() -> Iterator[dict[str, str]]:
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(psutil.cpu_count(logical=False) or 1)),
             "OMP_WAIT_POLICY": "PASSIVE",
             "PYTHONUNBUFFERED": "1",
+            **on_vllm.PRIVATE,
         }
     finally:
         shutil.rmtree(home, ignore_errors=True)

@@ -12,6 +12,8 @@ import ray
 import torch
 from verl.plugin.platform import PlatformBase, PlatformRegistry
 
+from retain_grpo.cpu import on_vllm
+
 
 def _do_nothing(*_args: Any, **_kwargs: Any) -> None:
     return None
@@ -81,6 +83,9 @@ class CpuPlatform(PlatformBase):
 
     def is_ipc_supported(self) -> bool:
         return False
+
+    def rollout_env_vars(self) -> dict[str, str]:
+        return on_vllm.server_variables()
 
 
 def register() -> None:

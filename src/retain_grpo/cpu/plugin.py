@@ -38,7 +38,7 @@ def _adapt_replay_buffer(replay_buffer: Any) -> None:
 
 
 if os.environ.get("VERL_PLATFORM", "").strip().lower() == "cpu":
-    from retain_grpo.cpu import padding, platform
+    from retain_grpo.cpu import on_vllm, padding, platform
 
     platform.register()
     when_imported("verl.utils.distributed")(platform.use_gloo_process_group)
@@ -48,3 +48,4 @@ if os.environ.get("VERL_PLATFORM", "").strip().lower() == "cpu":
     when_imported("verl.workers.rollout.base")(_register_rollout_adapter)
     when_imported("verl.workers.rollout.replica")(_register_rollout_replica)
     when_imported("verl.trainer.ppo.v1.replay_buffer")(_adapt_replay_buffer)
+    when_imported("vllm.model_executor.layers.utils")(on_vllm.keep_linear_weights)

@@ -35,23 +35,31 @@ actor_rollout_ref:
       use_torch_compile: false
       reshard_after_forward: false
       model_dtype: fp32
-      mixed_precision: {param_dtype: fp32, reduce_dtype: fp32, buffer_dtype: fp32}
+      mixed_precision: {param_dtype: float32, reduce_dtype: fp32, buffer_dtype: fp32}
   ref:
     strategy: fsdp2
     use_torch_compile: false
     log_prob_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
     fsdp_config: *fsdp
   rollout:
-    name: cpu
+    name: cpu  # or vllm, with a CPU build of it
     dtype: ${actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype}  # weights are rounded to this
     tensor_model_parallel_size: 1
     log_prob_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
     checkpoint_engine:
       custom_backend_module: retain_grpo.cpu.transfer
-    agent:
+    enforce_eager: true
+    engine_kwargs:
+      cpu:
+        agent_loop: seeded_single_turn_agent
+        manager: retain_grpo.cpu.agent_manager.SeededManager
+      vllm:
+        enable_sleep_mode: false  # a CPU build has none. Told to sleep, it still stops serving
+        kv_cache_memory_bytes: 1073741824  # in place of half of the machine's memory
+    agent:  # ours with our server, and verl's own with any other
       num_workers: 1
-      default_agent_loop: seeded_single_turn_agent
-      agent_loop_manager_class: retain_grpo.cpu.agent_manager.SeededManager
+      default_agent_loop: ${oc.select:..engine_kwargs.${..name}.agent_loop,single_turn_agent}
+      agent_loop_manager_class: ${oc.select:..engine_kwargs.${..name}.manager,null}
 critic:
   strategy: fsdp2
   ppo_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
