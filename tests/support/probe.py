@@ -12,7 +12,7 @@ from verl.workers.engine_workers import TrainingWorker
 from retain_grpo.cpu.agent_loop import SeededAgentLoop
 
 _train, _train_batch, _fsync = TrainingWorker.train_mini_batch, TrainingWorker.train_batch, os.fsync
-_FIELDS = ("advantages", "old_log_probs", "ref_log_prob", "rollout_is_weights", "response_mask")
+_FIELDS = ("advantages", "old_log_probs", "ref_log_prob", "rollout_log_probs", "rollout_is_weights", "response_mask")
 
 
 def rows_of(data):

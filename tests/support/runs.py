@@ -76,6 +76,7 @@ class ActorRow:
     advantages: list
     old_log_probs: list
     ref_log_prob: list | None = None
+    rollout_log_probs: list | None = None
     rollout_is_weights: list | None = None
 
     @property

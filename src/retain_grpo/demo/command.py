@@ -64,7 +64,9 @@ def prepare_command(folder: Path, overrides: Sequence[str]) -> list[str]:
         settings[MODEL_KEY] = folder / "model"
         if not settings[MODEL_KEY].exists():
             print("Making a tiny model that is right about half the time.", file=sys.stderr)
-            task.write_model(settings[MODEL_KEY])
+            # The model has two attention heads, and vLLM's kernels need 32 dimensions in each.
+            width = 64 if given.get("actor_rollout_ref.rollout.name") == "vllm" else 32
+            task.half_taught_model(width).save(settings[MODEL_KEY])
     if DATA_KEY not in given:
         settings |= {DATA_KEY: folder / "sums.parquet", "reward.custom_reward_function.path": REWARD}
         task.write_prompts(settings[DATA_KEY], task.SUMS)

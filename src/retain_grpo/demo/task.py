@@ -34,15 +34,12 @@ def write_prompts(path: Path, examples: Iterable[tuple[str, str]], data_source: 
         pq.write_table(pa.Table.from_pylist(rows), stream)
 
 
-def write_model(folder: Path) -> None:
-    half_taught_model().save(folder)
-
-
-def half_taught_model() -> "TinyModel":
+def half_taught_model(width: int = 32) -> "TinyModel":
+    """A tiny model that gets about half of the sums and differences right."""
     from retain_grpo.demo.tiny_model import TinyModel
 
     rng = random.Random(0)
-    tiny = TinyModel(seed=0)
+    tiny = TinyModel(seed=0, width=width)
 
     def lesson() -> list[tuple[str, str]]:
         examples = rng.sample(SUMS + DIFFERENCES, 64)
