@@ -82,3 +82,12 @@ def test_the_server_gets_the_weights_that_the_actor_computes_with(configure, pre
     adapter._call = record
     asyncio.run(adapter.update_weights([("weight", torch.tensor([1 + 2**-10]))]))
     assert calls[0][0]["weight"].tolist() == [received]
+
+
+def test_only_our_own_server_gets_our_agent_loop(configure):
+    def agent(*overrides):
+        settings = configure(*overrides).actor_rollout_ref.rollout.agent
+        return settings.default_agent_loop, settings.get("agent_loop_manager_class")
+
+    assert agent("+backend=cpu", "actor_rollout_ref.rollout.name=vllm") == agent()
+    assert agent("+backend=cpu") == ("seeded_single_turn_agent", "retain_grpo.cpu.agent_manager.SeededManager")
