@@ -104,7 +104,7 @@ class PromptMemory:
 
     def _keep_successes(self, rewards: Rewards, groups: Groups, fetch: FetchResponses, step: int) -> None:
         candidates: dict[PromptKey, list[int]] = {}
-        for row in np.flatnonzero(rewards.success).tolist():
+        for row in np.flatnonzero(rewards.keepable).tolist():
             candidates.setdefault(rewards.keys[row], []).append(row)
         pass_rates = groups.spread(groups.successes / groups.count)
         # Fetching tokens is costly, so a prompt's earlier successes are read only if its last cannot be kept.

@@ -40,6 +40,7 @@ class Rewards:
     low: Floats
     high: Floats
     success: Bools
+    keepable: Bools  # the successes that may be kept for replay
 
     @classmethod
     def of(
@@ -48,16 +49,19 @@ class Rewards:
         values: object,
         ranges: ArrayLike = UNIT_RANGE,
         success: ArrayLike | None = None,
+        may_keep: ArrayLike = True,
     ) -> "Rewards":
         """Rewards from one prompt key and one value for each rollout. A value of None is invalid.
 
         `ranges` is one [lo, hi], or (rollouts, 2). Without `success`, a reward of `hi` or more is a success.
+        Where `may_keep` is false, a success counts as one but is not kept.
         """
         value = per_rollout("rewards", values, len(keys))
         low, high = np.broadcast_to(np.asarray(ranges, dtype=np.float64), (len(keys), 2)).T
         if success is None:
             success = value >= high - REWARD_TOLERANCE * (high - low)
-        return cls(keys, value, low, high, np.asarray(success, dtype=bool) & np.isfinite(value))
+        succeeded = np.asarray(success, dtype=bool) & np.isfinite(value)
+        return cls(keys, value, low, high, succeeded, succeeded & np.asarray(may_keep, dtype=bool))
 
     @cached_property
     def valid(self) -> Bools:

@@ -23,10 +23,7 @@ class SuccessRule:
 
     def verdict(self, returned: Mapping[str, Any]) -> bool | None:
         """What the reward function said under `success_key`: true, or 1 or more, is right. None if it said nothing."""
-        if self.success_key is None or self._is_bare_score(returned):
-            return None
-        value = _as_number(returned.get(self.success_key))
-        return None if value is None else value >= 1 - REWARD_TOLERANCE
+        return None if self._is_bare_score(returned) else verdict_under(self.success_key, returned)
 
     def is_success(self, reward: float, returned: Mapping[str, Any], full_reward: float) -> bool:
         """Judge one response.
@@ -49,6 +46,12 @@ class SuccessRule:
 
     def _is_bare_score(self, returned: Mapping[str, Any]) -> bool:
         return self.success_key == "acc" and "acc" in returned and returned.keys() <= _RECORDED_FOR_A_BARE_SCORE
+
+
+def verdict_under(key: str | None, returned: Mapping[str, Any]) -> bool | None:
+    """Whether a reward function's dict holds true, or 1 or more, under `key`. None if it holds no number there."""
+    value = None if key is None else _as_number(returned.get(key))
+    return None if value is None else value >= 1 - REWARD_TOLERANCE
 
 
 def _as_number(value: Any) -> float | None:

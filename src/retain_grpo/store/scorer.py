@@ -18,9 +18,15 @@ def describe_scorer(measured_with: Mapping[str, Any], rule: SuccessRule) -> Scor
 
 
 def changes(earlier: Scorer | None, current: Scorer) -> list[str]:
-    """How two scorers differ, in one phrase for each part. A part that was not recorded counts as the same."""
+    """How two scorers differ, in one phrase for each part. A part that was not recorded counts as the same.
+
+    A scorer has a `keep_key` only where one is set. Setting it is a change. Unsetting it refuses nothing, and is none.
+    """
+    if not earlier:
+        return []
+    earlier = {"keep_key": None, **earlier}
     return [
         f"{name} was {earlier[name]!r} and is now {value!r}"
         for name, value in current.items()
-        if earlier and name in earlier and earlier[name] != value
+        if name in earlier and earlier[name] != value
     ]

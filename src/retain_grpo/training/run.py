@@ -101,7 +101,7 @@ class MemoryRun:
 
     def hold_dropped(self, rollouts: Rollouts) -> None:
         """Save rollouts that verl is about to discard. The next `observe` takes them in, so a prompt moves once."""
-        successes = np.flatnonzero(self._start.judge.judge(rollouts).success).tolist()
+        successes = np.flatnonzero(self._start.judge.judge(rollouts).keepable).tolist()
         responses = {}
         if successes and self._options.memory.keeps_responses:
             responses = dict(zip(successes, rollouts.fetch(successes), strict=True))

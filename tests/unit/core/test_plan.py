@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retain_grpo.core.plan import BatchSize, StepPlan, plan_step
+from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.units import EmaUnits, GroupUnits
 from support.memories import N, memory_of, observe
 
@@ -57,6 +58,14 @@ def test_a_kept_response_rescues_only_so_often_and_a_new_success_starts_again(li
     memory = memory_of(1, rescue=True, **limit)
     steps = [{0: 1}, {0: 0}, {0: 0}, {0: 0}, {0: 0}] * 2
     assert list(map(len, rescued_in_each(memory, steps))) == [0, *rescued] * 2
+
+
+def test_a_success_that_may_not_be_kept_leaves_the_earlier_response_and_its_count():
+    memory = memory_of(1, rescue=True)
+    assert rescued_in_each(memory, [{0: 1}, {0: 0}]) == [[], [0]]
+    observation = memory.observe(Rewards.of([0] * N, [1] * N, may_keep=[False] * N), fetch=pytest.fail)
+    assert (observation.groups.successes.tolist(), list(memory.kept)) == ([N], [0])
+    assert rescued_in_each(memory, [{0: 0}]) == [[]]
 
 
 def test_each_prompt_has_its_own_count_of_rescues():

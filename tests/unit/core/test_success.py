@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from retain_grpo import RetainError
-from retain_grpo.core.success import SuccessRule
+from retain_grpo.core.success import SuccessRule, verdict_under
 from retain_grpo.util.validation import validated
 
 
@@ -48,3 +48,11 @@ def test_a_managers_length_penalty_does_not_undo_a_full_score():
 def test_bad_settings_are_named(settings):
     with pytest.raises(RetainError, match=f"^--{next(iter(settings))} cannot be"):
         validated(SuccessRule, settings, as_typed="--{}".format)
+
+
+@pytest.mark.parametrize(
+    ("value", "said"), [(True, True), (np.False_, False), (1.0, True), (0.5, False), (None, None), ("no", None)]
+)
+def test_a_verdict_is_a_boolean_or_a_number(value, said):
+    assert verdict_under("sound", {"sound": value}) is said
+    assert verdict_under("other", {"sound": value}) is None

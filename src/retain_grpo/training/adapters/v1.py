@@ -171,10 +171,10 @@ class V1Adapter(_Trainer):
 
     @cached_property
     def _retain_reader(self) -> queue.RolloutReader:
-        key = self._retain_options.success.success_key
+        keys = {"score", self._retain_options.success.success_key, self._retain_options.memory.keep_key}
         return queue.RolloutReader(
             columns=columns_of(self.config.data),
-            reward_fields=tuple({"score", key or "score"}) if self._rewards_after_rollout else (),
+            reward_fields=tuple(filter(None, keys)) if self._rewards_after_rollout else (),
         )
 
     def _observe_dropped_groups(self) -> None:

@@ -36,6 +36,8 @@ class PreInitJournal:
         # Only where they apply, so that a journal of version 1 is found under its name.
         if success != SuccessRule():
             self._settings["success"] = asdict(success)
+        if memory.settings.keep_key:
+            self._settings["keep_key"] = memory.settings.keep_key
         if checkpoint is not None:
             self._settings["checkpoint"] = str(checkpoint)
         # Named after its settings: a relaunch with another model or reward must not take over these rewards.

@@ -56,7 +56,8 @@ class Rescorer:
 
     def review(self, kept: KeptResponses, earlier: Scorer | None) -> set[str]:
         """Confirm or drop what another scorer kept, and return the dropped keys. `earlier` is the last run's scorer."""
-        if changed := changes(earlier, self.scorer):
+        behind_the_means = {name: value for name, value in self.scorer.items() if name != "keep_key"}
+        if changed := changes(earlier, behind_the_means):
             logger.warning(
                 "The reward has changed: %s. The bank's means and the review schedule were measured under the old one, "
                 "and follow the new one only as each prompt is visited.",
@@ -126,10 +127,14 @@ class Rescorer:
                 f"as with {results[0].error}. Fix that, or set algorithm.on_reward_change to drop or keep."
             )
         first_error = next((result.error for result in results if not math.isfinite(result.reward)), None)
-        for key, reward, success in zip(keys, values.tolist(), rewards.success, strict=True):
-            if success:
+        judged = zip(keys, values.tolist(), rewards.success, rewards.keepable, strict=True)
+        for key, reward, success, keepable in judged:
+            if keepable:
                 kept.confirm(key, reward, self.scorer)
                 yield "still succeed"
+            elif success:
+                kept.remove(key)
+                yield "dropped, since algorithm.keep_key refuses them"
             else:
                 kept.remove(key)
                 failed = f"dropped, since scoring them failed, such as with {first_error}"

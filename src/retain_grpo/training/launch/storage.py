@@ -118,4 +118,6 @@ def _scorer_of(config: DictConfig, options: Options, memory: PromptMemory) -> Sc
     manager = config.reward.reward_manager
     own_module = manager.module.path if manager.get("source") == "importlib" else None
     described = {"reward_manager": provenance.describe_function(own_module, manager.name)}
+    if options.memory.keep_key:
+        described["keep_key"] = options.memory.keep_key
     return {**describe_scorer(memory.bank.measured_with, options.success), **described}

@@ -6,7 +6,7 @@ from typing import Any
 
 from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.rewards import Rewards
-from retain_grpo.core.success import SuccessRule
+from retain_grpo.core.success import SuccessRule, verdict_under
 from retain_grpo.data.keys import PromptIdentity
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.step.metrics import Values
@@ -31,6 +31,7 @@ class Alerts:
         self._best_reward = -math.inf
         self._successes = 0
         self._had_verdict: set[bool] = set()  # for each rollout so far, whether its reward function gave one
+        self._had_keep_verdict: set[bool] = set()  # likewise, under `keep_key`
 
     def note_rewards(self, rewards: Rewards) -> None:
         """Track the range of the rewards and the number of successes, for `check_successes`."""
@@ -40,12 +41,14 @@ class Alerts:
         self._successes += int(rewards.success.sum())
 
     def note_reward_info(self, reward_info: Sequence[Mapping[str, Any]]) -> None:
-        """Track whether the reward function gives verdicts, if the user has set a success rule."""
+        """Track whether the reward function gives verdicts, if the user has set a success rule or `keep_key`."""
+        if keep_key := self._options.memory.keep_key:
+            self._had_keep_verdict.update(verdict_under(keep_key, info) is not None for info in reward_info)
         if self._options.success != SuccessRule() and len(self._had_verdict) < 2:
             self._had_verdict.update(self._options.success.verdict(info) is not None for info in reward_info)
 
     def check_successes(self, memory: PromptMemory) -> None:
-        """Say, once each, if the success rule seems not to fit the reward function."""
+        """Say, once each, if the success rule or `keep_key` seems not to fit the reward function."""
         rule = self._options.success
         if not self._successes and self._best_reward > self._lowest_reward:
             self._once(
@@ -58,9 +61,15 @@ class Alerts:
         if self._successes and memory.settings.keeps_responses and not len(memory.kept):
             self._once(
                 "Some responses succeeded, but none is kept, so nothing is replayed. A response is not kept if it hit "
-                "the length limit, or is one of an agent run's several outputs. Raise data.max_response_length, or "
-                "have the model end its answer.",
+                "the length limit, is false under algorithm.keep_key, or is one of an agent run's several outputs. "
+                "For the first, raise data.max_response_length, or have the model end its answer.",
                 topic="nothing kept",
+            )
+        if memory.settings.keeps_responses and self._had_keep_verdict == {False}:
+            self._once(
+                f"algorithm.keep_key is {memory.settings.keep_key!r}, but the reward function has returned no such "
+                "number or boolean. So it refuses nothing, and any success may be kept.",
+                topic="unused keep key",
             )
         if rule.success_key not in (None, SuccessRule.success_key) and self._had_verdict == {False}:
             self._once(
@@ -131,7 +140,7 @@ def log_protected(by_source: Mapping[str, int], unsolved: Sequence[str], prompts
         examples = ", ".join(f"{key} ({prompts[key].preview[-60:]!r})" for key in unsolved[:_NAMED_PROMPTS])
         logger.warning(
             "%d of %d protected prompts have no kept response, so nothing anchors them: they were never solved "
-            "within the length limit. Among them: %s. The report lists them.",
+            "within the length limit, or keep_key refused it. Among them: %s. The report lists them.",
             len(unsolved),
             protected,
             examples,

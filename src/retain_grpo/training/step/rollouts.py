@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.memory import FetchResponses
 from retain_grpo.core.rewards import Rewards, RewardScale
+from retain_grpo.core.success import verdict_under
 from retain_grpo.data.keys import source_of
 from retain_grpo.training.config.description import uses_builtin_scorer
 from retain_grpo.training.config.options import Options
@@ -65,6 +66,7 @@ class RolloutJudge:
         """`sources` gives the `data_source` of each prompt in the run's data."""
         self.scale = RewardScale(options.bank.reward_range, uses_builtin_scorer(config))
         self._rule = options.success
+        self._keep_key = options.memory.keep_key
         self._sources = sources
         self._end_token = end_token
         # A run that is only watched must not be stopped by its watcher.
@@ -82,14 +84,15 @@ class RolloutJudge:
         return self.scale.range_of(self.source_of(key))
 
     def judge(self, rollouts: Rollouts) -> Rewards:
-        """Give each rollout its reward range, and say whether it succeeded.
+        """Give each rollout its reward range, and say whether it succeeded and may be kept.
 
         Raises RetainError for a reward that shows the default range to be wrong, unless the run is only watched.
         """
         ranges = self.ranges(rollouts.keys)
         judged = zip(rollouts.rewards.tolist(), rollouts.reward_info, ranges[:, 1].tolist(), strict=True)
         success = [self._rule.is_success(reward, info, high) for reward, info, high in judged]
-        rewards = Rewards.of(rollouts.keys, rollouts.rewards, ranges, success)
+        may_keep = [verdict_under(self._keep_key, info) is not False for info in rollouts.reward_info]
+        rewards = Rewards.of(rollouts.keys, rollouts.rewards, ranges, success, may_keep)
         if self._checks_range:
             rewards.check_default_range(self._largest_penalty)
         return rewards
