@@ -177,7 +177,7 @@ def test_a_missing_seam_is_refused_by_its_name_to_the_runs_that_need_it(launch, 
     assert uses_memory(launch(*EMA, "trainer.use_v1=false"))
     assert not uses_memory(launch("algorithm.adv_estimator=grpo"))
     _, shown, _ = cli("doctor")
-    assert "V1 trainer: 9 of 11" in shown and "RayPPOTrainer: 8 of 8" in shown and "_balance_batch is missing" in shown
+    assert "V1 trainer: 10 of 12" in shown and "RayPPOTrainer: 8 of 8" in shown and "_balance_batch is missing" in shown
 
 
 def test_doubtful_settings_get_advice(launch):
