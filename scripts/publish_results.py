@@ -1,5 +1,6 @@
 """Regenerates every table and plot of the docs and the paper from results/. Run it from the repository's root."""
 
+import argparse
 import re
 import sys
 from pathlib import Path
@@ -133,4 +134,6 @@ def main(root: Path, rates_only: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(Path.cwd(), rates_only="--rates-only" in sys.argv)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rates-only", action="store_true", help="only choose the default learning rates")
+    main(Path.cwd(), parser.parse_args().rates_only)

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Measures everything under results/, then regenerates the tables. `make results` runs this.
 set -euo pipefail
+if [[ " $* " =~ \ (-h|--help)\  ]]; then sed -nE '/^set /q; s/^#( |$)//p' "$0"; exit; fi
 
 # With --resume, the retention benchmark keeps the runs that results/ holds, and adds the missing ones.
 [[ ${1:-} == --resume ]] || rm -f results/{search,retention,rates,ablation}_*.json

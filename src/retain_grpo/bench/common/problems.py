@@ -59,7 +59,7 @@ class ProblemSet:
     def __len__(self) -> int:
         return len(self.prompts)
 
-    def padded(self, responses: Sequence[Sequence[int] | Ints]) -> Ints:
+    def padded(self, responses: Sequence[Tokens | np.ndarray]) -> Ints:
         """Responses of any lengths as one array, (responses, response length)."""
         tokens = np.full((len(responses), self.response_length), self.end)
         for row, response in zip(tokens, responses, strict=True):

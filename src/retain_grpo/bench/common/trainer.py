@@ -179,9 +179,9 @@ class Trainer:
         mask = response_mask(batch.responses, self.policy.end)
         per_token = advantages.reshape(len(batch), -1) * mask
         if loss.skip_zero_advantage and not (loss.entropy_coeff or loss.kl_loss_coef):
-            has_gradient = per_token.any(axis=1)
-            batch = batch[has_gradient]
-            per_token = per_token[has_gradient]
+            with_gradient = np.flatnonzero(per_token.any(axis=1))
+            batch = batch[with_gradient]
+            per_token = per_token[with_gradient]
         added = added or AddedRows(batch.problem[:0], batch.responses[:0], per_token[:0])
         rows = AddedRows(
             np.concatenate([batch.problem, added.problem]),

@@ -91,9 +91,9 @@ class Transformer(Policy):
         # The loop runs past each row's end, so that a GPU need not wait for the host at every token.
         drawn = (logits + noise).argmax(dim=-1, keepdim=True)
         log_probs = logits.log_softmax(dim=-1).gather(2, drawn)[..., 0].T.double().cpu().numpy()
-        tokens = drawn[..., 0].T.cpu().numpy()
-        mask = response_mask(tokens, END)
-        return Samples(np.where(mask, tokens, END), log_probs * mask)
+        responses = drawn[..., 0].T.cpu().numpy()
+        mask = response_mask(responses, END)
+        return Samples(np.where(mask, responses, END), log_probs * mask)
 
     def optimizer(self, lr: float) -> Callable[[], None]:
         adam = torch.optim.Adam(self.parameters(), lr=lr, fused=True)
