@@ -1,5 +1,6 @@
 """Makes the README's two pictures from the demo. Run it from the repository's root, after `make demo`."""
 
+import argparse
 import shutil
 import tempfile
 from pathlib import Path
@@ -31,4 +32,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     main()
