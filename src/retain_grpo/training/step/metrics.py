@@ -102,6 +102,13 @@ def of_advantages(summary: RowSummary, plan: StepPlan) -> Values:
     }
 
 
+def replay_advantage_share(summary: RowSummary, plan: StepPlan) -> float:
+    """The replays' part of the absolute advantage, summed over the tokens of the real rows and the replays."""
+    replayed = sum(np.abs(replay.advantages).sum() for replay in plan.replays)
+    of_rows = (summary.positive + summary.negative) * summary.loss_tokens
+    return float(replayed / (replayed + of_rows[summary.real].sum())) if replayed else 0.0
+
+
 def of_protected_prompts(prompts: Mapping[str, int], unsolved: Mapping[str, int]) -> Values:
     """The metrics of each protected source, from its counts of `prompts` and of the `unsolved` among them."""
     values: Values = {}

@@ -71,6 +71,8 @@ class Reporter:
         values |= metrics.of_advantages(rows, plan)
         values |= metrics.of_protected_anchors(self._memory, plan, self._source_of)
         values |= self._protected_counts | evictions
+        if self._options.memory.keeps_responses:
+            values["replay_advantage_share"] = metrics.replay_advantage_share(rows, plan)
         if self._options.skip.skip_zero_advantage:
             skipped_tokens = rows.tokens[rows.idle & rows.real].sum() if skips else 0
             values["skipped_token_share"] = skipped_tokens / rows.real_tokens
