@@ -80,7 +80,8 @@ def test_a_version_3_checkpoint():
 
 def test_a_version_4_checkpoint():
     kept = KeptResponses()
-    checkpoint.load(SAMPLES / "v4" / "global_step_1", kept)
+    _, state = checkpoint.load(SAMPLES / "v4" / "global_step_1", kept)
+    assert state.settings == {"rescue": True, "rescue_max_uses": 3}
     assert [kept[key].response_ids.tolist() for key in KEYS[:2]] == [[8, 3], [7, 5]]
     assert [kept.entry(key).rescues for key in KEYS[:2]] == [0, 2]
 

@@ -33,6 +33,7 @@ _STATE_FIELDS = {
     "sampled": "sampled",
     "tokenizer_path": "tokenizer_path",
     "scorer": "scorer",
+    "settings": "settings",
 }
 _DIGEST = f"V{DIGEST_BYTES}"
 
@@ -48,6 +49,7 @@ class State:
     sampled: list[str] = field(default_factory=list)  # protected prompts that have had their one group
     tokenizer_path: str | None = None
     scorer: Scorer | None = None  # that of the run which saved it
+    settings: dict[str, Any] | None = None  # its keys under `algorithm.`; None before version 4
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from retain_grpo.data.prompts import Dataset
 from retain_grpo.store import checkpoint
 from retain_grpo.store.history import History
 from retain_grpo.training.config.options import Options
+from retain_grpo.training.config.resumed import settings_of
 from retain_grpo.training.config.skipping import LOSS_WITHOUT_MASKED_ROWS
 from retain_grpo.training.launch.pre_init import PreInit
 from retain_grpo.training.launch.start import start_or_resume
@@ -162,6 +163,7 @@ class MemoryRun:
             sampler=start.origin.state.sampler if start.queue is None else start.queue.state_dict(),
             anchor_rng=dict(self.memory.anchor_rng.bit_generator.state),
             sampled=sorted(self._pre_init.sampled),
+            settings=settings_of(self._config),
         )
         self._storage.save(step, state, save_verl_checkpoint)
         # An asynchronous save writes the marker later, so it may still name the step before pre-init.

@@ -21,6 +21,7 @@ from retain_grpo.training.config.options import (
     reasons_for_memory,
     uses_memory,
 )
+from retain_grpo.training.config.resumed import note_settings_of_0_2
 from retain_grpo.training.config.verl_config import value_of
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
@@ -46,10 +47,12 @@ class StartupCheck(Callback):
         """Complete `config` in place, and raise RetainError if the run must not start."""
         _check_backend(config)
         config.algorithm.adv_estimator = config.algorithm.adv_estimator  # in place of the reference to a preset's
-        _follow_the_command(config)
+        named = {override.partition("=")[0].lstrip("+") for override in config.hydra.overrides.task}
+        _follow_the_command(config, named)
         _check_pitfalls(config)
         if uses_memory(config):
             _check_memory(config)
+            note_settings_of_0_2(config, named)
             config.algorithm.retain_plugin_loaded = f"${{{PRESENCE_RESOLVER}:}}"
         else:
             self._withdraw_keys(config.algorithm)
@@ -70,9 +73,8 @@ class StartupCheck(Callback):
                 algorithm._target_ = self._stock_target
 
 
-def _follow_the_command(config: DictConfig) -> None:
-    """Set what follows from a key's being named on the command line, even at its default value."""
-    named = {override.partition("=")[0].lstrip("+") for override in config.hydra.overrides.task}
+def _follow_the_command(config: DictConfig, named: set[str]) -> None:
+    """Set what follows from a key's being `named` on the command line, even at its default value."""
     algorithm = config.algorithm
     implying = {key for key in KEYS_THAT_IMPLY_MEMORY if f"algorithm.{key}" in named} - {"skip_zero_advantage"}
     if algorithm.get("prompt_memory") is None and implying:

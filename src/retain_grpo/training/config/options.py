@@ -115,12 +115,17 @@ class Options:
         return not (self.uses_ema or self.memory.schedules_prompts or self.memory.keeps_responses)
 
 
-def _read(config: "DictConfig", settings: type[Settings], **other_fields: Any) -> Settings:
-    """One settings class, filled from `algorithm` and validated."""
+def plain_value(config: "DictConfig", key: str, default: Any) -> Any:
+    """The value of `algorithm.<key>`, resolved, and with Python's lists in place of OmegaConf's."""
     from omegaconf import OmegaConf
 
+    value = config.algorithm.get(key, default)
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def _read(config: "DictConfig", settings: type[Settings], **other_fields: Any) -> Settings:
+    """One settings class, filled from `algorithm` and validated."""
     values = dict(other_fields)
     for field, default in _defaults_of(settings).items():
-        value = config.algorithm.get(_key_of(field), default)
-        values[field] = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+        values[field] = plain_value(config, _key_of(field), default)
     return validated(settings, values, as_typed=lambda field: f"algorithm.{_key_of(field)}")

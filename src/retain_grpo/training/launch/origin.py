@@ -13,6 +13,7 @@ from retain_grpo.core.rewards import RewardScale
 from retain_grpo.store import checkpoint, provenance
 from retain_grpo.store.starting_bank import count_covered, log_fit, open_bank
 from retain_grpo.training.config.options import Options
+from retain_grpo.training.config.resumed import log_changed_settings
 from retain_grpo.training.config.run_data import RunData
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
@@ -50,6 +51,7 @@ def restore(
     resumed = _folder_to_resume(config.trainer)
     if resumed is not None and (source := _memory_to_resume(resumed)):
         state, covered = _restore_checkpoint(memory, source, data, tokenizer)
+        log_changed_settings(config, state, source)
         return Origin(resumed, resumed.parent, state, continues_history=True, needs_pre_init=not covered)
     if resumed is not None:
         logger.warning("%s holds no memory, so the memory starts at step %d.", resumed, checkpoint.step_of(resumed))

@@ -1,0 +1,113 @@
+"""What a run's rescues amount to, how their count is carried on, and what a resume says of its settings."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hydra.utils import instantiate
+from omegaconf import OmegaConf
+
+from retain_grpo import training
+from retain_grpo.data.keys import identify
+from retain_grpo.store import checkpoint, edits, state_file
+from retain_grpo.training.config import resumed
+from retain_grpo.training.step.actor_batch import BatchShape
+from retain_grpo.training.step.protocol import RowSummary
+from support.launches import GRPO, N, numbered
+from support.paths import SAMPLES
+
+RESCUE = f"{GRPO} algorithm.prompt_memory=true algorithm.rescue=true"
+ROWS = numbered(2)
+KEYS = [identify(each).key for each in ROWS]
+SOLVED = [1] * 2 * N
+FAILED = [0] * 2 * N
+
+
+def step(run, rewards, advantages=(0,) * 2 * N, log_prob=0.0):
+    """One step on both prompts, then a save. Real row i has i + 1 tokens. Returns the metrics."""
+    run.observe(ROWS, rewards)
+    lengths = np.arange(2 * N) + 1
+    of_tokens = np.repeat(np.array(advantages, dtype=float), lengths)
+    actor = SimpleNamespace(
+        shape=BatchShape(ranks=1, mini_batch=2 * N, update_multiple=1, scoring_multiple=1),
+        summary=lambda: RowSummary.of(lengths > 0, lengths + 2, lengths, of_tokens, lengths.cumsum() - lengths),
+        score=lambda rows: [np.full(len(row.response_mask), log_prob) for row in rows],
+    )
+    run.run.plan(run.observed, actor)
+    run.run.save(run.step, lambda: None)
+    return run.run.reporter.metrics()
+
+
+def rescues(run, steps):
+    return [step(run, rewards)["retain/rescued_groups"] for rewards in steps]
+
+
+def test_the_count_goes_on_after_a_resume_an_edit_and_in_a_new_stage(launch, tmp_path):
+    twice = f"{RESCUE} algorithm.rescue_max_uses=2"
+    second_fails = [1] * N + [0] * N
+    rest = [FAILED, FAILED, FAILED, SOLVED, FAILED]
+    assert rescues(launch(ROWS, overrides=twice).begin(), [SOLVED, second_fails, *rest]) == [0, 1, 2, 1, 0, 0, 2]
+    assert rescues(launch(ROWS, overrides=twice, resume=2).begin(2), rest) == [2, 1, 0, 0, 2]
+
+    folder = tmp_path / "run" / "global_step_2"
+    stage = launch(ROWS, overrides=f"{twice} algorithm.memory_bank_init_path={folder}", name="stage")
+    assert rescues(stage.begin(), rest[:3]) == [2, 1, 0]
+
+    opened = checkpoint.read(folder)
+    opened.kept.remove(KEYS[0])
+    edits.commit(opened, {KEYS[0]})
+    assert rescues(launch(ROWS, overrides=twice, resume=2).begin(2), rest[:2]) == [1, 0]
+
+
+def test_a_limit_with_no_rescue_is_named(launch, caplog):
+    launch(ROWS, overrides="algorithm.rescue_max_uses=2")
+    assert "algorithm.rescue_max_uses is ignored" in caplog.text
+
+
+def test_replay_advantage_share_is_over_tokens(launch):
+    run = launch(ROWS, overrides=f"{RESCUE} algorithm.norm_adv_by_std_in_grpo=false").begin()
+    assert step(run, SOLVED)["retain/replay_advantage_share"] == 0
+    values = step(run, [1, 0, 0, 0] + [0] * N, advantages=[0.75, -0.25, -0.25, -0.25] + [0] * N)
+    real = 1 * 0.75 + (2 + 3 + 4) * 0.25
+    replayed = 2 * 0.75  # a rescue of two tokens, at one unit
+    assert values["retain/replay_advantage_share"] == pytest.approx(replayed / (replayed + real))
+
+
+def differences(caplog):
+    """What each line about settings lists."""
+    lines = [record.message for record in caplog.records if "The settings differ" in record.message]
+    return [line.partition(": ")[2].removesuffix(".").split("; ") for line in lines]
+
+
+def test_a_resume_names_the_settings_that_differ(launch, caplog):
+    step(launch(ROWS, overrides=f"{RESCUE} algorithm.reward_range=[0,1]").begin(), SOLVED)
+    launch(ROWS, overrides=f"{RESCUE} algorithm.reward_range=[0,${{algorithm.gamma}}]", resume=1)
+    assert differences(caplog) == []
+    changed = "algorithm.reward_range=[0,1] algorithm.rescue_max_uses=null algorithm.adv_estimator=rloo"
+    launch(ROWS, overrides=f"{RESCUE} {changed}", resume=1)
+    assert differences(caplog) == [
+        ["algorithm.adv_estimator was grpo and is now rloo", "algorithm.rescue_max_uses was 1 and is now null"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("+preset=anchor", {"rescue_max_uses": "null", "kept_responses_max_mb": "7", "rescue": "false"}),
+        ("+preset=anchor algorithm.rescue=true ++algorithm.rescue_max_uses=2", {"kept_responses_max_mb": "7"}),
+        ("algorithm.adv_estimator=ema_grpo algorithm.rescue=true", {"rescue_max_uses": "null"}),
+        ("algorithm.adv_estimator=ema_grpo", {}),
+    ],
+)
+def test_a_checkpoint_of_0_2_is_compared_with_that_releases_preset(configure, monkeypatch, caplog, command, expected):
+    # The old preset is made to differ from today's in two ways: it lacks one key, and has one more.
+    then = dict(OmegaConf.load(Path(training.__file__).parent / "conf" / "preset" / "anchor.yaml").algorithm)
+    del then["rescue"]
+    monkeypatch.setitem(resumed._PRESETS_OF_0_2, "anchor", then | {"kept_responses_max_mb": 7})
+    config = configure(*command.split(), "actor_rollout_ref.rollout.n=8", return_hydra_config=True)
+    instantiate(config.hydra.callbacks.retain_grpo).check(config)
+    folder = SAMPLES / "release_0.2.0" / "run" / "global_step_2"
+    resumed.log_changed_settings(config, state_file.read(folder / checkpoint.STATE_FILE).state, folder)
+    said = [phrase.split() for line in differences(caplog) for phrase in line]
+    assert {words[0].removeprefix("algorithm."): words[2] for words in said} == expected
