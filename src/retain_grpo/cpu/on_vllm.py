@@ -1,6 +1,8 @@
 """What verl's own vLLM rollout needs on a CPU build of vLLM, besides the settings in conf/backend/cpu.yaml."""
 
 import os
+import tempfile
+from pathlib import Path
 from typing import Any
 
 # Otherwise vLLM reports its usage to its makers, and listens on the address that faces the network.
@@ -30,3 +32,18 @@ def keep_linear_weights(layer_utils: Any) -> None:
         pack(layer, remove_weight=False)
 
     layer_utils.dispatch_cpu_unquantized_gemm = pack_and_keep
+
+
+def meet_through_a_file(cpu_worker: Any) -> None:
+    """Make vLLM's workers find each other through a file, since torch's TCP store listens on every interface.
+
+    `cpu_worker` is `vllm.v1.worker.cpu_worker`.
+    """
+    initialize = cpu_worker.init_worker_distributed_environment
+
+    def initialize_with_a_file(config: Any, rank: int, tcp_address: str, *args: Any) -> None:
+        port = tcp_address.rpartition(":")[2]
+        store = Path(tempfile.gettempdir(), f"vllm-{config.instance_id}-{port}")
+        initialize(config, rank, store.as_uri(), *args)
+
+    cpu_worker.init_worker_distributed_environment = initialize_with_a_file

@@ -49,3 +49,4 @@ if os.environ.get("VERL_PLATFORM", "").strip().lower() == "cpu":
     when_imported("verl.workers.rollout.replica")(_register_rollout_replica)
     when_imported("verl.trainer.ppo.v1.replay_buffer")(_adapt_replay_buffer)
     when_imported("vllm.model_executor.layers.utils")(on_vllm.keep_linear_weights)
+    when_imported("vllm.v1.worker.cpu_worker")(on_vllm.meet_through_a_file)
