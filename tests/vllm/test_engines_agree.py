@@ -10,6 +10,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from retain_grpo import PromptMemoryBank
+from retain_grpo.cpu import on_vllm
 from retain_grpo.demo.task import PRODUCTS, write_prompts
 from retain_grpo.demo.tiny_model import PASS_THROUGH_TEMPLATE
 from support.paths import ROOT
@@ -26,9 +27,8 @@ ON_CPU = {
     "kv_cache_memory_bytes": 1 << 30,
 }
 ON_LOOPBACK = {
-    "VLLM_NO_USAGE_STATS": "1",
+    **on_vllm.server_variables(),
     "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
 }
