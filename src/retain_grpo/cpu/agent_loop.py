@@ -16,7 +16,10 @@ SEED_COLUMN = "sample_seed"
 
 @register(SEEDED_LOOP)
 class SeededAgentLoop(SingleTurnAgentLoop):
-    """It holds no state of a rollout, so a worker may use the `latest` one again."""
+    """verl's single-turn agent loop, which also sends the server a seed made from the row's seed and its session.
+
+    It holds no state of a rollout, so a worker may use the `latest` instance again.
+    """
 
     latest: ClassVar["SeededAgentLoop | None"] = None
 

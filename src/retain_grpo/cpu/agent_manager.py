@@ -48,7 +48,10 @@ class SeededManager:
 
 
 def in_seed_order(batch: Any) -> Any:
-    """A V1 batch, whose rows come in the order in which they finished, in one that a second run repeats."""
+    """Sort a V1 batch by its rows' seeds, in place, and return it. A batch with no seeds is left as it is.
+
+    verl puts rows in the order in which they finished, which a second run would not repeat.
+    """
     fields = [SEED_COLUMN, "session_id"]
     data = transfer_queue.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=fields)
     if SEED_COLUMN in data:

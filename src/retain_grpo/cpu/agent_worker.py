@@ -71,6 +71,8 @@ class BundlingQueue:
 
 
 class CpuAgentLoopWorker(agent_loop_tq.AgentLoopWorkerTQ.__ray_actor_class__):
+    """verl's worker, which here reuses its agent loop, scores in its own process and bundles its puts."""
+
     def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         # Ray sends verl's class by value, so its methods have their own copy of their module's globals. With these

@@ -25,11 +25,12 @@ _PRELOADED = (
 
 
 def server_command(address: str) -> list[str]:
+    """The command that starts the server on the Unix socket at `address`."""
     return [sys.executable, "-m", __name__, "serve", address]
 
 
 def launcher(address: str) -> list[str]:
-    """Runs what follows it, `script.py ...` or `-m module ...`, as `python` would."""
+    """A command that stands in for `python`: the server at `address` runs what follows, a script or `-m module`."""
     return [sys.executable, "-I", "-S", __file__, "run", address]
 
 
@@ -99,4 +100,7 @@ def _run(address: str, arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[2]) if sys.argv[1] == "serve" else _run(sys.argv[2], sys.argv[3:])
+    if sys.argv[1] == "serve":
+        _serve(sys.argv[2])
+    else:
+        _run(sys.argv[2], sys.argv[3:])

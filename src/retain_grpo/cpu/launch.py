@@ -81,7 +81,7 @@ def _end_session(session: int, spare_leader: bool = False) -> None:
 
 
 def session_members(session: int) -> list[psutil.Process]:
-    """Ray gives its workers process groups of their own, but they stay in the session."""
+    """The live processes of a session. Ray gives its workers process groups of their own, but they stay in it."""
     members = []
     for process in psutil.process_iter():
         with suppress(OSError, psutil.Error):
@@ -104,6 +104,7 @@ class QuickLauncher:
     @classmethod
     @contextmanager
     def started(cls, **variables: str) -> Iterator["QuickLauncher"]:
+        """A launcher with a running fork server and a private Ray environment, to which `variables` are added."""
         with private_ray_environment() as environment:
             environment |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", **variables}
             address = Path(environment["TMPDIR"], "fork.sock")
@@ -118,6 +119,7 @@ class QuickLauncher:
 
     @contextmanager
     def main_ppo(self, overrides: Sequence[str], log: Path, **variables: str) -> Iterator["subprocess.Popen[str]"]:
+        """Start one run, in the folder of `log`, to which its output is appended. Leaving ends all its processes."""
         command = [*self.python, "-m", "verl.trainer.main_ppo", *overrides, self.worker_override]
         with (
             log.open("a") as stream,

@@ -93,8 +93,9 @@ def register() -> None:
 
 
 def use_gloo_process_group(distributed: Any) -> None:
-    """verl would ask for "cpu:gloo,cpu:gloo", which torch refuses.
+    """Make `verl.utils.distributed` start the training ranks' process group on gloo, through a file.
 
+    verl would ask for "cpu:gloo,cpu:gloo", which torch refuses.
     A file store needs no DNS look-up and no listening socket, but it keeps all ranks on one machine.
     """
 

@@ -48,14 +48,21 @@ _USERS_MODEL = {
 
 
 def given_values(overrides: Sequence[str]) -> dict[str, str]:
+    """Hydra overrides as a mapping from each key, without its `+` or `~`, to the text of its value."""
+    given = {}
     for override in overrides:
-        if "=" not in override and not override.startswith("~"):
+        key, equals, value = override.partition("=")
+        if not equals and not key.startswith("~"):
             raise RetainError(f"{override!r} is not a Hydra override. Write it as key=value.")
-    return {key.lstrip("+~"): value for key, _, value in (override.partition("=") for override in overrides)}
+        given[key.lstrip("+~")] = value
+    return given
 
 
 def prepare_command(folder: Path, overrides: Sequence[str]) -> list[str]:
-    """Also makes the model and the data in `folder`, unless the user names others."""
+    """The main_ppo command for a run in `folder`, which ends with the user's `overrides`.
+
+    Unless those name a model and data, this first writes the demo's own into `folder`.
+    """
     given = given_values(overrides)
     settings = _defaults(folder, _USERS_MODEL if MODEL_KEY in given else _TINY_MODEL)
     # These two presets are for verl's own estimators.
@@ -79,7 +86,7 @@ def prepare_command(folder: Path, overrides: Sequence[str]) -> list[str]:
 
 
 def tiny_model_settings(folder: Path) -> dict[str, Any]:
-    """Those of a run in `folder`, but for its estimator, model, data and reward."""
+    """The demo's settings for a run of the tiny model in `folder`, all but its estimator, model, data and reward."""
     return _defaults(folder, _TINY_MODEL)
 
 
@@ -108,7 +115,7 @@ def _say_what_changes(settings: Mapping[str, Any], given: Mapping[str, str]) -> 
 
 
 def spell(value: Any) -> str:
-    """In Hydra's override grammar, where a path may hold spaces, commas or equals signs only inside quotes."""
+    """A value as the text of a Hydra override. There a path may hold spaces, commas or `=` only inside quotes."""
     if isinstance(value, Path):
         text = str(value)
         if all(character.isascii() and (character.isalnum() or character in "/._-") for character in text):

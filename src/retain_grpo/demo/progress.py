@@ -29,7 +29,7 @@ class _Tail:
 
 
 class Progress:
-    """Make this before the launch: it reports only what is written from then on."""
+    """Prints the progress of a run in `folder`. Make it before the launch: it reads only what is written later."""
 
     def __init__(self, folder: Path) -> None:
         self.log = folder / "verl.log"
