@@ -7,14 +7,24 @@ from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.util.types import Floats, PromptKey
 
+# The machine epsilon of each type whose rounding would pass for slip. That of float32 is too small to matter.
+ROUNDING = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 0.0}
+# Rounding moves a token's log-odds with a standard deviation of about 12 epsilons (scripts/measure_rounding.py).
+# This is four of those.
+_EPSILONS_OF_LOG_ODDS = 48
 
-def slip(then: NDArray[np.float32], now: Floats) -> Floats:
+
+def slip(then: NDArray[np.float32], now: Floats, rounding: float = 0.0) -> Floats:
     """The share of its probability that each token has lost, from 0 to 1, (response tokens,).
 
     `then` and `now` are the tokens' log-probabilities when the response was kept, and under the current policy.
     This is the gradient of the k3 estimate of KL(then || now), cut to one side: a token that has gained is left alone.
+    So is one that fell by no more than `rounding`, the policy's entry in ROUNDING, can explain.
     """
-    return -np.expm1(np.minimum(now - then, 0.0)) + 0.0  # + 0.0 turns -0.0 into 0.0
+    fall = np.maximum(then - now, 0.0)
+    # A change of log-odds moves a log-probability by 1 - probability, so a sure token is allowed next to nothing.
+    allowance = rounding * (1 + _EPSILONS_OF_LOG_ODDS * (1 - np.exp(then)))
+    return np.where(fall <= allowance, 0.0, -np.expm1(-fall))
 
 
 def anchor_advantages(settings: MemorySettings, unit: float, token_slip: Floats) -> Floats:

@@ -75,12 +75,18 @@ class StepPlan:
 
 
 def plan_step(
-    memory: PromptMemory, observation: Observation, size: BatchSize, units: Units, score: ScoreResponses
+    memory: PromptMemory,
+    observation: Observation,
+    size: BatchSize,
+    units: Units,
+    score: ScoreResponses,
+    rounding: float = 0.0,
 ) -> StepPlan:
     """Choose the kept responses of one update, and give their tokens advantages.
 
     Call it after `memory.observe` and before the update. `score` is called at most once. The memory's random
-    generators move on, and all else in it stays as it is until `StepPlan.record_in`.
+    generators move on, and all else in it stays as it is until `StepPlan.record_in`. `rounding` is the entry in
+    `anchors.ROUNDING` of the type that `score` computes in.
     """
     settings = memory.settings
     kept = memory.kept
@@ -110,7 +116,7 @@ def plan_step(
     for key, unit in zip(anchored, units.of_anchors(anchored).tolist(), strict=True):
         response = kept[key]
         then = first_scores[key] if response.log_probs is None else response.log_probs
-        token_slip = slip(then, now[key])
+        token_slip = slip(then, now[key], rounding)
         slips[key] = float(token_slip[response.policy_tokens].mean())
         advantages = anchor_advantages(settings, unit, token_slip) * response.policy_tokens
         if advantages.any():

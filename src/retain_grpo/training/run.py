@@ -10,6 +10,7 @@ import numpy as np
 from omegaconf import DictConfig
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from retain_grpo.core.anchors import ROUNDING
 from retain_grpo.core.baseline import ema_terms
 from retain_grpo.core.groups import in_tied_group
 from retain_grpo.core.plan import BatchSize, StepPlan, plan_step
@@ -19,6 +20,7 @@ from retain_grpo.store.history import History
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.resumed import settings_of
 from retain_grpo.training.config.skipping import LOSS_WITHOUT_MASKED_ROWS
+from retain_grpo.training.config.verl_config import actor_dtype
 from retain_grpo.training.launch.pre_init import PreInit
 from retain_grpo.training.launch.start import start_or_resume
 from retain_grpo.training.sampler import OnDemandLoader
@@ -70,6 +72,7 @@ class MemoryRun:
         self._options = options
         self._start = start
         self._storage = start.storage
+        self._rounding = ROUNDING[actor_dtype(config)]
         self._end_token = tokenizer.eos_token_id
         self._history = History(start.folder)
         self._observer = Observer(start.memory, start.judge, start.media, self._history, self.reporter)
@@ -142,7 +145,7 @@ class MemoryRun:
             at_once = len(rows.tokens) if self.media.in_use else _SCORED_AT_ONCE  # images take far more memory
             score = partial(score_in_parts, actor, filler, at_once)
             size = BatchSize(step.prompts, step.rollouts, rows.real_tokens)
-            plan = plan_step(self.memory, step.observation, size, self._start.units, score)
+            plan = plan_step(self.memory, step.observation, size, self._start.units, score, self._rounding)
             plan.record_in(self.memory)
             self._history.record_slip(step.number, plan.slips)
 

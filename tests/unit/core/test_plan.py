@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from retain_grpo.core.anchors import ROUNDING, slip
 from retain_grpo.core.plan import BatchSize, StepPlan, plan_step
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.units import EmaUnits, GroupUnits
@@ -105,6 +106,21 @@ def test_an_anchor_pushes_only_on_the_tokens_that_have_slipped():
     made = plan(memory, observation, GRPO, now=[0.2, 0.5, 0.9])
     assert made.replays[0].advantages == pytest.approx([2 * UNIT * 0.85, 2 * UNIT * 0.1, 2 * UNIT * 0.1], rel=1e-6)
     assert made.slips == {0: memory.kept.entry(0).slip} == {0: pytest.approx(0.25)}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "slips"),
+    [
+        ("float32", [0.3, 0.4, 0.01, 0.03, 0.005]),
+        ("float16", [0.3, 0.4, 0.01, 0.03, 0.005]),
+        ("bfloat16", [0, 0.4, 0, 0.03, 0]),
+    ],
+)
+def test_a_fall_that_rounding_explains_is_no_slip_and_a_larger_one_counts_in_full(dtype, slips):
+    # bfloat16 allows a token of probability 0.01 to lose 31.6% of it, one of 0.99 1.1%, and a certain one 0.8%.
+    then = np.array([0.01, 0.01, 0.99, 0.99, 1])
+    now = then * [0.7, 0.6, 0.99, 0.97, 0.995]
+    assert slip(np.log(then).astype(np.float32), np.log(now), ROUNDING[dtype]) == pytest.approx(slips, abs=1e-6)
 
 
 def test_a_response_with_no_log_probabilities_takes_them_at_the_first_plan_even_if_it_is_not_drawn():

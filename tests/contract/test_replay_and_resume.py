@@ -1,4 +1,4 @@
-"""What a run's rescues amount to, how their count is carried on, and what a resume says of its settings."""
+"""What a run's replays amount to, how the count of rescues is carried on, and what a resume says of its settings."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -72,6 +72,28 @@ def test_replay_advantage_share_is_over_tokens(launch):
     real = 1 * 0.75 + (2 + 3 + 4) * 0.25
     replayed = 2 * 0.75  # a rescue of two tokens, at one unit
     assert values["retain/replay_advantage_share"] == pytest.approx(replayed / (replayed + real))
+
+
+FSDP_DTYPE = "+actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype"
+
+
+@pytest.mark.parametrize(
+    ("engine", "counted"),
+    [
+        ("", [False, False, True]),
+        (f"{FSDP_DTYPE}=fp16", [False, True, True]),
+        (f"{FSDP_DTYPE}=fp32", [True, True, True]),
+        ("model_engine=megatron", [False, False, True]),
+        ("model_engine=megatron actor_rollout_ref.actor.megatron.dtype=float16", [False, True, True]),
+    ],
+)
+def test_anchors_and_the_metric_allow_for_the_type_that_the_actor_computes_in(launch, engine, counted):
+    run = launch(ROWS, overrides=f"{GRPO} algorithm.anchor_weight=1 {engine}").begin()
+    step(run, SOLVED, log_prob=-1.0)
+    for fall, counts in zip((0.01, 0.1, 0.5), counted, strict=True):
+        values = step(run, FAILED, log_prob=-1.0 - fall)
+        assert values["retain/slip"] == (pytest.approx(1 - np.exp(-fall)) if counts else 0)
+        assert values["retain/anchored_responses"] == 2 * counts
 
 
 def differences(caplog):
