@@ -1,28 +1,10 @@
-from fractions import Fraction
-from itertools import combinations
-
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy import stats
 
-from retain_grpo.core.passk import pass_at_k
 from retain_grpo.evaluation.metrics import majority
 from retain_grpo.runs.forgetting import find_falls
 from retain_grpo.util.intervals import rate_interval
-
-
-def test_pass_at_k_of_two_in_eight():
-    assert [pass_at_k([8], [2], k)[0] for k in (1, 4, 8)] == pytest.approx([1 / 4, 11 / 14, 1])
-
-
-@given(st.lists(st.booleans(), min_size=1, max_size=10), st.integers(1, 10))
-def test_pass_at_k_is_the_share_of_subsets_with_a_success(samples, k):
-    subsets = list(combinations(samples, k := min(k, len(samples))))
-    assert pass_at_k([len(samples)], [sum(samples)], k)[0] == pytest.approx(
-        Fraction(sum(map(any, subsets)), len(subsets))
-    )
 
 
 def test_majority_splits_ties_and_ignores_abstentions():

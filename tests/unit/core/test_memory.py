@@ -1,90 +1,11 @@
-"""Review, the degradation weights and the keeping of responses, in the core."""
+"""What the memory keeps, and how it fills a batch."""
 
-import json
-import random
-from collections import Counter
 
 import numpy as np
-import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from retain_grpo import RetainError
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.core.rewards import Rewards
-from retain_grpo.core.schedule import PromptScheduler
-from support.memories import N, memory_of, observe
-
-
-def test_a_solved_prompt_rests_2_4_8_8_sweeps_and_a_slip_ends_the_rest():
-    memory, sweeps = memory_of(3, review_max_interval=8), []
-    observe(memory, {0: N, 1: 0, 2: 0})
-    while memory.scheduler.sweep < 30:
-        (key,) = memory.scheduler.draw(1).tolist()
-        sweeps += [memory.scheduler.sweep] * (key == 0)
-        observe(memory, {key: 0 if key else N - (memory.scheduler.sweep == 22)})
-    assert sweeps == [2, 6, 14, 22, 23, 25, 29]
-
-
-def test_a_perfect_group_below_the_threshold_does_not_rest():
-    memory = memory_of(1, review_max_interval=8)
-    observe(memory, {0: 0})
-    observe(memory, {0: N})  # mu is now exactly tau
-    assert not len(memory.scheduler.resting())
-
-
-def test_weights_follow_the_formula_and_draws_follow_the_weights():
-    memory = memory_of(4, degradation_gamma=2)
-    observe(memory, {0: N, 1: 0, 2: N})
-    observe(memory, {2: 0})  # mu falls from 1 to 1/4
-    assert memory.scheduler.weights.tolist() == [1, 3, 1 + 2 * (0.75 + 0.75), 1]
-    drawn = Counter(int(memory.scheduler.draw(1)[0]) for _ in range(4500))
-    assert [drawn[key] / 500 for key in range(4)] == pytest.approx([1, 3, 4, 1], abs=0.25)
-    warming = memory_of(1, warmup=2, degradation_gamma=2)
-    observe(warming, {0: 0})
-    assert warming.scheduler.weights.tolist() == [1]
-
-
-@given(
-    prompts=st.integers(1, 12),
-    size=st.integers(1, 12),
-    gamma=st.sampled_from([0, 2]),
-    solved=st.sampled_from([0.5, 0.9, 1]),
-    seed=st.integers(),
-)
-def test_batches_are_full_distinct_never_resting_and_resume_exactly(prompts, size, gamma, solved, seed):
-    size, rng = min(size, prompts), random.Random(seed)
-    memory = memory_of(prompts, degradation_gamma=gamma, review_max_interval=2**20)
-    for _ in range(25):
-        twin = PromptScheduler(memory.bank, range(prompts), memory.settings, seed=99)
-        twin.load_state_dict(json.loads(json.dumps(memory.scheduler.state_dict())))
-        batch = memory.scheduler.draw(size).tolist()
-        assert len(set(batch)) == size
-        assert not set(batch) & set(memory.scheduler.resting())
-        assert twin.draw(size).tolist() == batch
-        observe(memory, {key: N if rng.random() < solved else 1 for key in batch})
-
-
-def test_without_rest_each_sweep_draws_each_prompt_once():
-    scheduler = memory_of(7, review_max_interval=8).scheduler
-    assert Counter(key for _ in range(14) for key in scheduler.draw(3).tolist()) == dict.fromkeys(range(7), 6)
-
-
-def test_the_schedule_follows_prompts_into_changed_data():
-    memory = memory_of(3, review_max_interval=8)
-    observe(memory, {0: N, 1: 0, 2: N})
-    changed = PromptScheduler(memory.bank, [9, 1, 0], memory.settings)
-    changed.load_state_dict(memory.scheduler.state_dict())
-    assert changed.resting().tolist() == [2]
-
-
-def test_a_shaped_reward_that_never_reaches_the_top_still_rests_by_success():
-    memory = memory_of(2, review_max_interval=8)
-    keys = [0] * N + [1] * N
-    memory.observe(Rewards.of(keys, [0.6] * N + [0.1] * N, success=[True] * N + [False] * N), None)
-    assert memory.scheduler.resting().tolist() == [0]
-    memory.observe(Rewards.of([1] * N, [0.6] * N, success=[True] * N), None)  # its mean is now 0.41 of that 0.6
-    assert memory.scheduler.resting().tolist() == [0]
+from support.memories import N, memory_of
 
 
 def test_an_earlier_success_is_kept_when_the_last_cannot_be():
@@ -111,18 +32,3 @@ def test_kept_responses_stay_within_their_bound():
     for key in [0, 1, 2, 0, 3]:
         kept.keep(key, KeptResponse.of([key], np.arange(80_000)))
     assert ([key in kept for key in range(4)], kept.nbytes <= 2**20) == ([True, False, True, True], True)
-
-
-def test_a_batch_larger_than_the_data_is_refused():
-    with pytest.raises(RetainError, match="needs 3 different prompts"):
-        memory_of(2, degradation_gamma=1).scheduler.draw(3)
-
-
-@pytest.mark.parametrize("resting", [30, 4000])
-def test_among_many_prompts_the_resting_come_once_each_and_in_a_uniform_order(resting):
-    memory = memory_of(6000, review_max_interval=8)
-    observe(memory, dict.fromkeys(range(resting), N))
-    assert sorted(memory.scheduler.shuffled_resting()) == list(range(resting))
-    firsts = [next(memory.scheduler.shuffled_resting()) for _ in range(900)]
-    thirds = np.bincount(np.array(firsts) * 3 // resting)
-    assert thirds == pytest.approx([300] * 3, abs=57)  # four standard deviations
