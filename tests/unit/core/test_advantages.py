@@ -127,3 +127,41 @@ def test_bad_input_leaves_the_bank_untouched(keys, values, message):
 def test_bad_settings_are_named(settings):
     with pytest.raises(RetainError, match=next(iter(settings))):
         PromptMemoryBank(**settings)
+
+
+def test_a_rollout_whose_kl_penalty_is_not_finite_gets_no_advantage():
+    advantages = ema_advantages(PromptMemoryBank(4), ["p"] * 4, group(2, 4), kl_penalties=[0.25, math.nan, math.inf, 0])
+    assert advantages.tolist() == [0.25, 0, 0, -0.5]
+
+
+def test_a_filtered_advantage_is_zero_and_never_minus_zero():
+    assert str(ema_advantages(bank_at(1), ["p"] * 8, group(7)).tolist()) == str([0.0] * 8)
+
+
+def test_a_reward_beyond_its_range_is_clipped_in_the_bank_but_not_in_its_advantage():
+    bank = PromptMemoryBank(4, warmup_steps=0, reward_range=(-1, 1))
+    assert ema_advantages(bank, ["p"] * 4, [5, -3, -1, -1]).tolist() == [5.5, -2.5, -0.5, -0.5]
+    assert bank.mean("p") == 0.25
+
+
+@pytest.mark.parametrize(("kl_gamma", "penalty"), [(0, 0.125), (2, 0.125 * (1 + 2 * 0.25))])
+def test_the_kl_penalty_grows_with_the_decline_before_this_visit(kl_gamma, penalty):
+    bank = bank_at(1, kl_gamma=kl_gamma)
+    ema_advantages(bank, ["p"] * 8, group(4))  # mu falls to 0.75, where six right leave it
+    advantages = ema_advantages(bank, ["p"] * 8, group(6), kl_penalties=[0.125] * 8)
+    assert advantages.tolist() == [0.25 - penalty] * 6 + [-0.75 - penalty] * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "if_wrong"),
+    [
+        ({"mastery_filter": "group_mean"}, -7 / 8),
+        ({"mastery_filter": "disabled"}, -249 / 256),
+        ({"mastery_soft_alpha": 0.5}, -249 / 256 * math.sqrt(7 / 256)),
+        ({"warmup_steps": 2}, -7 / 8),
+        ({"warmup_steps": 2, "mastery_soft_alpha": 0.5}, -7 / 8),
+    ],
+)
+def test_what_replaces_the_filter_for_a_mastered_prompt(settings, if_wrong):
+    """Seven right take mu from 1 to 249/256."""
+    assert ema_advantages(bank_at(1, **settings), ["p"] * 8, group(7))[-1] == pytest.approx(if_wrong)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from retain_grpo.core.bank import PromptMemoryBank
+from retain_grpo.core.draw_pool import DrawPool
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.store import checkpoint
 
@@ -91,3 +92,63 @@ def test_a_slip_and_a_digest_do_not_outlive_their_response():
     kept.entry("a").slip, kept.entry("a").digest = 0.5, b"name"
     kept.keep("a", KeptResponse.of([1], [3]))
     assert np.isnan(kept.entry("a").slip) and kept.entry("a").digest is None
+
+
+def test_a_response_counts_4_bytes_a_token_4_more_for_a_log_probability_and_400():
+    kept = KeptResponses()
+    kept.keep("a", KeptResponse.of([1, 2], [3, 4, 5]))
+    assert (kept["a"].tokens, kept.nbytes) == (5, 4 * 5 + 400)
+    kept.set_log_probs({"a": [-1.0] * 3})
+    assert kept.nbytes == kept["a"].nbytes == 4 * 5 + 4 * 3 + 400
+
+
+def test_a_response_of_unknown_origin_names_no_real_step():
+    assert KeptResponse.of([1], [2]).step == -1  # as it is stored
+
+
+def test_each_eviction_of_a_protected_prompt_is_counted():
+    kept = KeptResponses(0)
+    kept.protect("ab")
+    for key in "abc":
+        kept.keep(key, KeptResponse.of([1], [2]))
+    assert (len(kept), kept.evicted, kept.evicted_protected) == (0, 3, 2)
+
+
+def test_scoring_a_response_outdates_its_digest():
+    kept = KeptResponses()
+    kept.keep("a", KeptResponse.of([1], [2]))
+    kept.entry("a").digest = b"name"
+    kept.set_log_probs({"a": [-1.0]})
+    assert kept.entry("a").digest is None
+
+
+def test_a_confirmed_response_takes_the_new_reward_and_keeps_its_turn():
+    kept = KeptResponses()
+    for key in "ab":
+        kept.keep(key, KeptResponse.of([1], [2]))
+    kept.confirm("a", 0.5, {"reward_function": "stricter"})
+    assert (kept["a"].reward, kept["a"].scored_by, list(kept)) == (0.5, {"reward_function": "stricter"}, ["a", "b"])
+
+
+def test_a_prompts_means_follow_it_through_removals_and_reordering():
+    pool = DrawPool()
+    for key, means in {"a": [0.1], "b": [0.75, 0.25], "c": [], "d": [0.25, 0.5, 0.375]}.items():
+        pool.add(key)
+        for mean in means:
+            pool.record_mean(key, mean)
+    pool.remove("a")
+    assert [pool.place(key) for key in "bcd"] == [1, 2, 0]
+    pool.set_places({"b": 7, "c": 3, "d": 5})
+    assert [pool.place(key) for key in "bcd"] == [2, 0, 1]
+    assert [pool.means(key) for key in "bcd"] == [(0.75, 0.25), (0, 0), (0.5, 0.375)]
+
+
+def test_the_draw_is_uniform_unless_falls_are_given_a_weight():
+    pool, rng = DrawPool(), np.random.default_rng(0)
+    for key, latest in {"fallen": 0.0, "steady": 1.0}.items():
+        pool.add(key)
+        pool.record_mean(key, 1.0)
+        pool.record_mean(key, latest)
+    for weighting, share in [({}, 1 / 2), ({"fall_gamma": 2}, 3 / 4)]:
+        drawn = [pool.draw(1, rng, **weighting) == ["fallen"] for _ in range(2000)]
+        assert np.mean(drawn) == pytest.approx(share, abs=0.045)  # four standard deviations

@@ -1,11 +1,12 @@
 """What the memory keeps, and how it fills a batch."""
 
-
 import numpy as np
+import pytest
 
+from retain_grpo import RetainError
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.core.rewards import Rewards
-from support.memories import N, memory_of
+from support.memories import N, memory_of, observe
 
 
 def test_an_earlier_success_is_kept_when_the_last_cannot_be():
@@ -32,3 +33,37 @@ def test_kept_responses_stay_within_their_bound():
     for key in [0, 1, 2, 0, 3]:
         kept.keep(key, KeptResponse.of([key], np.arange(80_000)))
     assert ([key in kept for key in range(4)], kept.nbytes <= 2**20) == ([True, False, True, True], True)
+
+
+def test_a_kept_response_records_its_prompt_and_its_reward():
+    memory = memory_of(1, rescue=True)
+    rewards = Rewards.of(["p"] * 3, [0.7, 0.6, 0.9], success=[True, True, False])
+    memory.observe(rewards, lambda rows: [KeptResponse.of([1], [row]) for row in rows])
+    assert (memory.kept["p"].key, memory.kept["p"].response_ids.tolist(), memory.kept["p"].reward) == ("p", [1], 0.6)
+
+
+def test_the_responses_of_protected_prompts_outlast_the_runs_own():
+    memory = memory_of(2, protect_files="old.parquet")
+    memory.protect(reviewable=[8], others=[9])
+    observe(memory, {8: 1, 9: 1, 0: 1, 1: 1})
+    memory.kept.set_bound(memory.kept.nbytes / 2 / 2**20)
+    assert list(memory.kept) == [8, 9]
+
+
+@pytest.mark.parametrize(
+    ("share", "size", "protected", "reviews"),
+    [(0, 8, 9, 0), (0.3, 9, 9, 3), (0.01, 8, 9, 1), (0.99, 8, 9, 7), (0.5, 8, 2, 2), (0.5, 1, 9, 0)],
+)
+def test_protected_prompts_get_their_share_of_a_batch_but_at_least_one_place_and_never_all(
+    share, size, protected, reviews
+):
+    def with_training_prompts(count):
+        memory = memory_of(count, protect_files="old.parquet", protect_review_share=share)
+        memory.protect(reviewable="abcdefghi"[:protected])
+        return memory
+
+    enough = with_training_prompts(size - reviews)
+    enough.check_batch_size(size)
+    assert [type(key) for key in enough.draw_batch(size)] == [int] * (size - reviews) + [str] * reviews
+    with pytest.raises(RetainError, match=f"needs {size - reviews} different prompts"):
+        with_training_prompts(size - reviews - 1).check_batch_size(size)

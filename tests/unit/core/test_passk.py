@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from retain_grpo import RetainError
 from retain_grpo.core.passk import pass_at_k
 
 
@@ -18,3 +19,9 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_success(samples, k):
     assert pass_at_k([len(samples)], [sum(samples)], k)[0] == pytest.approx(
         Fraction(sum(map(any, subsets)), len(subsets))
     )
+
+
+@pytest.mark.parametrize(("samples", "k"), [([8, 8], 0), ([8, 3], 4)])
+def test_pass_at_k_needs_k_samples_of_every_problem(samples, k):
+    with pytest.raises(RetainError, match=f"pass@{k} needs"):
+        pass_at_k(samples, [1, 1], k)

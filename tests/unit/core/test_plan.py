@@ -8,9 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from retain_grpo import PromptMemoryBank
 from retain_grpo.core.anchors import ROUNDING, slip
+from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.plan import BatchSize, StepPlan, plan_step
 from retain_grpo.core.rewards import Rewards
+from retain_grpo.core.settings import MemorySettings
 from retain_grpo.core.units import EmaUnits, GroupUnits
 from support.memories import N, memory_of, observe
 
@@ -200,3 +203,33 @@ def test_tool_output_gets_no_advantage_and_no_part_in_the_slip():
     assert rescued.advantages.tolist() == [UNIT, 0, UNIT]
     assert anchored.advantages == pytest.approx([2 * UNIT * 0.85, 0, 2 * UNIT * 0.1], rel=1e-6)
     assert made.slips == {0: pytest.approx(0.375)}
+
+
+@pytest.mark.parametrize(("tokens", "anchors"), [(7, 0), (8, 1), (15, 1), (16, 2)])
+def test_anchors_may_fill_their_share_of_tokens_exactly_and_prompts_count(tokens, anchors):
+    memory = memory_of(2, anchor_weight=1, anchor_floor=0.5, anchor_row_share=1, anchor_token_share=0.5)
+    made = plan(memory, observe(memory, {0: 1, 1: 1}, response=[7, 8, 9]), GRPO, tokens=tokens)
+    assert (made.count("anchor"), made.count("rescue")) == (anchors, 0)
+
+
+def test_without_anchors_only_what_is_replayed_is_scored():
+    memory = memory_of(2, rescue=True)
+    observe(memory, {0: 1, 1: 1})
+    made = plan(memory, observe(memory, {0: 0}))
+    assert (made.count("rescue"), made.first_scores, memory.kept.unscored()) == (1, {}, [0, 1])
+
+
+def test_a_group_of_one_valid_rollout_is_rescued():
+    memory = memory_of(1, rescue=True)
+    observe(memory, {0: 1})
+    assert plan(memory, memory.observe(Rewards.of([0, 0], [None, 0]), None)).count("rescue") == 1
+
+
+def test_under_ema_grpo_units_are_in_reward_units_and_soft_mastery_scales_a_rescue():
+    memory = PromptMemory(PromptMemoryBank(N, mastery_soft_alpha=2), [0], MemorySettings())
+    units = EmaUnits(memory.bank, range_of=lambda _key: (-1, 1))
+    memory.observe(Rewards.of([0] * N, [1] * N, ranges=(-1, 1)), None)
+    # From mu = 1, one success would leave mu = 17/32, and none leaves 1/4. The range is 2 wide.
+    assert units.of_anchors([0]) == pytest.approx([2 * (1 - 17 / 32)])
+    failed = memory.observe(Rewards.of([0] * N, [-1] * N, ranges=(-1, 1)), None)
+    assert units.of_rescues(failed, np.array([0])) == pytest.approx([2 * (1 - 1 / 4) * (1 - 1 / 4) ** 2])

@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -99,3 +100,95 @@ def test_among_many_prompts_the_resting_come_once_each_and_in_a_uniform_order(re
     firsts = [next(memory.scheduler.shuffled_resting()) for _ in range(900)]
     thirds = np.bincount(np.array(firsts) * 3 // resting)
     assert thirds == pytest.approx([300] * 3, abs=57)  # four standard deviations
+
+
+def resumed(memory, keys=None, **settings):
+    """The memory's schedule, as a new launch with these keys and changed settings would restore it."""
+    changed = replace(memory.settings, **settings)
+    scheduler = PromptScheduler(memory.bank, keys or memory.scheduler.keys, changed, seed=99)
+    scheduler.load_state_dict(json.loads(json.dumps(memory.scheduler.state_dict())))
+    return scheduler
+
+
+def sweeps_of(scheduler, sizes):
+    """The sweep in which each of these batches is drawn."""
+    sweeps = []
+    for size in sizes:
+        scheduler.draw(size)
+        sweeps.append(scheduler.sweep)
+    return sweeps
+
+
+def test_an_observation_gives_each_prompts_rest_and_none_for_a_prompt_outside_the_data():
+    memory = memory_of(2, review_max_interval=6)
+    rests = [observe(memory, {-1: N, 0: N - 1, 1: N}).review_intervals.tolist() for _ in range(4)]
+    assert rests == [[0, 0, 2], [0, 0, 4], [0, 0, 6], [0, 0, 6]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_successes_with_the_lowest_reward_rest_too():
+    memory = memory_of(1, review_max_interval=8)
+    observation = memory.observe(Rewards.of([0] * N, [0] * N, success=[True] * N), None)
+    assert observation.review_intervals.tolist() == [2]
+
+
+def test_a_prompt_that_is_solved_while_it_waits_in_a_sweep_is_not_drawn():
+    memory = memory_of(6, review_max_interval=8)
+    (first,) = memory.scheduler.draw(1).tolist()
+    others = [key for key in range(6) if key != first]
+    observe(memory, dict.fromkeys(others[1:], N))  # as pre-init would, before any draw of theirs: due in sweep 2
+    assert (memory.scheduler.draw(1).tolist(), memory.scheduler.sweep) == ([others[0]], 1)
+    assert (len(memory.scheduler.draw(1)), memory.scheduler.sweep) == (1, 2)
+
+
+@pytest.mark.parametrize("gamma", [0, 2])
+def test_when_too_few_are_due_time_moves_to_the_first_sweep_that_fills_the_batch(gamma):
+    for size, sweep in [(1, 2), (2, 4), (3, 8), (4, 16)]:
+        memory = memory_of(4, review_max_interval=16, degradation_gamma=gamma)
+        for solved in ([3, 2, 1, 0], [2, 1, 0], [1, 0], [0]):  # so they rest for 16, 8, 4 and 2 sweeps
+            observe(memory, dict.fromkeys(solved, N))
+        assert (sorted(memory.scheduler.draw(size)), memory.scheduler.sweep) == (list(range(4 - size, 4)), sweep)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "sweeps"), [([1] * 5, [1, 1, 1, 1, 2]), ([2] * 5, [1, 1, 2, 2, 3]), ([3, 4, 4], [1, 1, 2])]
+)
+def test_a_weighted_sweep_lasts_as_many_draws_as_there_were_prompts_due(sizes, sweeps):
+    assert sweeps_of(memory_of(4, degradation_gamma=2).scheduler, sizes) == sweeps
+
+
+def test_under_the_weighted_sampler_a_rest_is_counted_from_the_prompts_draw():
+    memory = memory_of(2, degradation_gamma=2, review_max_interval=8)
+    assert sweeps_of(memory.scheduler, [2, 2, 2]) == [1, 2, 3]
+    observe(memory, {0: N, 1: N})
+    assert sweeps_of(memory.scheduler, [2]) == [5]
+
+
+@pytest.mark.parametrize("warmup", [0, 1])
+def test_a_schedule_takes_its_weights_from_the_bank_when_it_is_made_and_when_it_is_restored(warmup):
+    memory = memory_of(2, warmup, degradation_gamma=2)
+    early = PromptScheduler(memory.bank, [0, 1], memory.settings)
+    observe(memory, {0: 1})
+    early.load_state_dict(memory.scheduler.state_dict())
+    late = PromptScheduler(memory.bank, [0, 1], memory.settings)
+    assert early.weights.tolist() == late.weights.tolist() == [1 + 2 * 3 / 4, 1]
+
+
+def test_a_restored_rest_goes_on_doubling_from_the_sweep_of_its_draw():
+    memory = memory_of(1, review_max_interval=8)
+    assert sweeps_of(memory.scheduler, [1]) == [1]
+    observe(memory, {0: N})
+    memory.scheduler = resumed(memory)
+    assert sweeps_of(memory.scheduler, [1]) == [3]
+    memory.scheduler = resumed(memory)
+    assert observe(memory, {0: N}).review_intervals.tolist() == [4]
+    assert sweeps_of(resumed(memory), [1]) == [7]
+    assert sweeps_of(resumed(memory, review_max_interval=2), [1]) == [5]  # a lower bound takes effect at once
+
+
+def test_a_restored_sweep_goes_on_with_the_prompts_that_are_still_in_the_data():
+    memory = memory_of(6, review_max_interval=8)
+    memory.scheduler.draw(2)
+    _gone, *waiting = resumed(memory).draw(4).tolist()
+    changed = resumed(memory, keys=[*reversed(waiting), "new"])
+    assert ([changed.keys[position] for position in changed.draw(3)], changed.sweep) == (waiting, 1)

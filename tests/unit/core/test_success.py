@@ -56,3 +56,25 @@ def test_bad_settings_are_named(settings):
 def test_a_verdict_is_a_boolean_or_a_number(value, said):
     assert verdict_under("sound", {"sound": value}) is said
     assert verdict_under("other", {"sound": value}) is None
+
+
+@pytest.mark.parametrize("silent", [None, math.nan, "1", [1, 1]])
+def test_what_is_not_a_number_leaves_it_to_the_reward(silent):
+    for returned in ({"acc": silent}, {"acc": silent, "score": 0.5}):
+        assert [SuccessRule().is_success(reward, returned, full_reward=1) for reward in (0, 1)] == [False, True]
+
+
+def test_a_bare_score_is_no_verdict_beside_a_managers_length_penalty_either():
+    penalised = {"acc": 0.8, "overlong": True, "overlong_reward": -0.4}
+    assert SuccessRule(success_threshold=0.7).is_success(0.4, penalised, full_reward=1)
+
+
+@pytest.mark.parametrize(("threshold", "too_low"), [(0, -1e-5), (1000.1, 1000.09), (-1000.2, -1000.21)])
+def test_the_allowance_for_float32_grows_with_the_threshold(threshold, too_low):
+    rule = SuccessRule(success_threshold=threshold)
+    assert rule.is_success(float(np.float32(threshold)) - 1e-7, {}, full_reward=2000)
+    assert not rule.is_success(too_low, {}, full_reward=2000)
+
+
+def test_one_letter_is_a_key():
+    assert validated(SuccessRule, {"success_key": "y"}, str).verdict({"y": True})
