@@ -6,7 +6,7 @@ ON_OLDER_RELEASES := tests/compat/test_overlay.py
 ON_OTHER_RELEASES := tests/compat/test_installed.py \
 	$(patsubst %,tests/e2e/test_%.py,anchors images replay_everywhere restarts skipping trainers training watching)
 
-.PHONY: chromium demo demo-vllm test test-e2e test-others test-fast lint test-compat test-gpu test-vllm results tables pictures paper
+.PHONY: chromium demo demo-vllm test test-e2e test-others test-fast test-mutations lint test-compat test-gpu test-vllm results tables pictures paper
 
 demo: $(INSTALLED)
 	$(BIN)/retain-grpo demo --output runs/demo
@@ -26,6 +26,11 @@ test-others: test-compat-0.8.0
 
 test-fast: $(INSTALLED)
 	$(BIN)/pytest tests/unit
+
+# Prints the small changes to the core that its tests do not notice. For some modules: make test-mutations MODULES=plan
+test-mutations: $(INSTALLED)
+	$(BIN)/pip install --quiet -c constraints.txt mutmut
+	$(BIN)/python scripts/mutate_core.py $(MODULES)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
