@@ -101,6 +101,7 @@ def test_under_another_estimator_rehearsal_is_in_units():
     observe(memory, {0: N, 1: N, 2: N, 3: 2})
     made = plan(memory, observe(memory, {3: 2}), GRPO, prompts=2)
     assert [replay.advantages.tolist() for replay in made.replays] == [[3 * UNIT]] * 2
+    assert made.count("rehearsal") == 2
 
 
 def test_an_anchor_pushes_only_on_the_tokens_that_have_slipped():
@@ -229,6 +230,7 @@ def test_under_ema_grpo_units_are_in_reward_units_and_soft_mastery_scales_a_resc
     memory = PromptMemory(PromptMemoryBank(N, mastery_soft_alpha=2), [0], MemorySettings())
     units = EmaUnits(memory.bank, range_of=lambda _key: (-1, 1))
     memory.observe(Rewards.of([0] * N, [1] * N, ranges=(-1, 1)), None)
+    assert units.of_rehearsals([0]).tolist() == [1]
     # From mu = 1, one success would leave mu = 17/32, and none leaves 1/4. The range is 2 wide.
     assert units.of_anchors([0]) == pytest.approx([2 * (1 - 17 / 32)])
     failed = memory.observe(Rewards.of([0] * N, [-1] * N, ranges=(-1, 1)), None)

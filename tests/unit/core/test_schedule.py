@@ -192,3 +192,17 @@ def test_a_restored_sweep_goes_on_with_the_prompts_that_are_still_in_the_data():
     _gone, *waiting = resumed(memory).draw(4).tolist()
     changed = resumed(memory, keys=[*reversed(waiting), "new"])
     assert ([changed.keys[position] for position in changed.draw(3)], changed.sweep) == (waiting, 1)
+
+
+def test_prompts_whose_rest_ends_in_a_weighted_sweep_are_due_throughout_it():
+    memory = memory_of(2, degradation_gamma=2, review_max_interval=8)
+    observe(memory, {0: N, 1: N})
+    assert sweeps_of(memory.scheduler, [1, 1, 1]) == [2, 2, 3]
+
+
+def test_among_many_resting_prompts_the_weighted_sampler_skips_no_sweep_that_would_fill_the_batch():
+    scheduler = memory_of(400, degradation_gamma=2, review_max_interval=400).scheduler
+    one_due_in_each_sweep = {**scheduler.state_dict(), "due_in": np.random.default_rng(0).permutation(400) + 1}
+    for size in range(1, 400, 7):
+        scheduler.load_state_dict(one_due_in_each_sweep)
+        assert sweeps_of(scheduler, [size]) == [size]
