@@ -2,8 +2,14 @@
 
 import re
 
+NUMBER = re.compile(r"(-?\d+(?:\.\d+)?)(?:\s*/\s*(\d+(?:\.\d+)?))?")
+
 
 def compute_score(solution_str, ground_truth, **_):
-    """1 if the last number in the response is the ground truth, which must be a number."""
-    numbers = re.findall(r"-?\d+(?:\.\d+)?", solution_str.replace(",", ""))
-    return float(bool(numbers) and float(numbers[-1]) == float(ground_truth))
+    """1 if the last number in the response is the ground truth. A fraction is one number: 13/3 is not 3."""
+    numbers = NUMBER.findall(solution_str.replace(",", ""))
+    if not numbers:
+        return 0.0
+    numerator, denominator = numbers[-1]
+    divisor = float(denominator or 1)
+    return float(divisor != 0 and float(numerator) / divisor == float(ground_truth))

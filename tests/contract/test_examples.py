@@ -27,7 +27,7 @@ def test_the_multiplication_prompts_have_the_right_answers(tmp_path, monkeypatch
 
 def test_the_last_number_reward_reads_only_the_last_number_and_all_of_it():
     score = runpy.run_path(str(EXAMPLES / "last_number_reward.py"))["compute_score"]
-    for right in ("So 9 - 6 = 1200.", "She has $1,200.00 left", "#### 1200"):
+    for right in ("So 9 - 6 = 1200.", "She has $1,200.00 left", "#### 1200", "2400/2"):
         assert score(right, "1200") == 1
-    for wrong in ("1200 + 1 = 1201", "It is -1200", "1200.5", "11200", "No idea"):
+    for wrong in ("1200 + 1 = 1201", "It is -1200", "1200.5", "11200", "13/1200", "0/0", "No idea"):
         assert score(wrong, "1200") == 0
