@@ -1,11 +1,29 @@
+import copy
+import io
+from functools import cache
 from pathlib import Path
 
 import pytest
 import verl
 from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
 
 from support.launches import Launch, N
 from support.scripted import write_rows
+
+
+@pytest.fixture(scope="session", autouse=True)
+def each_yaml_text_is_parsed_once():
+    """Hydra parses two dozen files of verl's for each config, which is half the work of most tests here."""
+    load = OmegaConf.load
+    parsed = cache(lambda text: load(io.StringIO(text)))
+
+    def load_a_copy(file):
+        return copy.deepcopy(parsed(file.read())) if isinstance(file, io.TextIOBase) else load(file)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(OmegaConf, "load", load_a_copy)
+        yield
 
 
 @pytest.fixture
