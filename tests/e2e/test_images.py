@@ -15,12 +15,12 @@ PROTECTED = [("e0:", "8", 4), ("e1:", "8", 4), ("e2:", "8", 8)]
 
 
 @pytest.mark.parametrize("trainer", ["trainer.use_v1=true", "trainer.use_v1=false"])
-def test_a_kept_row_sees_the_image_of_its_own_prompt(launcher, tiny_model, tmp_path, trainer):
+def test_a_kept_row_sees_the_image_of_its_own_prompt(one_node, tiny_model, tmp_path, trainer):
     processor = vision.write_model(tmp_path / "model", tiny_model)
     data = write_rows(tmp_path / "prompts.parquet", [vision.row_with_image(*each) for each in TRAINING])
     protected = write_rows(tmp_path / "e.parquet", [vision.row_with_image(*each, "earlier") for each in PROTECTED])
     settings = [*anchored.settings(protected), *vision.SETTINGS, "data.max_response_length=24", trainer]
-    run = Run(launcher, tmp_path / "model", processor.tokenizer, data, tmp_path / "run", settings).train()
+    run = Run(one_node, tmp_path / "model", processor.tokenizer, data, tmp_path / "run", settings).train()
 
     @torch.no_grad()
     def log_probs(row, model, picture_of=None):
