@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 ON_OLDER_RELEASES := tests/compat/test_overlay.py
 ON_OTHER_RELEASES := tests/compat/test_installed.py \
-	$(patsubst %,tests/e2e/test_%.py,anchors images replay_everywhere restarts skipping trainers training watching)
+	$(patsubst %,tests/e2e/test_%.py,anchors images replay_everywhere restarts skipping trainers training two_nodes watching)
 
 .PHONY: chromium demo demo-vllm test test-e2e test-others test-fast test-mutations lint test-compat test-gpu test-vllm results tables pictures paper
 
@@ -18,7 +18,7 @@ test:
 
 # One run of main_ppo leaves a third of two cores idle. A file stays in one process, since its tests share runs.
 test-e2e: $(INSTALLED)
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile tests/e2e
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder tests/e2e
 
 test-others: ON_OLDER_RELEASES += -k "not resume"
 test-others: test-compat-0.8.0

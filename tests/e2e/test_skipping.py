@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from support.runs import SAVE_WEIGHTS, STEADY_ADAM, N
 
@@ -64,14 +63,3 @@ def test_the_weights_are_stock_verls(new_run, own):
     assert skipping.metrics[2]["retain/skipped_token_share"] == 1
     moved = stock.weights(2)["lm_head.weight"] - stock.weights(1)["lm_head.weight"]
     assert moved.abs().max() > 1e-4, "an optimiser step with no gradient still follows its momentum"
-
-
-def test_rows_that_were_spared_their_forward_pass_get_it_if_they_have_an_advantage(new_run):
-    """REINFORCE++ has no baseline for each group, so equal rewards still have an advantage."""
-    own = ["algorithm.adv_estimator=reinforce_plus_plus", "algorithm.skip_zero_advantage=auto"]
-    run = new_run(TRUTHS, *SETTINGS, *own, "trainer.total_training_steps=1", ending=True).train()
-    rows, _ = run.actor_rows(1)
-    model = AutoModelForCausalLM.from_pretrained(run.model)
-    assert len(rows) == 4 * N
-    for row in rows:
-        assert row.old_log_probs == pytest.approx(row.log_probs_under(model).tolist(), abs=1e-4)

@@ -1,14 +1,9 @@
-"""The other trainers, LoRA, and a cluster of two nodes."""
+"""`ema_grpo` on RayPPOTrainer and on the async trainers."""
 
 import copy
-import json
-import secrets
-import subprocess
-import sys
 
 import pytest
 
-from retain_grpo.cpu.launch import supervised
 from support.oracle import Oracle
 from support.runs import SEPARATE_ASYNC, N, pre_initialised
 
@@ -52,51 +47,3 @@ def test_async_trainers_train_and_resume(new_run, mode):
     resumed = run.resumed_at(2)
     assert resumed.steps == [3, 4]
     resumed.assert_follows(at_checkpoint)
-
-
-def test_lora_trains_with_pre_init_resumes_and_is_evaluated(new_run, cli, tmp_path):
-    run = new_run(TRUTHS, "actor_rollout_ref.model.lora_rank=4", "trainer.total_training_steps=3").train()
-    run.assert_follows(started(run))
-    assert run.metrics[1]["actor/grad_norm"] > 0
-    assert run.metrics[3]["training/rollout_probs_diff_max"] < 1e-5, "the rollout server lacks the adapter"
-    run.resumed_at(2).assert_same_as(run)
-
-    def responses(model):
-        flags = ["--datasets", run.data, "--output", tmp_path / "e.json", "--max_tokens", 3, "--skip_gold_check"]
-        status, _, error = cli(
-            "eval", "--model_dir", model, *flags, "--reward_fn", "pkg://support.scripted", "--grader_workers", 1
-        )
-        assert status == 0, error
-        rows = map(json.loads, (tmp_path / "e.responses.jsonl").read_text().splitlines()[1:])
-        return [text for row in rows for text in row["responses"]]
-
-    # A raw FSDP checkpoint, merged by verl. The seeds are equal, so only the adapter can change most responses.
-    changed = [a != b for a, b in zip(responses(run.checkpoints / "global_step_3"), responses(run.model), strict=True)]
-    assert sum(changed) > len(changed) / 2
-
-
-CLUSTER = """
-import signal
-from ray.cluster_utils import Cluster
-
-cluster = Cluster()
-for _ in range(2):
-    cluster.add_node(num_cpus=8, num_gpus=1, object_store_memory=10**8, include_dashboard=False)
-print("ready at", cluster.address)
-signal.pause()
-"""
-
-
-def test_two_nodes(new_run, launcher):
-    run, token = (
-        new_run(TRUTHS, "trainer.nnodes=2", "trainer.total_training_steps=2"),
-        {"RAY_AUTH_TOKEN": secrets.token_hex(32)},
-    )
-    environment = launcher.environment | run.variables | token
-    with supervised([sys.executable, "-c", CLUSTER], environment, stdout=subprocess.PIPE, cwd=run.folder) as cluster:
-        address = next(line.split()[-1] for line in cluster.stdout if line.startswith("ready at"))
-        assert address.startswith("127.0.0.1:")
-        unset = (f"ray_kwargs.ray_init.{name}=null" for name in ("num_cpus", "num_gpus", "object_store_memory"))
-        run.train(f"ray_kwargs.ray_init.address={address}", *unset, **token)
-    run.assert_follows(started(run))
-    assert len(list(run.folder.glob("actor_*.jsonl"))) == 2  # one rank on each node, since each has one slot

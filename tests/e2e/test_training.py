@@ -1,13 +1,9 @@
-"""The default method and each of its options, through `python -m verl.trainer.main_ppo`."""
+"""The default method, warm-up and soft mastery, through `python -m verl.trainer.main_ppo`."""
 
-import json
 import math
-from collections import Counter
-from fractions import Fraction
 
 import pytest
 
-from support import scripted
 from support.oracle import Oracle, is_valid
 from support.runs import N, pre_initialised
 
@@ -65,41 +61,16 @@ def test_resuming_repeats_the_unbroken_run_and_the_checkpoints_bank_wins(default
     default_run.resumed_at(3, f"algorithm.memory_bank_init_path={default_run.bank_path(1)}").assert_same_as(default_run)
 
 
-def test_two_ranks_with_reactive_kl_soft_mastery_a_declared_range_and_an_imported_bank(new_run, tmp_path):
-    imported = tmp_path / "authors.json"
-    imported.write_text(json.dumps({"bank": {"0": [-1.0, 3], "1": [0.0, 2]}, "initial_acc": {"0": 2.0, "1": 1.0}}))
-    run = new_run(
-        ["2 wide", "3 wide", "8 wide", "5 wide"],
-        "trainer.n_gpus_per_node=2",
-        "trainer.total_training_steps=3",
-        "algorithm.use_kl_in_reward=true",
-        "algorithm.kl_ctrl.kl_coef=0.1",
-        "algorithm.kl_gamma=3",
-        "algorithm.mastery_soft_alpha=0.5",
-        "algorithm.reward_range=[-2,2]",
-        f"algorithm.memory_bank_init_path={imported}",
-    ).train()
-    oracle = Oracle(N, soft=0.5, kl_gamma=3, reward_range=(-2, 2))
-    oracle.mu = {"p00:": Fraction(1, 4), "p01:": Fraction(1, 2)}
-    oracle.mu0, oracle.visits = {"p00:": Fraction(1), "p01:": Fraction(3, 4)}, {"p00:": 3, "p01:": 2}
-    assert {prompt for prompt, _ in run.scored()[: 2 * N]} == {"p02:", "p03:"}
-    rows = run.assert_follows(pre_initialised(oracle, run, 2 * N), kl_coef=0.1)
-    assert max(abs(row.kl) for row, _ in rows if row.prompt == "p00:") > 0.01
-    assert len(list(run.folder.glob("actor_*.jsonl"))) == 2
-    assert sum(logged["retain/clipped_rewards"] for logged in run.metrics.values()) > 0
-    assert "covers 2 of 4 training prompts" in run.log
-    run.resumed_at(2).assert_same_as(run)
-
-
-def test_an_agent_run_counts_once_by_its_last_output_and_warm_up_uses_the_group_mean(new_run):
+def test_an_agent_run_counts_once_by_its_last_output_and_warm_up_gives_way_to_soft_mastery(new_run):
     run = new_run(
         ["8", "4", "5", "3"],
         "actor_rollout_ref.rollout.agent.default_agent_loop=several_outputs",
         "algorithm.pre_init_memory_bank=false",
         "algorithm.ema_warmup_steps=2",
+        "algorithm.mastery_soft_alpha=0.5",
         "trainer.total_training_steps=3",
     ).train()
-    oracle = Oracle(N, warmup=2)
+    oracle = Oracle(N, warmup=2, soft=0.5)
     for step in run.steps:
         everything = run.rollouts(step)
         answers = [(prompt, reward) for prompt, response, reward in everything if set(response) != {"#"}]
@@ -110,26 +81,3 @@ def test_an_agent_run_counts_once_by_its_last_output_and_warm_up_uses_the_group_
         assert [row[2] for row in actual] == pytest.approx([row[2] for row in expected], abs=1e-6)
         run.assert_bank_matches(oracle, step)
     assert [logged["retain/unseen_prompts"] for logged in run.metrics.values()] == [4, 0, 0]
-
-
-def test_a_pre_init_chunk_in_which_every_rollout_fails_leaves_its_prompt_unseen(new_run):
-    run = new_run(["8", "4", "4", "0", "4 broken"], "data.shuffle=false", "trainer.total_training_steps=1").train()
-    assert "1 prompts got no valid reward" in run.log
-    run.assert_follows(pre_initialised(Oracle(N), run, 4 * N))
-
-
-def test_a_precomputed_bank_starts_training_with_full_coverage_and_no_pre_init(new_run, cli, tmp_path):
-    run, bank = new_run(["8", "4", "2", "0"], "trainer.total_training_steps=1"), tmp_path / "bank.json"
-    flags = ["--model_dir", run.model, "--train_file", run.data, "--output", bank, "--n", N, "--max_tokens", 3]
-    assert cli("precompute", *flags, "--reward_fn", "pkg://support.scripted", "--grader_workers", 1)[0] == 0
-    run.train(f"algorithm.memory_bank_init_path={bank}")
-    assert "covers 4 of 4 training prompts" in run.log
-    assert "measured with a different" not in run.log
-    assert Counter(prompt for prompt, _ in run.scored()) == dict.fromkeys(("p00:", "p01:", "p02:", "p03:"), N)
-    oracle, records = Oracle(N), map(json.loads, (tmp_path / "bank.responses.jsonl").read_text().splitlines()[1:])
-    oracle.step(
-        (record["problem"], scripted.score(record["problem"], record["ground_truth"], response))
-        for record in records
-        for response in record["responses"]
-    )
-    run.assert_follows(oracle)

@@ -1,5 +1,7 @@
 """The memory beside an estimator of verl's own: it changes nothing, and can be turned on in mid-run."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 
@@ -46,8 +48,14 @@ def test_a_watched_run_has_the_stock_runs_batches_order_metrics_and_weights(stoc
     assert cli("report", watched.checkpoints, "--output", tmp_path / "report.html")[0] == 0
 
 
-def test_a_stock_checkpoint_resumed_with_replay_starts_its_memory_there(stock):
-    switched = stock.resumed_at(2, *REVIEW_AND_REPLAY, "algorithm.reward_range=[0,1]", "trainer.total_training_steps=6")
+@pytest.fixture(scope="module")
+def switched(stock):
+    own = ["algorithm.adv_estimator=reinforce_plus_plus", "algorithm.skip_zero_advantage=true"]
+    own += ["algorithm.reward_range=[0,1]", "trainer.total_training_steps=6"]
+    return stock.resumed_at(2, *REVIEW_AND_REPLAY, *own)
+
+
+def test_a_stock_checkpoint_resumed_with_replay_starts_its_memory_there(switched):
     assert switched.steps == [3, 4, 5, 6] and "the memory starts at step 2" in switched.log
     first_visits = switched.history.query("step == 2")
     assert (switched.history.step.min(), first_visits["count"].tolist()) == (2, [N] * len(WIDE_TRUTHS))
@@ -59,6 +67,22 @@ def test_a_stock_checkpoint_resumed_with_replay_starts_its_memory_there(stock):
         switched.assert_bank_matches(oracle, step)
         replays += len(switched.real_and_replayed(step)[1])
     assert replays and not list(switched.checkpoints.glob("pre_init_*"))
+
+
+def test_rows_that_were_spared_their_forward_pass_get_it_if_they_have_an_advantage(stock, switched):
+    """REINFORCE++ has no baseline for each group, so equal rewards still have an advantage."""
+    policies = {3: stock.policy(2)} | {step: switched.policy(step - 1) for step in (4, 5, 6)}
+    groups_with_equal_rewards = 0
+    for step, policy in policies.items():
+        real, _ = switched.real_and_replayed(step)
+        assert len(real) == 4 * N
+        for row in real:
+            assert row.old_log_probs == pytest.approx(row.log_probs_under(policy).tolist(), abs=1e-4)
+        rewards = defaultdict(set)
+        for prompt, _, reward in switched.rollouts(step):
+            rewards[prompt].add(reward)
+        groups_with_equal_rewards += sum(len(distinct) == 1 for distinct in rewards.values())
+    assert groups_with_equal_rewards
 
 
 def test_an_async_stock_checkpoint_with_groups_in_flight_gains_a_memory(new_run):
@@ -73,9 +97,10 @@ def test_an_async_stock_checkpoint_with_groups_in_flight_gains_a_memory(new_run)
     assert visits.to_dict() == {f"p{index:02}:": 1 + oracle.visits.get(f"p{index:02}:", 0) for index in range(8)}
 
 
-def test_ppo_with_a_critic_and_one_rollout_a_prompt(new_run):
+def test_ppo_with_a_critic_one_rollout_a_prompt_and_a_pre_init_chunk_that_fails(new_run):
     run = new_run(
-        TRUTHS,
+        [*TRUTHS, "4 broken"],  # alone in pre-init's last chunk, and in no batch
+        "data.shuffle=false",
         "algorithm.adv_estimator=gae",
         "algorithm.prompt_memory=true",
         "actor_rollout_ref.rollout.n=1",
@@ -84,6 +109,7 @@ def test_ppo_with_a_critic_and_one_rollout_a_prompt(new_run):
         "trainer.total_training_steps=3",
         "actor_rollout_ref.model.external_lib=null",
     ).train()
+    assert "1 prompts got no valid reward" in run.log
     oracle = Oracle(2)
     oracle.step(run.scored()[: len(TRUTHS)])
     assert run.steps == [1, 2, 3]

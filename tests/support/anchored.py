@@ -39,11 +39,9 @@ def write_protected(folder):
 
 
 def policies_of(run, model_class=AutoModelForCausalLM):
-    """The weights before each step's first update. verl saves them in float32, with a config that says bfloat16."""
-    folders = {step + 1: run.checkpoints / f"global_step_{step}/actor/huggingface" for step in run.steps[:-1]}
-    return {
-        step: model_class.from_pretrained(path, dtype="float32") for step, path in {1: run.model, **folders}.items()
-    }
+    """The weights before each step's first update."""
+    first = model_class.from_pretrained(run.model, dtype="float32")
+    return {1: first} | {step + 1: run.policy(step, model_class) for step in run.steps[:-1]}
 
 
 def assert_anchors_and_skips(

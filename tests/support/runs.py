@@ -1,6 +1,7 @@
 """Runs the real main_ppo on the CPU back end, and checks what it did against the oracle."""
 
 import json
+import shutil
 import subprocess
 import time
 from collections import Counter
@@ -11,6 +12,7 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from retain_grpo import PromptMemoryBank
 from retain_grpo.cpu.launch import supervised
@@ -130,6 +132,16 @@ class Run:
                 time.sleep(0.1)
         marker.unlink()
 
+    def forget_records(self):
+        """Of rollouts and updates, so that `steps` and `actor_rows` are of the next launch in this folder alone."""
+        shutil.rmtree(self.folder / "rollouts")
+        for path in self.folder.glob("actor_*.jsonl"):
+            path.unlink()
+
+    def launched_by(self, launcher):
+        """The same run, in the same folder."""
+        return Run(launcher, self.model, self.tokenizer, self.data, self.folder, self.overrides)
+
     def sibling(self, name):
         return Run(self.launcher, self.model, self.tokenizer, self.data, self.folder.with_name(name), self.overrides)
 
@@ -204,6 +216,10 @@ class Run:
     def weights(self, step):
         """Needs `actor.checkpoint.save_contents` to hold `hf_model`."""
         return load_file(self.checkpoints / f"global_step_{step}" / "actor" / "huggingface" / "model.safetensors")
+
+    def policy(self, step, model_class=AutoModelForCausalLM):
+        """The model after this step. verl saves it in float32, with a config that says bfloat16."""
+        return model_class.from_pretrained(self.checkpoints / f"global_step_{step}/actor/huggingface", dtype="float32")
 
     def assert_bank_matches(self, oracle, step):
         prompts = self.prompts
