@@ -14,6 +14,7 @@ from retain_grpo.evaluation.rollouts import GenerationSettings, Response, Rollou
 from retain_grpo.grading.workers import GradingPool
 from retain_grpo.tables.problem_reader import read_problems
 from support import scripted
+from support.locks import held_elsewhere
 from support.scripted import row, write_prompts, write_rows
 
 SCRIPTED = ("--reward_fn", "pkg://support.scripted", "--grader-workers", 1)
@@ -299,3 +300,12 @@ def test_doctor_on_public_files(cli, public_data, names, rows, prompts):
     indices = [{info["index"] for info in pd.read_parquet(path).extra_info} for path in paths]
     assert (data["rows"], data["prompts"]) == (rows, prompts)
     assert data["colliding_indices"] == (len(indices[0] & indices[1]) if len(paths) == 2 else 0)
+
+
+def test_a_second_eval_with_the_same_output_is_refused_whatever_its_settings(cli, tiny_model, tmp_path):
+    data = write_prompts(tmp_path / "data.parquet", ["8"])
+    flags = ["--model_dir", tiny_model, "--datasets", data, "--reward_fn", "pkg://support.scripted"]
+    with held_elsewhere("Lock.of_file(path)", tmp_path / "out.responses.jsonl") as first:
+        status, _, error = cli("eval", *flags, "--skip_gold_check", "--output", tmp_path / "out.json")
+    assert status == 2 and f"out.responses.jsonl is in use by process {first.pid}" in error
+    assert not list(tmp_path.glob("out*"))

@@ -18,7 +18,6 @@ from retain_grpo.training.launch.pre_init_journal import PreInitJournal
 from support.damage import each_damage
 from support.locks import held_elsewhere
 from support.paths import SAMPLES
-from support.scripted import write_prompts
 
 
 @pytest.fixture(autouse=True)
@@ -103,15 +102,6 @@ def test_damaged_tokens_cost_pre_init_their_response_alone(tmp_path, caplog):
     again, _ = opened(tmp_path)
     assert (list(again.bank), list(again.kept)) == (KEYS[:3], KEYS[:2])
     assert f"{path} is cut short" in caplog.text
-
-
-def test_a_second_eval_with_the_same_output_is_refused_whatever_its_settings(cli, tiny_model, tmp_path):
-    data = write_prompts(tmp_path / "data.parquet", ["8"])
-    flags = ["--model_dir", tiny_model, "--datasets", data, "--reward_fn", "pkg://support.scripted"]
-    with held_elsewhere("Lock.of_file(path)", tmp_path / "out.responses.jsonl") as first:
-        status, _, error = cli("eval", *flags, "--skip_gold_check", "--output", tmp_path / "out.json")
-    assert status == 2 and f"out.responses.jsonl is in use by process {first.pid}" in error
-    assert not list(tmp_path.glob("out*"))
 
 
 def test_damage_to_finished_responses_and_to_their_evaluation_is_named(cli, tmp_path, no_workers):
