@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
@@ -78,7 +78,8 @@ class ActorRow:
     advantages: list
     old_log_probs: list
     ref_log_prob: list | None = None
-    rollout_log_probs: list | None = None
+    # Their last bit depends on which requests the sampler happened to batch.
+    rollout_log_probs: list | None = field(default=None, compare=False)
     rollout_is_weights: list | None = None
 
     @property
