@@ -235,3 +235,15 @@ def test_under_ema_grpo_units_are_in_reward_units_and_soft_mastery_scales_a_resc
     assert units.of_anchors([0]) == pytest.approx([2 * (1 - 17 / 32)])
     failed = memory.observe(Rewards.of([0] * N, [-1] * N, ranges=(-1, 1)), None)
     assert units.of_rescues(failed, np.array([0])) == pytest.approx([2 * (1 - 1 / 4) * (1 - 1 / 4) ** 2])
+
+
+@pytest.mark.parametrize(("dtype", "fraction_bits"), [("bfloat16", 7), ("float16", 10)])
+@pytest.mark.parametrize(("probability", "epsilons"), [(1, 1), (0.5, 1 + 24), (0.25, 1 + 36)])
+def test_rounding_explains_one_epsilon_and_48_more_in_log_odds(dtype, fraction_bits, probability, epsilons):
+    then = np.log(np.float32([probability] * 2))
+    falls = epsilons / 2**fraction_bits * np.array([0.99, 1.01])
+    assert slip(then, then - falls, ROUNDING[dtype]) == pytest.approx([0, 1 - math.exp(-falls[1])])
+
+
+def test_unless_rounding_is_given_the_least_fall_is_slip():
+    assert slip(np.float32([0]), np.log([0.9999])) == pytest.approx([0.0001])
