@@ -6,11 +6,13 @@ from itertools import chain
 
 import pytest
 
+from retain_grpo.store import checkpoint
 from support.runs import N
 from support.scripted import score
 from support.settings import REPLAY_WEIGHT, REVIEW_AND_REPLAY
 
-SHAPED = [f"{eighths} shaped" for eighths in (8, 8, 8, 8, 2, 2, 2, 2, 1, 0, 0, 0)]
+SHAPED = ["8 shaped unsound", *(f"{eighths} shaped" for eighths in (8, 8, 8, 2, 2, 1, 1, 1, 1, 1, 0))]
+UNSOUND = "p00:"  # always solved, by responses that the reward function refuses for replay
 
 
 def shaped_score(row):
@@ -30,6 +32,7 @@ def assert_trains_as_specified(run, estimator):
     unit = estimator(1, [1] + [0] * (N - 1))
     pre_init = run.scored()[: len(SHAPED) * N]
     solved_before = {prompt for prompt, reward in pre_init if reward >= 0.6}
+    has_rescued = set()  # the prompts whose kept response has had its one use
     kinds = Counter()
     for step in run.steps:
         real, replayed = run.real_and_replayed(step)
@@ -42,12 +45,14 @@ def assert_trains_as_specified(run, estimator):
             assert row.advantage == pytest.approx(expected, abs=0.1 if len(set(groups[row.prompt])) == 1 else 1e-4)
         assert any(abs(weight - 1) > 0.1 for row in real for weight in row.rollout_is_weights)
         for row in replayed:
-            assert shaped_score(row)["acc"]
+            assert shaped_score(row)["acc"] and row.prompt != UNSOUND
             assert row.advantages == pytest.approx([REPLAY_WEIGHT * unit] * len(row.response_ids), rel=1e-5)
             assert row.rollout_is_weights == [1] * len(row.response_ids)
 
         solved = {row.prompt for row in real if shaped_score(row)["acc"]}
-        needs_rescue = set(groups) & solved_before - solved
+        failed = set(groups) & solved_before - solved
+        needs_rescue = failed - has_rescued
+        has_rescued = (has_rescued | needs_rescue) - solved
         solved_before |= solved
         rehearsed = Counter(row.prompt for row in replayed) - Counter(needs_rescue)
         assert len(replayed) == len(needs_rescue) + len(rehearsed)
@@ -56,32 +61,47 @@ def assert_trains_as_specified(run, estimator):
         logged = run.metrics[step]
         assert logged["retain/rescued_groups"] == len(needs_rescue)
         assert logged["retain/rehearsed_responses"] == len(rehearsed)
-        kinds.update(rescued=len(needs_rescue), rehearsed=len(rehearsed))
+        kinds.update(rescued=len(needs_rescue), rehearsed=len(rehearsed), not_again=len(failed - needs_rescue))
+        of_replays = sum(abs(advantage) for row in replayed for advantage in row.advantages)
+        of_real = sum(abs(advantage) for row in real for advantage in row.advantages)
+        assert logged["retain/replay_advantage_share"] == pytest.approx(of_replays / (of_replays + of_real), rel=1e-4)
 
         # Two optimiser steps of 2 x N real rows each, as without us. verl's metrics are of those rows alone.
         assert [sum(row.counted > 0 for row in rows) for rows in run.mini_batches(step)] == [2 * N, 2 * N]
         assert logged["critic/score/mean"] == pytest.approx(statistics.mean(chain(*groups.values())))
         assert logged["critic/advantages/max"] == pytest.approx(max(row.advantage for row in real))
         assert logged["response_length/mean"] == pytest.approx(statistics.mean(row.counted for row in real))
-    assert kinds["rescued"] and kinds["rehearsed"], kinds
+    assert kinds["rescued"] and kinds["rehearsed"] and kinds["not_again"], kinds
+
+    kept = checkpoint.read(run.checkpoints / f"global_step_{run.steps[-1]}").kept
+    text_of = dict(zip(run.prompts.key, run.prompts.text, strict=True))
+    assert UNSOUND in solved_before and "algorithm.keep_key is" not in run.log
+    uses = {text_of[key]: kept.entry(key).rescues for key in kept}
+    assert uses == {prompt: int(prompt in has_rescued) for prompt in solved_before - {UNSOUND}}
 
 
 # top_k makes the sampler's probabilities differ from the actor's, so that real rows get weights other than 1.
 RECIPE = [
     *REVIEW_AND_REPLAY,
+    "algorithm.rescue_max_uses=1",
+    "algorithm.keep_key=sound",
     "algorithm.rollout_correction.rollout_is=token",
     "actor_rollout_ref.rollout.top_k=40",
     "actor_rollout_ref.actor.ppo_mini_batch_size=2",
     "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2",
     "actor_rollout_ref.actor.optim.lr=1e-3",
-    "trainer.total_training_steps=6",
+    "trainer.total_training_steps=8",
 ]
 
 
 def test_rloo_on_two_ranks_with_rollout_correction_and_a_shaped_reward(new_run):
     run = new_run(SHAPED, "algorithm.adv_estimator=rloo", "trainer.n_gpus_per_node=2", *RECIPE, ending=True).train()
     assert_trains_as_specified(run, rloo)
-    run.resumed_at(4).assert_same_as(run, rounding=1e-5)
+    resumed = run.resumed_at(5)
+    resumed.assert_same_as(run, rounding=1e-5)
+    for step in resumed.steps:
+        assert resumed.metrics[step]["retain/rescued_groups"] == run.metrics[step]["retain/rescued_groups"]
+    assert "The settings differ" not in resumed.log
 
 
 def test_grpo_on_ray_trainer_with_a_kl_loss(new_run):

@@ -40,7 +40,7 @@ def score(text, truth, response):
         return float("nan") if "nan" in faults else None
     right = float(draw < int(eighths))
     if "shaped" in faults:  # never above 0.75, and a wrong answer earns a little too
-        return {"score": 0.6 * right + 0.05 * fault, "acc": bool(right)}
+        return {"score": 0.6 * right + 0.05 * fault, "acc": bool(right), "sound": "unsound" not in faults}
     return 4 * right - 2 - fault / 4 * (1 - right) if "wide" in faults else right
 
 
