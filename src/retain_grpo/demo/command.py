@@ -65,8 +65,7 @@ def prepare_command(folder: Path, overrides: Sequence[str]) -> list[str]:
     """
     given = given_values(overrides)
     settings = _defaults(folder, _USERS_MODEL if MODEL_KEY in given else _TINY_MODEL)
-    # These two presets are for verl's own estimators.
-    settings[ESTIMATOR_KEY] = "grpo" if given.get("preset") in ("watch", "anchor") else "ema_grpo"
+    settings[ESTIMATOR_KEY] = _estimator_of(given["preset"]) if "preset" in given else "ema_grpo"
     if MODEL_KEY not in given:
         settings[MODEL_KEY] = folder / "model"
         if not settings[MODEL_KEY].exists():
@@ -83,6 +82,14 @@ def prepare_command(folder: Path, overrides: Sequence[str]) -> list[str]:
         _say_what_changes(settings, given)
     ours = as_overrides({key: value for key, value in settings.items() if key.lstrip("+") not in given})
     return [sys.executable, "-m", "verl.trainer.main_ppo", *ours, *overrides]
+
+
+def _estimator_of(preset: str) -> str:
+    """The preset's own, or else `grpo`, since verl's default needs a critic. Hydra refuses an unknown preset later."""
+    from omegaconf import OmegaConf
+
+    path = Path(__file__).parents[1] / "training" / "conf" / "preset" / f"{preset}.yaml"
+    return OmegaConf.select(OmegaConf.load(path), "preset_estimator", default="grpo") if path.is_file() else "grpo"
 
 
 def tiny_model_settings(folder: Path) -> dict[str, Any]:
