@@ -21,7 +21,7 @@ _VERLS_ESTIMATOR = "gae"
 def _verls_folder() -> Path | None:
     """The folder of verl's own trainer configs, or None in a program that has not imported verl."""
     verl_file = getattr(sys.modules.get("verl"), "__file__", None)
-    return None if verl_file is None else Path(verl_file).parent / "trainer" / "config"
+    return None if verl_file is None else Path(verl_file).resolve().parent / "trainer" / "config"
 
 
 class TrainerConfigSource(FileConfigSource):
@@ -56,7 +56,7 @@ class TrainerConfigSource(FileConfigSource):
         }
         if target == "verl.trainer.config.AlgoConfig":
             added["_target_"] = "retain_grpo.training.algo_config.RetainAlgoConfig"
-        if config.algorithm.get("adv_estimator") == _VERLS_ESTIMATOR and Path(self.path) == _verls_folder():
+        if config.algorithm.get("adv_estimator") == _VERLS_ESTIMATOR and Path(self.path).resolve() == _verls_folder():
             # Hydra lets a preset overwrite the user's config file. So a preset names its estimator under another
             # key, which only verl's default refers to.
             added["adv_estimator"] = f"${{oc.select:preset_estimator,{_VERLS_ESTIMATOR}}}"

@@ -40,3 +40,12 @@ def test_an_edited_copy_of_verls_config_keeps_its_estimator(tmp_path):
     copy = folder / "ppo_trainer.yaml"
     copy.write_text(copy.read_text().replace("adv_estimator: gae", "adv_estimator: rloo"))
     assert estimator_of(folder, "ppo_trainer", "retain") == "rloo"
+
+
+def test_a_preset_names_the_estimator_where_verl_is_imported_through_a_link(tmp_path, monkeypatch):
+    real = Path(verl.__file__).resolve().parent
+    (tmp_path / "link").symlink_to(real)
+    monkeypatch.setattr(verl, "__file__", str(tmp_path / "link" / "__init__.py"))
+    # Hydra resolves the folder of `main_ppo`'s config, and `doctor` does not.
+    for folder in (real, tmp_path / "link"):
+        assert estimator_of(folder / "trainer" / "config", "ppo_trainer", "retain") == "ema_grpo"
