@@ -41,6 +41,13 @@ def log_fit(bank: PromptMemoryBank, path: PathLike, keys: list[str], measured_wi
         logger.info("%s covers %d of %d training prompts (%.1f%%).", path, covered, len(keys), share)
     if not bank.measured_with:
         logger.warning("%s does not record what it was measured with.", path)
+    if context := bank.measured_with.get("context"):
+        logger.warning(
+            "A context of %s tokens shortened the responses of %s. If this run has a longer one, the bank's means are "
+            "low: make it again with a larger --max_model_len.",
+            context,
+            path,
+        )
     for difference in provenance.differences(bank.measured_with, measured_with):
         logger.warning("The bank was measured with a different %s.", difference)
     return covered
