@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="retain-grpo", description="A per-prompt memory for GRPO in verl, and its tools.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    # A command with a module of its own loads no other. So `bench` runs where only torch and scipy are installed.
+    # A command with a module of its own loads no other. So `bench` runs without the other tools' libraries.
     for module in [name for name in _MODULES if name in arguments[:1]] or _MODULES:
         import_module(f"retain_grpo.cli.{module}").add_to(commands)
     args = parser.parse_args(arguments)
