@@ -95,6 +95,8 @@ def test_resuming_keeps_the_runs_there_and_adds_the_missing(bench):
         (["--methods", "grpo:adv_estimator=gae"], "adv_estimator must be one of"),
         (["--methods", "grpo:anchor_floor=0.1"], "shapes anchors, which are off"),
         (["--methods", "dapo:rescue=true"], "It has: none"),
+        (["--methods", "anchor:rescue_max_uses=0"], "at least 1, or null"),
+        (["--methods", "anchor:anchor_floor=null"], "anchor_floor must be a number"),
         (["--lr", "nan"], "--lr must be"),
         (["--jobs", 0], "--jobs must be"),
     ],

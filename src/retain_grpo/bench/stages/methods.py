@@ -77,7 +77,7 @@ METHODS = (
 def check_method(method: Method, recipe: Recipe) -> None:
     """Refuse a setting with which the remedy would do nothing."""
     for key, value in method.settings.items():
-        if value is None or (not value and key != "floor"):
+        if not value and key != "floor":
             raise RetainError(f"{key} must be a number above 0, not {value}.")
     share = method.settings.get("share")
     if share and not 0 < round(share * recipe.batch_prompts) < recipe.batch_prompts:
