@@ -27,6 +27,7 @@ IN_PLACE_OF_THE_BACK_END = [
     "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=2",
     "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2",
     "actor_rollout_ref.actor.fsdp_config.use_torch_compile=false",
+    "+actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype=fp32",  # as the stand-in computes
     "actor_rollout_ref.model.use_remove_padding=false",
     "actor_rollout_ref.model.enable_gradient_checkpointing=false",
     "+actor_rollout_ref.model.override_config.attn_implementation=sdpa",

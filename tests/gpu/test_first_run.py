@@ -37,6 +37,7 @@ class Backend:
     environment: dict
     overrides: list
     engine_kwargs: dict = field(default_factory=dict)  # of `eval`
+    epsilon: float = 0  # of the actor's type, if that has 16 bits
 
     @contextmanager
     def main_ppo(self, overrides, log, **variables):
@@ -78,7 +79,7 @@ def backend(request):
             "actor_rollout_ref.rollout.enforce_eager=true",
             "reward.num_workers=1",
         ]
-        yield Backend("vllm", 0.1, environment | PATHS, overrides)  # the actor computes in bfloat16
+        yield Backend("vllm", 0.1, environment | PATHS, overrides, epsilon=2**-7)  # the actor computes in bfloat16
 
 
 @pytest.fixture(scope="module")
@@ -125,7 +126,9 @@ def test_the_bank_follows_pre_init_and_each_step_across_a_resume(run, resumed):
 
 
 def test_anchored_rows_get_their_slip_and_idle_rows_are_skipped(run, backend):
-    anchored.assert_anchors_and_skips(run, anchored.policies_of(run), rounding=backend.rounding)
+    anchored.assert_anchors_and_skips(
+        run, anchored.policies_of(run), rounding=backend.rounding, epsilon=backend.epsilon
+    )
 
 
 def test_the_sampler_has_the_actors_weights(run, backend):

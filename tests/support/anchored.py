@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 from support.runs import SAVE_WEIGHTS
@@ -45,11 +46,18 @@ def policies_of(run, model_class=AutoModelForCausalLM):
 
 
 def assert_anchors_and_skips(
-    run, policies, log_probs=lambda row, model: row.log_probs_under(model), updates=1, rounding=1e-4, weight=WEIGHT
+    run,
+    policies,
+    log_probs=lambda row, model: row.log_probs_under(model),
+    updates=1,
+    rounding=1e-4,
+    weight=WEIGHT,
+    epsilon=0,
 ):
     """Check the first update of each step, of `updates`, and return the rows that were replayed in them.
 
     The protected prompts, which begin with "e", are sampled once, so their slip is measured from the first weights.
+    `epsilon` is that of an actor that computes in 16 bits, where a small fall counts as no slip.
     """
     replayed = []
     seen = Counter()
@@ -67,7 +75,11 @@ def assert_anchors_and_skips(
                 continue
             replayed.append(row)
             if row.prompt.startswith("e"):
-                slip = (1 - (now - log_probs(row, policies[1])).exp()).clamp(min=0)
+                then = log_probs(row, policies[1])
+                slip = (1 - (now - then).exp()).clamp(min=0)
+                if epsilon:
+                    excused = then - now <= epsilon * (1 + 48 * (1 - then.exp())) + rounding
+                    slip[excused & torch.tensor(row.advantages).isclose(torch.tensor(weight * UNIT * FLOOR))] = 0
                 expected = (weight * UNIT * (slip + FLOOR)).tolist()
                 assert _own(row.advantages, mask) == pytest.approx(_own(expected, mask), abs=weight * UNIT * rounding)
                 seen["slipped"] += max(_own(slip.tolist(), mask)) > 0.01
