@@ -202,5 +202,5 @@ def test_forward_passes_are_spared_only_where_nothing_reads_them(decide, overrid
 
 def test_it_is_off_by_default_and_takes_three_values(configure, decide):
     assert Skipping.decide(configure(), Options.from_config(configure())) == Skipping()
-    with pytest.raises(RetainError, match="true, false or auto"):
+    with pytest.raises(RetainError, match=r"skip_zero_advantage cannot be 'always'.* boolean, or 'auto'"):
         decide("always")
