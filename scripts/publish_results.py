@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from retain_grpo.bench.baseline import baseline_table
-from retain_grpo.bench.common.arms import Arm, arms_of, baseline_of, gain_in, table_of
+from retain_grpo.bench.common.arms import Arm, Column, arms_of, baseline_of, by_label, gain_in, table_of
 from retain_grpo.bench.common.results import Record, read_results
 from retain_grpo.bench.report.run import costs_table, falls_table
 from retain_grpo.bench.retention import tables as retention
@@ -21,6 +21,8 @@ from retain_grpo.util.files import atomic_writer, write_json, write_text
 from retain_grpo.util.table import Table
 
 PAGES = ("README.md", "docs/benchmarks.md", "docs/benchmark-stages.md", "docs/report.md")
+_CHAINS = ("chain", "guessable_chain")
+_PUBLISHED = (*_CHAINS, "addition", "long_addition", "many_answers", "two_phase")
 _BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _COLOURS = {"grpo": "black", "mixing": "#e69f00", "kl": "#cc79a7", "rehearsal": "#009e73", "anchors": "#0072b2"}
 
@@ -29,37 +31,49 @@ def _read(root: Path, name: str, benchmark: str) -> Record:
     return read_results(root / f"results/{name}.json", benchmark)
 
 
-def retention_arms(root: Path, name: str) -> list[Arm]:
-    """The arms of one results file, in the order of the benchmark's methods."""
+def retention_arms(root: Path, *names: str) -> list[Arm]:
+    """The arms of these results files together, in the order of the benchmark's methods."""
     order = [method.name for method in methods()]
-    runs = _read(root, name, "retention")["runs"]
+    runs = [run for name in names for run in _read(root, name, "retention")["runs"]]
     return arms_of(sorted(runs, key=lambda run: (order.index(run["method"]), -run["n"])))
 
 
-def _searched_tasks(root: Path) -> list[str]:
-    return [task for task in TASKS if (root / f"results/search_{task}.json").exists()]
-
-
 def best_rates(root: Path) -> dict[str, dict[str, float]]:
-    return {
-        task: retention.default_rates(task, retention_arms(root, f"search_{task}")) for task in _searched_tasks(root)
-    }
+    return {task: retention.default_rates(task, retention_arms(root, f"search_{task}")) for task in _PUBLISHED}
+
+
+def _headline(reported: dict[str, list[Arm]], labels: tuple[str, ...], columns: list[Column]) -> Table:
+    """The same few arms and columns on several tasks."""
+    rows = []
+    for task, arms in reported.items():
+        grpo = baseline_of(arms, TASKS[task].judged_on)
+        shown = table_of([arm for arm in arms if arm.label in labels], grpo, columns)
+        rows += [[task, *row] for row in shown.rows]
+    return Table(["Task", *shown.header], rows)
 
 
 def _retention_tables(root: Path) -> dict[str, Table]:
+    reported = {task: retention_arms(root, f"retention_{task}") for task in _PUBLISHED}
     current = {}
-    headline = []
-    for task in _searched_tasks(root):
-        arms = retention_arms(root, f"retention_{task}")
+    for task, arms in reported.items():
         grpo = baseline_of(arms, TASKS[task].judged_on)
         current[task] = retention.accuracy_table(arms, grpo)
-        columns = [gain_in("pass_at_1", "pass@1"), gain_in("heldout_pass_at_1", "Held out"), retention.LAPSES]
-        shown = table_of([arm for arm in arms if arm.label in ("grpo", "anchor")], grpo, columns)
-        headline += [[task, *row] for row in shown.rows]
-    current["headline"] = Table(["Task", *shown.header], headline)
-    for name in ("rates", "ablation"):
-        arms = retention_arms(root, f"{name}_addition")
-        current[name] = retention.accuracy_table(arms, baseline_of(arms, "pass_at_1"))
+        if task in _CHAINS:
+            current[f"cost_{task}"] = retention.cost_table(arms, grpo)
+    sweep = by_label(retention_arms(root, "rates_addition", "retention_addition"))
+    swept = [arm for rates in sweep.values() if len(rates) > 1 for arm in rates]
+    (grpo,) = [arm for arm in sweep["grpo"] if arm == baseline_of(reported["addition"], "pass_at_1")]
+    current["rates"] = retention.accuracy_table(swept, grpo)
+    ablations = retention_arms(root, "ablation_addition")
+    current["ablation"] = retention.accuracy_table(ablations, baseline_of(ablations, "pass_at_1"))
+    columns = [
+        gain_in("heldout_pass_at_1", "Held-out pass@1"),
+        gain_in("heldout_pass_at_16", "Held-out pass@16"),
+        retention.LAPSES,
+        retention.COST,
+    ]
+    chains = {task: reported[task] for task in _CHAINS}
+    current["headline"] = _headline(chains, ("grpo", "maxrl", "entropy", "retain", "anchor"), columns)
     return current
 
 
@@ -119,7 +133,7 @@ def _draw_curves(axes: Axes, arms: list[Arm], task: str, title: str) -> None:
 
 def main(root: Path, rates_only: bool) -> None:
     write_json(root / "src/retain_grpo/bench/retention/tuned_rates.json", best_rates(root))
-    for task in _searched_tasks(root):
+    for task in _PUBLISHED:
         for method in retention.grids_to_extend(task, retention_arms(root, f"search_{task}")):
             print(f"On {task}, the default rate of {method} lies on the edge of its grid.", file=sys.stderr)
     if rates_only:

@@ -18,47 +18,56 @@ search() {
   retention "$task" search --seeds 100 101 "$@"
 }
 
+chain_methods=(--methods grpo maxrl entropy retain anchor anchor_light)
+for task in chain guessable_chain; do
+  search "$task" --seeds {100..103} "${chain_methods[@]}" --lr 1e-3 2e-3 4e-3
+done
+# Grids whose best rate lay on their edge.
+search chain --seeds {100..103} --methods anchor --lr 5e-4
+search guessable_chain --seeds {100..103} --methods retain anchor anchor_light --lr 5e-4
+
 rates=(2.5e-4 5e-4 1e-3 2e-3)
 # Anchors have a finer grid, since theirs must find the highest rate within a limit on lapses.
 anchor_rates=(4e-4 6e-4 1e-3 1.6e-3)
-ablations=(ema_no_filter ema_soft ema_degradation review review_rescue retain_no_ema)
+ablations=(ema_no_filter ema_soft ema_degradation review)
 for task in addition many_answers two_phase; do
-  search "$task" --methods grpo dr_grpo dapo spo greso ema_grpo retain --lr "${rates[@]}"
-  search "$task" --methods anchor --lr "${anchor_rates[@]}"
+  search "$task" --methods grpo dr_grpo dapo spo greso ema_grpo --lr "${rates[@]}"
+  search "$task" --methods anchor_heavy --lr "${anchor_rates[@]}"
 done
-search addition --methods rlep exgrpo grpo_retain "${ablations[@]}" --lr "${rates[@]}"
+search addition --methods rlep exgrpo "${ablations[@]}" --lr "${rates[@]}"
 search addition --n 4 --methods grpo --lr "${rates[@]}"
-search addition --n 4 --methods anchor --lr "${anchor_rates[@]}"
-search many_answers --methods review_rescue --lr "${rates[@]}"
+search addition --n 4 --methods anchor_heavy --lr "${anchor_rates[@]}"
 search long_addition --methods grpo --lr "${rates[@]}"
-search long_addition --methods retain rlep exgrpo --lr 5e-4 1e-3 2e-3 4e-3
-search long_addition --methods anchor --lr 4e-4 6e-4 1e-3 2e-3 4e-3
+search long_addition --methods rlep exgrpo --lr 5e-4 1e-3 2e-3 4e-3
+search long_addition --methods anchor_heavy --lr 4e-4 6e-4 1e-3 2e-3 4e-3
 # Grids whose best rate lay on their edge. publish_results.py names any others.
-search addition --methods spo review_rescue retain_no_ema retain grpo_retain --lr 4e-3
+search addition --methods spo --lr 4e-3
 search addition --methods greso exgrpo --lr 1.25e-4
-search many_answers --methods dapo spo review_rescue retain --lr 4e-3
+search many_answers --methods dapo spo --lr 4e-3
 search two_phase --methods greso --lr 1.25e-4
-search long_addition --methods retain rlep --lr 8e-3 1.6e-2
+search long_addition --methods rlep --lr 8e-3 1.6e-2
 # Lapses are noisy, so a rate near its limit on them gets more seeds.
 search addition --seeds {102..107} --methods grpo --lr "${rates[@]}"
-search addition --seeds {102..107} --methods anchor --lr "${anchor_rates[@]}"
+search addition --seeds {102..107} --methods anchor_heavy --lr "${anchor_rates[@]}"
 search two_phase --seeds 102 103 --methods grpo --lr "${rates[@]}"
-search two_phase --seeds 102 103 --methods anchor --lr "${anchor_rates[@]}"
-search long_addition --seeds 102 103 --methods anchor --lr 4e-4 6e-4 1e-3
+search two_phase --seeds 102 103 --methods anchor_heavy --lr "${anchor_rates[@]}"
+search long_addition --seeds 102 103 --methods anchor_heavy --lr 4e-4 6e-4 1e-3
 python scripts/publish_results.py --rates-only
 
+retention chain retention "${chain_methods[@]}"
+retention guessable_chain retention "${chain_methods[@]}"
 seeds=(--seeds {10..17})
 retention addition retention "${seeds[@]}" \
-  --methods grpo grpo_no_skip dr_grpo dapo spo greso rlep exgrpo ema_grpo retain grpo_retain anchor
+  --methods grpo grpo_no_skip dr_grpo dapo spo greso rlep exgrpo ema_grpo anchor_heavy
 retention addition retention "${seeds[@]}" --n 4
-retention long_addition retention "${seeds[@]}" --methods grpo rlep exgrpo retain anchor
-retention many_answers retention --methods grpo dr_grpo dapo spo greso ema_grpo review_rescue retain anchor
-retention two_phase retention --methods grpo dr_grpo dapo spo greso ema_grpo retain anchor
-retention addition ablation --methods grpo ema_grpo "${ablations[@]}" retain
+retention long_addition retention "${seeds[@]}" --methods grpo rlep exgrpo anchor_heavy
+for task in many_answers two_phase; do
+  retention "$task" retention --methods grpo dr_grpo dapo spo greso ema_grpo anchor_heavy
+done
+retention addition ablation --methods grpo ema_grpo "${ablations[@]}"
 retention addition rates "${seeds[@]}" --methods grpo --lr 2.5e-4 1e-3
 retention addition rates "${seeds[@]}" --methods rlep --lr 5e-4
-retention addition rates "${seeds[@]}" --methods retain --lr 3.5e-4 5e-4 1e-3
-retention addition rates "${seeds[@]}" --methods anchor --lr 4e-4 1e-3
+retention addition rates "${seeds[@]}" --methods anchor_heavy --lr 4e-4 1e-3
 
 # The most accurate rates of this search are `tuned_rates` in bench/training.py.
 training_search=(retain-grpo bench training --seeds 100)
@@ -68,10 +77,6 @@ retain-grpo bench training --methods grpo anchor --output results/training_addit
 retain-grpo bench stages --seeds 10 11 12 --output results/stages.json
 retain-grpo bench training-stages --output results/training_stages.json
 retain-grpo bench baseline --output results/baseline.json
-# The peer of the CPU back end's step is that of release 0.1.0.
-mkdir -p build/earlier
-git archive 33a8dd4 src | tar -x -C build/earlier
-retain-grpo bench speed --earlier_source build/earlier/src --output results/speed.json
+retain-grpo bench speed --output results/speed.json
 retain-grpo bench report --output results/report.json
 python scripts/publish_results.py
-python scripts/publish_stages.py

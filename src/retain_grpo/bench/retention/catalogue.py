@@ -54,6 +54,16 @@ def methods() -> list[Method]:
         _verl("review", adv_estimator="ema_grpo", review_max_interval=32),
         _verl("retain", **preset("retain")),
         _verl("anchor", **preset("anchor")),
+        _verl("anchor_light", rescue=True, review_max_interval=8, anchor_weight=1.6, anchor_row_share=0.125),
+        _verl(
+            "anchor_heavy",
+            rescue=True,
+            rescue_max_uses=None,
+            anchor_weight=6.4,
+            anchor_floor=0.3,
+            anchor_fall_gamma=16.0,
+            anchor_row_share=0.5,
+        ),
     ]
 
 
