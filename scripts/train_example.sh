@@ -41,7 +41,10 @@ case "$METHOD" in
     ) ;;
   ema_grpo) method=(algorithm.adv_estimator=ema_grpo algorithm.pre_init_memory_bank=true) ;;
   *)
-    presets=$("$PYTHON" -c "import importlib.util as u; print(*u.find_spec('retain_grpo').submodule_search_locations)")
+    if ! presets=$("$PYTHON" -c "import retain_grpo; print(*retain_grpo.__path__)" 2>/dev/null); then
+      echo "$PYTHON cannot import retain_grpo, which holds the presets. Install it, or set PYTHON." >&2
+      exit 2
+    fi
     presets+=/training/conf/preset
     if [[ ! -f $presets/$METHOD.yaml ]]; then
       names=$(basename -s .yaml "$presets"/*.yaml | xargs)

@@ -18,7 +18,7 @@ PRESETS = sorted(path.stem for path in (ROOT / "src/retain_grpo/training/conf/pr
 
 
 def dry_run(script, *arguments, **variables):
-    environment = os.environ | {"DRY_RUN": "1", **variables}
+    environment = os.environ | {"DRY_RUN": "1", "PYTHON": sys.executable, **variables}
     output = subprocess.check_output([ROOT / "scripts" / script, *arguments], env=environment, cwd=ROOT, text=True)
     return [shlex.split(line) for line in output.splitlines()]
 
