@@ -72,7 +72,7 @@ def test_every_method_gets_the_same_rollouts_and_start(bench):
     assert len({(run["rollouts"], run["curves"]["pass_at_1"][0]) for run in runs}) == 1
     assert runs[0]["rollouts"] == 2 * 512 * 8
     assert all(0 < run["tokens_with_advantage"] <= run["trained_tokens"] for run in runs if run["method"] != "dapo")
-    _, (alone,), _ = bench("--task", "two_phase", "--methods", "anchor")
+    _, (alone,), _ = bench("--task", "two_phase", "--methods", runs[-1]["method"])
     assert untimed(alone) == untimed(runs[-1])
 
 
