@@ -8,7 +8,7 @@ from retain_grpo import PromptMemoryBank
 from retain_grpo.core.groups import update_bank
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.data.keys import identify
-from retain_grpo.store.history import History, PromptList
+from retain_grpo.store.history_writer import History, PromptList
 
 N = 8
 SCRIPT = '</script><!--<script>alert("$x^$")</script><img src=x onerror=alert(1)>{{ 7 * 7 }}'

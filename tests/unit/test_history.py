@@ -8,17 +8,18 @@ import pytest
 from retain_grpo import RetainError
 from retain_grpo.data.keys import PromptIdentity
 from retain_grpo.store import history
+from retain_grpo.store.history_writer import History, PromptList
 from support.damage import each_damage
 from support.memories import N, memory_of, observe
 from support.paths import RELEASED_RUN
 
-PROMPTS = history.PromptList({"a": PromptIdentity("a", "sums", 0, "2+2?")}, {"a"})
+PROMPTS = PromptList({"a": PromptIdentity("a", "sums", 0, "2+2?")}, {"a"})
 
 
 @pytest.fixture
 def written(tmp_path):
     """Six steps, saved after every second."""
-    memory, written = memory_of(0), history.History(tmp_path)
+    memory, written = memory_of(0), History(tmp_path)
     written.begin(PROMPTS, [])
     for step in range(1, 7):
         observation = observe(memory, {"a": step % N})
@@ -83,7 +84,7 @@ def test_a_resumed_run_names_the_gaps_and_hides_damage_from_pandas(written, tmp_
     damaged = segment(tmp_path, 4)
     damaged.write_bytes(damaged.read_bytes()[:-1])
     (tmp_path / history.FOLDER / history.PROMPTS_FILE).write_bytes(b"")
-    history.History(tmp_path).begin(PROMPTS, written.segments, tmp_path, continues=True)
+    History(tmp_path).begin(PROMPTS, written.segments, tmp_path, continues=True)
     assert "is missing. The history goes without its visits of steps 0 to 2" in caplog.text
     assert f"{damaged} is damaged. The history goes without its visits of steps 3 to 4" in caplog.text
     assert "_prompts.parquet is damaged" in caplog.text

@@ -13,7 +13,7 @@ from retain_grpo.core.groups import update_bank
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.data.keys import identify
 from retain_grpo.runs import matching
-from retain_grpo.store.history import History, PromptList
+from retain_grpo.store.history_writer import History, PromptList
 from support.paths import INPUTS, SAMPLES
 from support.reports import RIGHT, data_row, rollout, write_dump, write_dumps, write_history
 from support.scripted import write_rows

@@ -16,7 +16,7 @@ from retain_grpo.core.groups import in_tied_group
 from retain_grpo.core.plan import BatchSize, StepPlan, plan_step
 from retain_grpo.data.prompts import Dataset
 from retain_grpo.store import checkpoint
-from retain_grpo.store.history import History
+from retain_grpo.store.history_writer import History
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.resumed import settings_of
 from retain_grpo.training.config.skipping import LOSS_WITHOUT_MASKED_ROWS

@@ -21,7 +21,7 @@ from retain_grpo.core.rewards import Rewards
 from retain_grpo.data.keys import PromptIdentity
 from retain_grpo.report import page
 from retain_grpo.runs.run import RunFiles, read_runs
-from retain_grpo.store.history import History, PromptList
+from retain_grpo.store.history_writer import History, PromptList
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.table import Table
 from retain_grpo.util.types import Ints

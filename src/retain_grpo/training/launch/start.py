@@ -11,7 +11,7 @@ from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.units import EmaUnits, GroupUnits, Units
 from retain_grpo.data.prompts import Dataset
-from retain_grpo.store.history import History, PromptList
+from retain_grpo.store.history_writer import History, PromptList
 from retain_grpo.training.config.checks import advice, check_kept_lengths
 from retain_grpo.training.config.description import describe_run
 from retain_grpo.training.config.options import Options

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.memory import FetchResponses, Observation, PromptMemory
 from retain_grpo.core.rewards import Rewards
-from retain_grpo.store.history import History
+from retain_grpo.store.history_writer import History
 from retain_grpo.training.step.media import Media
 from retain_grpo.training.step.reporter import Reporter
 from retain_grpo.training.step.rollouts import RolloutJudge, Rollouts
