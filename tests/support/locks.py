@@ -13,7 +13,9 @@ from retain_grpo.util.lock import Lock
 path = Path(sys.argv[1])
 {}
 held = {}
-if os.fork():  # as a loader's worker would, the child outlives a kill, until its input closes
+# As a loader's worker would, the child outlives a kill, until its input closes. It gives the signal, since it shares
+# the parent's lock for an instant after the fork.
+if not os.fork():
     print(flush=True)
 sys.stdin.read()
 """
