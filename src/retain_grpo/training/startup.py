@@ -76,11 +76,13 @@ class StartupCheck(Callback):
 def _follow_the_command(config: DictConfig, named: set[str]) -> None:
     """Set what follows from a key's being `named` on the command line, even at its default value."""
     algorithm = config.algorithm
-    implying = {key for key in KEYS_THAT_IMPLY_MEMORY if f"algorithm.{key}" in named} - {"skip_zero_advantage"}
+    of_skipping = {"skip_zero_advantage", "idle_row_share"}
+    implying = {key for key in KEYS_THAT_IMPLY_MEMORY if f"algorithm.{key}" in named} - of_skipping
     if algorithm.get("prompt_memory") is None and implying:
         algorithm.prompt_memory = True
     # Whoever asks for nothing but a cheaper step does not want an epoch of generation first.
-    only_skips = not algorithm.get("prompt_memory") and reasons_for_memory(algorithm) == ["skip_zero_advantage"]
+    reasons = set(reasons_for_memory(algorithm))
+    only_skips = not algorithm.get("prompt_memory") and reasons and reasons <= of_skipping
     if only_skips and "algorithm.pre_init_memory_bank" not in named:
         algorithm.pre_init_memory_bank = False
 

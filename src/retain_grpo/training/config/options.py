@@ -3,11 +3,13 @@
 Each key is declared once, as a field of a settings class. Hydra's defaults and `AlgoConfig` follow from them.
 """
 
+import dataclasses
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from retain_grpo.core.settings import BankSettings, MemorySettings, whole_number
 from retain_grpo.core.success import SuccessRule
+from retain_grpo.util.errors import RetainError
 from retain_grpo.util.validation import Settings, validated
 
 if TYPE_CHECKING:
@@ -37,9 +39,18 @@ class StartSettings:
 
 @dataclass
 class SkipSettings:
-    """Whether rows with no advantage leave the actor's work. `auto` does so wherever that is exact."""
+    """Whether rows with no advantage leave the actor's work. `auto` does so wherever it can."""
 
     skip_zero_advantage: bool | Literal["auto"] = False
+    # The share of them that stays under a KL loss or an entropy bonus. None: `true` is refused there, and `auto` takes
+    # `idle.AUTO_SHARE`.
+    idle_row_share: float | None = dataclasses.field(default=None, metadata={"gt": 0, "le": 1})
+
+    def __post_init__(self) -> None:
+        if self.idle_row_share is not None and not self.skip_zero_advantage:
+            raise RetainError(
+                "algorithm.idle_row_share shapes skipping, which is off. Set algorithm.skip_zero_advantage=true."
+            )
 
 
 def _key_of(field: str) -> str:
@@ -59,7 +70,9 @@ DEFAULTS: dict[str, Any] = {
 }
 # Setting one of these keys turns the memory on. Our other keys do not: users share them between a baseline and a
 # treatment, so alone they must leave another estimator's run as it is.
-KEYS_THAT_IMPLY_MEMORY = tuple(key for key in DEFAULTS if key.startswith(("success_", "anchor_", "protect_", "skip_")))
+KEYS_THAT_IMPLY_MEMORY = tuple(
+    key for key in DEFAULTS if key.startswith(("success_", "anchor_", "protect_", "skip_", "idle_"))
+)
 EMA_ONLY_KEYS = ("mastery_filter", "mastery_soft_alpha", "kl_gamma")
 
 
