@@ -3,9 +3,7 @@
 import errno
 import os
 import shutil
-import signal
 import sys
-from itertools import count
 
 import pytest
 
@@ -13,6 +11,7 @@ from retain_grpo import RetainError
 from retain_grpo.store import checkpoint, edits, pool
 from support.checkpoints import FakeRun, stored
 from support.damage import each_damage
+from support.kills import after_each_kill
 
 
 @pytest.fixture(autouse=True)
@@ -89,41 +88,6 @@ def test_no_token_is_freed_while_a_checkpoint_cannot_be_read(tmp_path, caplog):
     assert f"not freed: {path} is missing or damaged" in caplog.text
     path.write_bytes(content)
     assert stored(run.at(1)) == run.saved[1]
-
-
-def killed_at(operation, work):
-    """Do `work` in a child that gets SIGKILL as it starts that file operation. False if it ended before."""
-    if child := os.fork():
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        assert status in (0, -signal.SIGKILL)
-        return status != 0
-    operations = count(1)
-
-    def watch(event, arguments):
-        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        changes = writes or event in ("os.rename", "os.link", "os.remove", "os.mkdir", "os.rmdir", "os.fsync")
-        if changes and next(operations) == operation:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    status = 1
-    try:
-        sys.addaudithook(watch)
-        work()
-        status = 0
-    finally:
-        os._exit(status)
-
-
-def after_each_kill(folder, work):
-    """Yields once for each file operation of `work`, with the folder as a kill there leaves it."""
-    start = shutil.copytree(folder, folder.with_name("start"))
-    for operation in count(1):
-        if not killed_at(operation, work):
-            assert operation > 5
-            return
-        yield
-        shutil.rmtree(folder)
-        shutil.copytree(start, folder)
 
 
 @pytest.mark.parametrize(("keep", "seed"), [(1, 0), (2, 1)])
