@@ -1,17 +1,26 @@
-"""A damaged or missing file of the history is named, with its steps, and the rest is read."""
+"""The history under damage, kills, full disks and relaunches. What is lost is named, and the rest is read."""
 
+import errno
+import os
 import shutil
+import sys
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from retain_grpo import RetainError
 from retain_grpo.data.keys import PromptIdentity
+from retain_grpo.runs.run import RunFiles
 from retain_grpo.store import history
 from retain_grpo.store.history_writer import History, PromptList
 from support.damage import each_damage
+from support.kills import after_each_kill
 from support.memories import N, memory_of, observe
-from support.paths import RELEASED_RUN
+from support.paths import RELEASED_RUN, SAMPLES
 
 PROMPTS = PromptList({"a": PromptIdentity("a", "sums", 0, "2+2?")}, {"a"})
 
@@ -96,3 +105,169 @@ def test_the_report_names_the_gaps_and_goes_on(written, tmp_path, cli):
     (tmp_path / history.FOLDER / history.PROMPTS_FILE).unlink()
     status, _, error = cli("report", tmp_path, "--output", tmp_path / "report.html")
     assert status == 0 and "visits of steps 3 to 4" in error and "_prompts.parquet is missing" in error
+
+
+def take_steps(written, steps, right=1):
+    """As a run does between checkpoints. `right` tells the launches' rows apart."""
+    memory = memory_of(0)
+    for step in steps:
+        observation = observe(memory, {"a": right})
+        written.record(step, observation.groups, N, observation.review_intervals)
+        written.try_flush(step)
+        written.record_slip(step, {"a": right / 10})
+        written.try_flush(step)
+    return written
+
+
+def launched(run, steps, right=1, segments=(), prompts=PROMPTS):
+    written = History(run)
+    written.begin(prompts, list(segments), run if segments else None, continues=bool(segments))
+    return take_steps(written, steps, right)
+
+
+def visits_in(folder):
+    """(step, successes) of each visit. Any warning fails the test."""
+    tables = history.read_segments(folder, warn=pytest.fail)
+    return [(row["step"], row["successes"]) for table in tables for row in table.to_pylist()]
+
+
+@pytest.fixture
+def quick_disk(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: sys.audit("os.fsync"))
+
+
+def test_the_segments_of_one_step_keep_their_order(tmp_path, quick_disk):
+    run = shutil.copytree(RELEASED_RUN / "checkpoints", tmp_path / "run")
+    released = pd.read_parquet(run / history.FOLDER)
+    written = launched(run, [], segments=sorted(path.name for path in history.segments_in(run / history.FOLDER)))
+    rights = [0, 1, 2, 3, 4] * 2
+    for right in rights:
+        take_steps(written, [3], right)
+    assert pd.read_parquet(run / history.FOLDER).successes.tolist() == [*released.successes, *rights]
+
+
+def test_a_kill_at_any_file_operation_of_a_step_costs_at_most_that_step(tmp_path, quick_disk):
+    written = launched(tmp_path / "run", [1, 2])
+    folder, seen = tmp_path / "run" / history.FOLDER, set()
+    for _ in after_each_kill(tmp_path / "run", lambda: take_steps(written, [3])):
+        steps = [step for step, _ in visits_in(folder)]
+        assert pd.read_parquet(folder).step.tolist() == steps
+        assert len(list(history.read_segments(folder, history.SLIP_SEGMENTS, pytest.fail))) >= 2
+        seen.add(tuple(steps))
+    assert seen == {(1, 2), (1, 2, 3)}
+
+
+@pytest.mark.parametrize("resumed", [0, 1])
+def test_a_kill_at_any_file_operation_of_a_relaunch_loses_neither_history(tmp_path, quick_disk, resumed):
+    run, folder = tmp_path / "run", tmp_path / "run" / history.FOLDER
+    segments = launched(run, [1, 2, 3]).segments[: 2 * resumed]
+    reworded = PromptList({"a": PromptIdentity("a", "sums", 0, "reworded")}, {"a"})
+    first = [(1, 1), (2, 1), (3, 1)]
+    for _ in after_each_kill(run, lambda: launched(run, [], segments=segments, prompts=reworded)):
+        assert first in map(visits_in, [folder, *history.set_aside(folder)])
+        launched(run, [resumed + 1], right=2, segments=segments, prompts=reworded)
+        (aside,) = history.set_aside(folder)
+        assert (visits_in(aside), visits_in(folder)) == (first, [*first[:resumed], (resumed + 1, 2)])
+        assert history.read_prompts(aside / history.PROMPTS_FILE)["text"].to_pylist() == ["2+2?"]
+
+
+def fill_the_disk_at(patch, operation):
+    """From that file operation on, every one fails. Returns the list of those that did."""
+    operations, failed = count(1), []
+
+    def unless_full(function):
+        def call(*arguments, **options):
+            if next(operations) >= operation:
+                failed.append(function)
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return function(*arguments, **options)
+
+        return call
+
+    for owner, name in ((Path, "mkdir"), (os, "fsync"), (os, "replace")):
+        patch.setattr(owner, name, unless_full(getattr(owner, name)))
+    return failed
+
+
+@pytest.mark.parametrize("operation", range(1, 13))
+def test_a_full_disk_at_any_file_operation_of_a_step_loses_nothing(tmp_path, quick_disk, caplog, operation):
+    written = launched(tmp_path, [1])
+    with pytest.MonkeyPatch.context() as patch:
+        fill_the_disk_at(patch, operation)
+        take_steps(written, [2, 3])
+        with pytest.raises(OSError, match="No space"):  # so no checkpoint is saved without its history
+            written.flush(3)
+    assert caplog.text.count("Step 2: the history is held in memory") == caplog.text.count("No space") == 1
+    take_steps(written, [4])
+    assert visits_in(tmp_path / history.FOLDER) == [(1, 1), (2, 1), (3, 1), (4, 1)]
+    assert [row["step"] for row in read(tmp_path, history.SLIP_SEGMENTS)[0]] == [1, 2, 3, 4]
+
+
+def test_a_full_disk_at_any_file_operation_of_a_relaunch_loses_nothing(tmp_path, quick_disk):
+    for operation in count(1):
+        run = tmp_path / str(operation)
+        segments = launched(run, [1, 2]).segments
+        with pytest.MonkeyPatch.context() as patch, suppress(OSError):
+            failed = fill_the_disk_at(patch, operation)
+            launched(run, [])
+        if not failed:
+            break
+        launched(run, [], segments=segments)
+        assert pd.read_parquet(run / history.FOLDER).step.tolist() == [1, 2]
+    assert operation > 10
+
+
+def test_a_relaunch_says_where_the_history_went_and_the_report_finds_it(tmp_path, caplog, report):
+    launched(tmp_path, [0, 1, 2, 3], right=4)
+    relaunch = launched(tmp_path, [0], right=1)
+    (aside,) = history.set_aside(tmp_path / history.FOLDER)
+    assert "got to step 3, and this one takes over none of its history" in caplog.text
+    assert f"retain-grpo report {aside}" in caplog.text
+    (waiting,) = report(tmp_path)
+    assert waiting["files"]["history"] == str(aside) and "has recorded no step" in waiting["notes"][0]
+
+    take_steps(relaunch, [1, 2, 3, 4], right=1)
+    current, earlier = report(tmp_path, aside)
+    assert (current["last_pass_rate"], earlier["last_pass_rate"], earlier["notes"]) == (0.25, 1, [])
+    assert current["notes"] == [f"A relaunch set aside another history, to step 3. To see it, give {aside} as RUN_DIR."]
+
+
+def test_steps_that_a_resumed_run_has_taken_again_are_not_mentioned(tmp_path):
+    checkpoint = launched(tmp_path, [1, 2, 3]).segments[:2]
+    resumed = launched(tmp_path, [2], segments=checkpoint)
+    assert "another history, to step 3" in RunFiles.find(tmp_path).doubts[0]
+    take_steps(resumed, [3])
+    assert RunFiles.find(tmp_path).doubts == []
+
+
+def test_what_release_0_2_set_aside_is_found_and_comes_back(tmp_path, report):
+    folder = shutil.copytree(SAMPLES / "release_0.2.0" / "run", tmp_path / "run") / history.FOLDER
+    visits, names = visits_in(folder), history.segment_names(folder, pytest.fail)
+    (folder / "_superseded").mkdir()
+    for name in names:
+        (folder / name).rename(folder / "_superseded" / name)
+    (folder / "_segments.json").write_text('{"format": "retain-grpo-history", "version": 2, "segments": []}')
+    (figures,) = report(folder.parent)
+    assert figures["prompts"] == 7 and "steps may repeat" in " ".join(figures["notes"])
+    launched(folder.parent, [], segments=names)
+    assert visits_in(folder) == visits and len(pd.read_parquet(folder)) == 7
+
+
+def test_a_checkpoint_that_came_without_its_history_gets_two_warnings(tmp_path, quick_disk, caplog):
+    segments = launched(tmp_path / "there", range(1, 21)).segments
+    launched(tmp_path / "here", [21], segments=segments)
+    assert caplog.text.count("is missing, as are the next 19.") == caplog.text.count("The bank is not affected") == 2
+    rows, (warning,) = read(tmp_path / "here")
+    assert len(rows) == 1 and warning.endswith("without its visits of steps 0 to 20.")
+
+
+def test_a_history_too_large_for_memory_is_not_called_damaged(written, tmp_path, cli, monkeypatch):
+    def out_of_memory(*_, **__):
+        raise pa.ArrowMemoryError("malloc of size 8589934592 failed")
+
+    monkeypatch.setattr("pyarrow.parquet.ParquetFile.read", out_of_memory)
+    status, _, error = cli("report", tmp_path, "--output", tmp_path / "report.html")
+    assert status == 2 and f"{tmp_path / history.FOLDER} is too large for the memory" in error
+    with pytest.raises(MemoryError):
+        launched(tmp_path, [], segments=written.segments)
+    assert len(history.segments_in(tmp_path / history.FOLDER)) == 6

@@ -1,5 +1,6 @@
 """Reads what a run with a memory recorded: its history, the slip of its anchors, and whom it protects."""
 
+import fnmatch
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,14 +36,54 @@ class Recorded:
     rests: pd.DataFrame  # the step at which a prompt came back, and the rollouts that it had sat out
 
 
-def history_folder(run_dir: Path) -> Path | None:
-    """A run's history, if any. `run_dir` is verl's `trainer.default_local_dir`, or holds that as `checkpoints`."""
-    places = (run_dir / history.FOLDER, run_dir / "checkpoints" / history.FOLDER)
-    return next((place for place in places if any(place.glob(history.SEGMENTS))), None)
+def find_history(run_dir: Path, notes: list[str]) -> Path | None:
+    """The history to read in a run's folder, if any. Others that a relaunch set aside there are named in `notes`.
+
+    `run_dir` is verl's `trainer.default_local_dir`, holds that as `checkpoints`, or is itself a history's folder.
+    Until a relaunch has taken a step, the history is that of the launch that got furthest.
+    """
+    for own in (run_dir / history.FOLDER, run_dir / "checkpoints" / history.FOLDER, run_dir):
+        names = {place: _visit_segments(place) for place in history.set_aside(own)}
+        if any(own.glob(history.SEGMENTS)):
+            names[own] = _visit_segments(own)
+        if names:
+            break
+    else:
+        return None
+    reached = {place: history.last_step(segments) for place, segments in names.items()}
+    chosen = own
+    if reached.get(own, -1) <= 0:
+        chosen = max(reversed(reached), key=reached.__getitem__)  # in a tie, the run's own
+    if chosen != own:
+        notes.append(f"The latest launch has recorded no step, so this is the history that it set aside in {chosen}.")
+    for place, last in reached.items():
+        # Otherwise the chosen history has since gone through the same steps again, from a checkpoint of this one.
+        holds_more = last > reached[chosen] or names[place].isdisjoint(names[chosen])
+        is_part_of_another = any(names[place] < others for others in names.values())
+        if last > 0 and holds_more and not is_part_of_another:
+            notes.append(f"A relaunch set aside another history, to step {last}. To see it, give {place} as RUN_DIR.")
+    return chosen
+
+
+def _visit_segments(folder: Path) -> set[str]:
+    names = history.segment_names(folder, warn=lambda _: None)  # reading the history will warn
+    return set(fnmatch.filter(names, history.SEGMENTS))
 
 
 def read_recorded(folder: Path, data: DataFiles, notes: list[str]) -> Recorded:
     """Read the history in `folder`. `data` gives the prompts' whole texts, and what is amiss is added to `notes`."""
+    if folder.name == history.SUPERSEDED:
+        notes.append("An earlier release set this history aside. It mixes all earlier launches, so steps may repeat.")
+    try:
+        return _read_tables(folder, data, notes)
+    except MemoryError:
+        raise RetainError(
+            f"The history in {folder} is too large for the memory that is free here. Run the report on a "
+            "machine with more."
+        ) from None
+
+
+def _read_tables(folder: Path, data: DataFiles, notes: list[str]) -> Recorded:
     known = _listed_prompts(folder, notes)
     numbers = {key: number for number, key in enumerate(known.key)}
     rows = _read_rows(history.read_segments(folder, history.SEGMENTS, notes.append), _VISIT_TYPES, numbers)

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from retain_grpo.runs.dumps import Dumps, Judging
 from retain_grpo.runs.evaluations import evaluation_files, read_evaluations
 from retain_grpo.runs.matching import TextIndex
 from retain_grpo.runs.prompt_set import TRAINING, VALIDATION, PromptSet, Response
-from retain_grpo.runs.recorded import Recorded, history_folder, read_recorded
+from retain_grpo.runs.recorded import Recorded, find_history, read_recorded
 from retain_grpo.store.checkpoint import STATE_FILE
+from retain_grpo.store.history import copies_by_name
 from retain_grpo.tables.cells import Row
 from retain_grpo.util.errors import RetainError
 
@@ -30,7 +32,7 @@ class RunFiles:
     folder: Path
     history: Path | None
     dumps: dict[str, Path]  # under TRAINING and VALIDATION
-    doubts: list[str]  # about dumps that were passed over
+    doubts: list[str]  # about dumps and histories that were passed over
 
     @classmethod
     def find(cls, folder: Path, rollouts: Path | None = None, validation: Path | None = None) -> "RunFiles":
@@ -52,14 +54,15 @@ class RunFiles:
             if len(alike) > 1 and kind not in named
         ]
         sure = {kind: alike[0] for kind, alike in found.items() if len(alike) == 1}
-        files = cls(folder, history_folder(folder), sure | named, doubts)
+        of_histories: list[str] = []
+        files = cls(folder, find_history(folder, of_histories), sure | named, [*doubts, *of_histories])
         if doubts and not files.history:
             raise RetainError(doubts[0])
         if not (files.history or files.dumps or evaluation_files(folder)):
             raise RetainError(
                 f"{folder} has no prompt history yet, and none of verl's dumps. Give the trainer.rollout_data_dir or "
                 "trainer.validation_data_dir of any run, or the trainer.default_local_dir of a run with a memory "
-                "(+preset=watch is enough) that has saved a checkpoint."
+                "(+preset=watch is enough) that has taken a step."
             )
         return files
 
@@ -67,6 +70,7 @@ class RunFiles:
         """The files that reading the run opens, which no output may replace."""
         paths = [path for folder in self.dumps.values() for path in dump_files(folder).values()]
         if self.history:
+            paths += chain.from_iterable(copies_by_name([self.history]).values())
             paths += [*self.history.iterdir(), *self.history.parent.glob(f"*/{STATE_FILE}")]
         return paths + evaluation_files(self.folder)
 

@@ -1,12 +1,16 @@
 """Every visit of every prompt, as a parquet folder that `pandas.read_parquet` opens, and the slip of its anchors.
 
-A step only appends to a buffer. Each checkpoint writes one more segment of each, and records the names of all so far.
+Each step adds a segment of each, which never changes afterwards, and each checkpoint records the names of all so far.
+A relaunch that goes back moves the later segments to a folder under `_superseded`, which reads as a history too.
 """
 
+import fnmatch
 import hashlib
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
-from fnmatch import fnmatch
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +31,8 @@ SLIP_SEGMENTS = "_slip_through_step_*.parquet"
 PROMPTS_FILE = "_prompts.parquet"
 LIST_FILE = "_segments.json"
 SUPERSEDED = "_superseded"
+ASIDE_PREFIX = "to_step_"  # of the folders in it
+_SEGMENT_NAME = re.compile(r"(?:_slip_)?through_step_(\d+)_\w+\.parquet")
 # A file's footer holds this label and the SHA-256 of all its bytes, taken while zeros stood in that place.
 _CHECKSUM_LABEL = b"retain-grpo-sha256:"
 _BLANK_CHECKSUM = b"0" * 64
@@ -37,21 +43,51 @@ Warn = Callable[[str], object]
 def read_segments(
     folder: Path, pattern: str = SEGMENTS, warn: Warn = logger.warning, names: Collection[str] | None = None
 ) -> Iterator[pa.Table]:
-    """The readable segments of a `prompt_history` folder, in step order. `pattern` is SEGMENTS or SLIP_SEGMENTS.
+    """The readable segments of a history's folder, in step order. `pattern` is SEGMENTS or SLIP_SEGMENTS.
 
-    `warn` gets one sentence for each that is damaged or missing, with the steps that it held. With the `names` that a
+    `warn` gets a sentence for what is damaged or missing, with the steps that it held. With the `names` that a
     checkpoint lists, only those are read, even if the run has gone back since and set them aside.
     """
     if names is None:
-        names = sorted({*_listed_segments(folder, warn), *(path.name for path in segments_in(folder))})
-    for name in names:
-        if not fnmatch(name, pattern):
-            continue
-        aside = folder / SUPERSEDED / name
-        try:
-            yield read_table(aside if aside.exists() and not (folder / name).exists() else folder / name)
-        except RetainError as error:
-            warn(describe_gap(str(error).rstrip("."), name, names))
+        names = segment_names(folder, warn)
+    copies = copies_by_name([folder])
+    problems = {}
+    for name in fnmatch.filter(names, pattern):
+        if name in copies:
+            try:
+                yield read_table(copies[name][0])
+            except RetainError as error:
+                problems[name] = str(error).rstrip(".")
+    missing = {name for name in names if name not in copies}
+    for sentence in describe_gaps(folder, pattern, names, missing, problems):
+        warn(sentence)
+
+
+def segment_names(folder: Path, warn: Warn) -> list[str]:
+    """The segments of a history, sorted: those that it lists, and any that a kill kept off the list."""
+    return sorted({*_listed_segments(folder, warn), *(path.name for path in segments_in(folder))})
+
+
+def set_aside(folder: Path) -> list[Path]:
+    """The histories that relaunches set aside in a run's `prompt_history` folder.
+
+    Release 0.2.0 put the segments of all earlier launches directly in `_superseded`, which then counts as one.
+    """
+    aside = folder / SUPERSEDED
+    return [place for place in (*sorted(aside.glob(f"{ASIDE_PREFIX}*")), aside) if segments_in(place)]
+
+
+def copies_by_name(histories: Iterable[Path]) -> dict[str, list[Path]]:
+    """Where each segment of these histories lies. A run's histories share the segments before they parted."""
+    places = []
+    for folder in histories:
+        own = next((above.parent for above in (folder, folder.parent) if above.name == SUPERSEDED), folder)
+        places += [folder, own, *set_aside(own)]
+    copies = defaultdict(list)
+    for place in dict.fromkeys(places):
+        for path in segments_in(place):
+            copies[path.name].append(path)
+    return dict(copies)
 
 
 def read_table(path: Path) -> pa.Table:
@@ -70,6 +106,8 @@ def read_table(path: Path) -> pa.Table:
         table.validate(full=True)
         metadata = {name.decode(): value.decode() for name, value in (table.schema.metadata or {}).items()}
         header = {"format": metadata.get("format"), "version": int(metadata.get("version", 0))}
+    except MemoryError:  # pyarrow's is an ArrowException too, but says nothing about the file
+        raise
     except (OSError, ValueError, pa.ArrowException) as error:
         raise RetainError(f"{path} is damaged: {error}") from None
     check_format(header, FORMAT, VERSION, path)
@@ -105,7 +143,7 @@ def _listed_segments(folder: Path, warn: Warn) -> list[str]:
         document = read_json(path)
         check_format(document, FORMAT, VERSION, path)
         names = document.get("segments")
-        if not isinstance(names, list) or not all(isinstance(name, str) and _last_step(name) >= 0 for name in names):
+        if not isinstance(names, list) or not all(_SEGMENT_NAME.fullmatch(str(name)) for name in names):
             raise RetainError(f"{path} is damaged.")
     except RetainError as error:
         warn(f"{error} So a missing segment of the history would go unnoticed.")
@@ -117,19 +155,38 @@ def segments_in(folder: Path) -> list[Path]:
     return [*folder.glob(SEGMENTS), *folder.glob(SLIP_SEGMENTS)]
 
 
-def _last_step(name: str) -> int:
-    """The last step that a segment holds, from its name; -1 for any other name."""
-    found = re.fullmatch(r"(?:_slip_)?through_step_(\d+)_\w+\.parquet", name)
-    return int(found[1]) if found else -1
+def last_step(names: Iterable[str]) -> int:
+    """The last step that these segments hold, from their names. It is -1 if none is a segment's name."""
+    matches = map(_SEGMENT_NAME.fullmatch, names)
+    return max((int(match[1]) for match in matches if match), default=-1)
 
 
-def describe_gap(problem: str, name: str, segments: Iterable[str]) -> str:
-    """The warning that the segment `name` is lost, with its steps: those since the segment before it."""
-    last = _last_step(name)
-    first = 1 + max((step for step in map(_last_step, segments) if step < last), default=-1)
-    steps = f"step {last}" if first == last else f"steps {first} to {last}"
-    rows = "slips" if fnmatch(name, SLIP_SEGMENTS) else "visits"
-    return f"{problem}. The history goes without its {rows} of {steps}."
+def describe_gaps(
+    folder: Path, pattern: str, names: Collection[str], missing: Collection[str], problems: Mapping[str, str]
+) -> list[str]:
+    """Warnings for the segments of one `pattern` that are lost, with their steps.
+
+    `names` are all of the history's segments. `problems` says what is wrong with each damaged one, and the `missing`
+    ones that follow each other share a warning, since a checkpoint that came without its history lacks thousands.
+    """
+    steps = [-1, *sorted(last_step([name]) for name in names)]
+    rows = "slips" if pattern == SLIP_SEGMENTS else "visits"
+
+    def describe(problem: str, lost: list[str]) -> str:
+        first = 1 + steps[bisect_left(steps, last_step(lost[:1]), lo=1) - 1]  # after the segment before them
+        last = last_step(lost)
+        held = f"step {last}" if first == last else f"steps {first} to {last}"
+        return f"{problem}. The history goes without its {rows} of {held}."
+
+    warnings = []
+    for are_missing, stretch in groupby(fnmatch.filter(names, pattern), key=lambda name: name in missing):
+        segments = list(stretch)
+        if are_missing:
+            more = f", as are the next {len(segments) - 1}" if len(segments) > 1 else ""
+            warnings.append(describe(f"{folder / segments[0]} is missing{more}", segments))
+        else:
+            warnings += [describe(problems[name], [name]) for name in segments if name in problems]
+    return warnings
 
 
 def _with_checksum(content: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """Writes a run's history. `history.py` has the format, and reads it."""
 
+import shlex
 import uuid
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -12,21 +13,7 @@ import pyarrow as pa
 from retain_grpo.core.bank import PromptMemoryBank, is_mastered
 from retain_grpo.core.groups import Groups
 from retain_grpo.data.keys import PromptIdentity, source_of
-from retain_grpo.store.history import (
-    FOLDER,
-    FORMAT,
-    LIST_FILE,
-    PROMPTS_FILE,
-    SEGMENTS,
-    SLIP_SEGMENTS,
-    SUPERSEDED,
-    VERSION,
-    describe_gap,
-    prompt_rows,
-    read_table,
-    segments_in,
-    write_table,
-)
+from retain_grpo.store import history
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import copy_file, write_json
 from retain_grpo.util.log import logger
@@ -47,13 +34,16 @@ class PromptList:
 class History:
     """Writes a run's `prompt_history` folder.
 
-    Call `begin` once, the `record` methods at each step, and `flush` before each checkpoint, which stores `segments`.
+    Call `begin` once. At each step call the `record` methods and then `try_flush`. Call `flush` before each checkpoint,
+    which stores `segments`.
     """
 
     def __init__(self, run_dir: Path) -> None:
         self.segments: list[str] = []
-        self._folder = run_dir / FOLDER
-        self._buffers: dict[str, list[pa.Table]] = {SEGMENTS: [], SLIP_SEGMENTS: []}
+        self._folder = run_dir / history.FOLDER
+        self._buffers: dict[str, list[pa.Table]] = {history.SEGMENTS: [], history.SLIP_SEGMENTS: []}
+        self._listed = 0  # how many of the segments the folder's list names
+        self._failing = False  # whether the last `try_flush` failed
 
     def record(self, step: int, groups: Groups, rollout_n: int, review_intervals: Ints) -> None:
         """Add a row for each prompt that the step visited. `review_intervals` is (prompts,), as `groups.keys` is."""
@@ -72,17 +62,30 @@ class History:
         """Add a row for each response that the step drew as an anchor."""
         if slips:
             columns = {"step": np.full(len(slips), step), "key": list(slips), "slip": list(slips.values())}
-            self._buffers[SLIP_SEGMENTS].append(pa.table(columns))
+            self._buffers[history.SLIP_SEGMENTS].append(pa.table(columns))
 
     def flush(self, step: int) -> None:
-        """Write the rows since the last flush as new segments."""
+        """Write the rows since the last flush as new segments. After an OSError it can be called again."""
         for pattern, buffer in self._buffers.items():
             if buffer:
-                name = pattern.replace("*", f"{step:09}_{uuid.uuid4().hex[:8]}")
-                write_table(self._folder / name, pa.concat_tables(buffer))
+                # The count orders the segments of one step. Its letter puts them after any of an earlier release.
+                name = pattern.replace("*", f"{step:09}_n{len(self.segments):07}_{uuid.uuid4().hex[:8]}")
+                history.write_table(self._folder / name, pa.concat_tables(buffer))
                 self.segments.append(name)
                 buffer.clear()
-                self._write_list()
+        if self._listed != len(self.segments):
+            self._write_list()
+
+    def try_flush(self, step: int) -> None:
+        """Flush, so that a kill does not cost the rows. If the disk is full, they wait, and training goes on."""
+        try:
+            self.flush(step)
+        except OSError as error:
+            if not self._failing:
+                logger.warning("Step %d: the history is held in memory until it can be written: %s", step, error)
+            self._failing = True
+        else:
+            self._failing = False
 
     def begin(
         self, prompts: PromptList, segments: list[str], earlier_run: Path | None = None, continues: bool = False
@@ -91,40 +94,60 @@ class History:
 
         `earlier_run` is the folder that the memory came from. With `continues`, this history is that run's, resumed.
         """
-        origin = self._folder if earlier_run is None else earlier_run / FOLDER
-        earlier = prompt_rows(origin / PROMPTS_FILE) if earlier_run else []
+        origin = self._folder if earlier_run is None else earlier_run / history.FOLDER
+        earlier = history.prompt_rows(origin / history.PROMPTS_FILE) if earlier_run else []
         self.segments = list(segments)
+        self._set_others_aside()
         self._write_list()
-        self._keep_only(segments, origin)
-        write_table(self._folder / PROMPTS_FILE, _prompt_table(prompts, earlier, continues))
+        self._fetch_segments(origin)
+        history.write_table(self._folder / history.PROMPTS_FILE, _prompt_table(prompts, earlier, continues))
 
-    def _keep_only(self, segments: list[str], origin: Path) -> None:
-        """Make the folder hold just `segments`, fetching whole copies from `origin` where it must.
+    def _set_others_aside(self) -> None:
+        """Move the segments that are not this history's to a folder that reads as the history they were part of."""
+        others = sorted({path.name for path in history.segments_in(self._folder)} - set(self.segments))
+        if not others:
+            return
+        # The folder is named after the segment that moves last, so a launch that follows a kill here finds it again.
+        last = history.last_step(others[-1:])
+        unique = Path(others[-1]).stem.rpartition("_")[2]
+        aside = self._folder / history.SUPERSEDED / f"{history.ASIDE_PREFIX}{last}_{unique}"
+        _write_list(aside, history.segment_names(self._folder, logger.warning))
+        if (self._folder / history.PROMPTS_FILE).exists():
+            copy_file(self._folder / history.PROMPTS_FILE, aside / history.PROMPTS_FILE)
+        for name in others:
+            (self._folder / name).replace(aside / name)
+        resumed = max(history.last_step(self.segments), 0)
+        if last > 0:  # pre-init alone comes back from its journal
+            logger.warning(
+                "An earlier launch in this folder got to step %d, and this one takes over %s. That launch's history "
+                "is set aside, whole. To see it, run: retain-grpo report %s",
+                last,
+                f"its history up to step {resumed}" if self.segments else "none of its history",
+                shlex.quote(str(aside)),
+            )
 
-        Others are set aside, in case their checkpoint is resumed later.
-        """
-        aside = self._folder / SUPERSEDED
-        for path in segments_in(self._folder):
-            if path.name not in segments:
-                aside.mkdir(exist_ok=True)
-                path.replace(aside / path.name)
-        for name in segments:
-            places = dict.fromkeys(folder / name for folder in (self._folder, aside, origin, origin / SUPERSEDED))
-            copies = [path for path in places if path.exists()]
-            whole = next(filter(_is_whole, copies), None)
+    def _fetch_segments(self, origin: Path) -> None:
+        """Put a whole copy of each segment in the folder, from `origin` or from where it was set aside if need be."""
+        copies = history.copies_by_name([self._folder, origin])
+        problems = {}
+        for name in self.segments:
             own = self._folder / name
-            if whole is None:
-                problem = f"{copies[0]} is damaged" if copies else f"{origin / name} is missing"
-                logger.warning("%s The bank is not affected.", describe_gap(problem, name, segments))
+            whole = next(filter(_is_whole, copies.get(name, [])), None)
+            if whole is not None and whole != own:
+                copy_file(whole, own)
+            elif whole is None and name in copies:
+                problems[name] = f"{copies[name][0]} is damaged"
                 if own.exists():  # where pandas would read it without a word
                     (self._folder / _DAMAGED).mkdir(exist_ok=True)
                     own.replace(self._folder / _DAMAGED / name)
-            elif whole != own:
-                copy_file(whole, own)
+        missing = set(self.segments) - copies.keys()
+        for pattern in self._buffers:
+            for gap in history.describe_gaps(origin, pattern, self.segments, missing, problems):
+                logger.warning("%s The bank is not affected.", gap)
 
     def _write_list(self) -> None:
-        """List the segments, so that a reader of this folder alone notices a missing one."""
-        write_json(self._folder / LIST_FILE, {"format": FORMAT, "version": VERSION, "segments": self.segments})
+        _write_list(self._folder, self.segments)
+        self._listed = len(self.segments)
 
     def _add_visits(
         self,
@@ -143,7 +166,12 @@ class History:
             "mastered": is_mastered(means, rollout_n),
             "review_interval": review_intervals,
         }
-        self._buffers[SEGMENTS].append(pa.table(columns))
+        self._buffers[history.SEGMENTS].append(pa.table(columns))
+
+
+def _write_list(folder: Path, segments: list[str]) -> None:
+    """List a history's segments, so that a reader of its folder alone notices a missing one."""
+    write_json(folder / history.LIST_FILE, {"format": history.FORMAT, "version": history.VERSION, "segments": segments})
 
 
 def _prompt_table(prompts: PromptList, earlier: list[dict[str, Any]], continues: bool) -> pa.Table:
@@ -168,7 +196,7 @@ def _prompt_table(prompts: PromptList, earlier: list[dict[str, Any]], continues:
 
 def _is_whole(path: Path) -> bool:
     try:
-        read_table(path)
+        history.read_table(path)
     except RetainError:
         return False
     return True

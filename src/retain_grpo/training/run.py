@@ -101,6 +101,7 @@ class MemoryRun:
         start.begin_history(self._history)
         if self._pre_init.run(generate):
             self.reporter.alerts.check_successes(self.memory)
+        self._history.try_flush(loaded_step)
         self.reporter.count_protected(start.data.prompts)
 
     def hold_dropped(self, rollouts: Rollouts) -> None:
@@ -119,6 +120,7 @@ class MemoryRun:
         everything = Rollouts.joined([rollouts, *self._dropped]) if self._dropped else rollouts
         self._dropped.clear()
         observation = self._observer.observe(number, self._observer.judge(everything), everything.fetch)
+        self._history.try_flush(number)
         step = Step(number, prompts, len(rollouts.keys), observation, self.media.shortest_with_media(rollouts))
         self.reporter.observed(step)
         return step
@@ -148,6 +150,7 @@ class MemoryRun:
             plan = plan_step(self.memory, step.observation, size, self._start.units, score, self._rounding)
             plan.record_in(self.memory)
             self._history.record_slip(step.number, plan.slips)
+            self._history.try_flush(step.number)
 
             real = RealRows(rows.tokens, rows.loss_tokens, left_out=rows.idle & self.skipping.in_update)
             layout = None
@@ -174,7 +177,7 @@ class MemoryRun:
             self._pre_init.discard_journal()
 
     def finish(self, step: int) -> None:
-        """End the run after `step`, and unlock its folder. One that saved no checkpoint still leaves its history."""
+        """End the run after `step`, and unlock its folder."""
         self._history.flush(step)
         self.reporter.alerts.check_successes(self.memory)
         if step > self._start.origin.step:
