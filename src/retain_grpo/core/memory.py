@@ -59,13 +59,15 @@ class PromptMemory:
 
     def check_batch_size(self, size: int) -> None:
         """Raise RetainError if there are too few training prompts to fill a batch of `size`."""
-        self.scheduler.check_batch_size(size - self._reviews_in(size))
+        reviews = self._reviews_in(size)
+        also_trained_on = int(self.scheduler.holds(self.reviewable).sum())  # a review of one leaves fewer to draw
+        self.scheduler.check_batch_size(size - reviews + min(reviews, also_trained_on))
 
     def draw_batch(self, size: int) -> list[PromptKey]:
-        """The next `size` prompts: training prompts by the schedule, then the protected that have slipped most."""
+        """`size` different prompts: training prompts by the schedule, then the protected that have slipped most."""
         reviewed = self._draw_reviews(self._reviews_in(size))
-        drawn = [self.scheduler.keys[position] for position in self.scheduler.draw(size - len(reviewed))]
-        return drawn + reviewed
+        positions = self.scheduler.draw(size - len(reviewed), besides=reviewed)
+        return [self.scheduler.keys[position] for position in positions] + reviewed
 
     def observe(self, rewards: Rewards, fetch: FetchResponses, step: int = 0) -> Observation:
         """Take in real rollouts: update the bank and the schedule, and keep each prompt's latest success.

@@ -28,6 +28,22 @@ def test_review_of_protected_prompts_takes_those_that_slip_most_once_each():
     assert len(set(first[:6])) == 6 and set(first[:6] + second[:6]) == set(range(8))
 
 
+@pytest.mark.parametrize("sampler", [{}, {"review_max_interval": 4}, {"degradation_gamma": 2}])
+def test_a_protected_prompt_that_is_trained_on_too_is_never_twice_in_a_batch(sampler):
+    memory = memory_of(10, protect_files="old.parquet", protect_review_share=0.25, **sampler)
+    memory.protect(reviewable=[0, 1, 2, 3, "a"])
+    drawn = set()
+    for _ in range(100):
+        batch = memory.draw_batch(8)
+        assert len(set(batch)) == len(batch) == 8
+        observe(memory, {key: N * (key in (0, 4)) for key in batch if key != "a"})
+        drawn.update(batch)
+    assert drawn == {*range(10), "a"}
+    memory.check_batch_size(10)
+    with pytest.raises(RetainError, match="needs 11 different prompts"):
+        memory.check_batch_size(11)
+
+
 def test_kept_responses_stay_within_their_bound():
     kept = KeptResponses(max_mb=1)
     for key in [0, 1, 2, 0, 3]:
