@@ -156,8 +156,8 @@ def test_anchors_push_stage_1_by_what_it_has_lost_since_the_start(trainer_with, 
     start = copy.deepcopy(trainer.policy.model)
     pushes = []
     for _, added, model in record_updates(trainer, "anchors:weight=2,floor=0.1,row_share=0.25"):
-        assert len(added.problem) == 8
-        for row in np.flatnonzero(added.problem >= 8):
+        assert sorted(added.problem) == list(range(8, 16))
+        for row in range(8):
             problem = problems(FIRST)[added.problem[row] - 8]
             tokens = (problem.prompt, *problem.answers)
             assert tuple(added.responses[row, :2]) == tokens[1]

@@ -1,5 +1,7 @@
 """Anchors: push a kept response's tokens back up by as much as they have slipped since it was kept."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -31,15 +33,21 @@ def anchor_advantages(settings: MemorySettings, unit: float, token_slip: Floats)
     return settings.anchor_strength * unit * (token_slip + settings.anchor_floor)
 
 
-def draw_anchors(memory: PromptMemory, rows: int, tokens: float) -> list[PromptKey]:
-    """Draw the prompts whose kept responses a step anchors, favouring those that have fallen from their best mean.
+def draw_anchors(memory: PromptMemory, rollouts: int, tokens: int) -> list[PromptKey]:
+    """Draw the different prompts whose kept responses are anchored in a step of so many `rollouts` and `tokens`.
 
-    Returns at most `rows` different prompts. The draw ends where their prompts and responses would exceed `tokens`.
+    Protected prompts come first, with their own share of the rows. The draw of the run's own favours those that have
+    fallen from their best mean. The list ends where its prompts and responses would exceed `anchor_token_share`.
     """
+    settings = memory.settings
+    rng = memory.anchor_rng
+    protected = memory.protected.draw(math.ceil(settings.protect_row_share * rollouts), memory.kept, rng)
+    own = memory.kept.draws.draw(math.ceil(settings.own_row_share * rollouts), rng, settings.anchor_fall_gamma)
+    room = settings.anchor_token_share * tokens
     drawn = []
-    for key in memory.kept.draws.draw(rows, memory.anchor_rng, memory.settings.anchor_fall_gamma):
-        tokens -= memory.kept[key].tokens
-        if tokens < 0:
+    for key in [*protected, *own]:
+        room -= memory.kept[key].tokens
+        if room < 0:
             break
         drawn.append(key)
     return drawn

@@ -9,6 +9,7 @@ import numpy as np
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.groups import Groups, update_bank
 from retain_grpo.core.kept import KeptResponse, KeptResponses
+from retain_grpo.core.protected import ProtectedPrompts
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.schedule import PromptScheduler
 from retain_grpo.core.settings import MemorySettings
@@ -45,17 +46,23 @@ class PromptMemory:
         self.scheduler = PromptScheduler(bank, keys, settings, seed)
         self.kept = KeptResponses(settings.kept_responses_max_mb)
         self.anchor_rng = np.random.default_rng([seed, 1])  # its own stream, so anchors do not change the batches
-        self.protected: dict[PromptKey, None] = {}  # an ordered set
+        self.protected = ProtectedPrompts({})
         self.reviewable: list[PromptKey] = []
 
-    def protect(self, reviewable: Iterable[PromptKey], others: Iterable[PromptKey] = ()) -> None:
-        """Name the prompts of an earlier stage, whose kept responses are evicted last.
+    def protect(
+        self,
+        reviewable: Iterable[PromptKey],
+        others: Iterable[PromptKey] = (),
+        source_of: Callable[[PromptKey], str] = lambda _key: "",
+    ) -> None:
+        """Name the prompts of an earlier stage, whose kept responses have rows of their own and are evicted last.
 
         The `reviewable` are in the run's files, and so can be rolled out again. Of the `others` we have only tokens.
         """
         self.reviewable = list(reviewable)
-        self.protected = dict.fromkeys([*self.reviewable, *others])
+        self.protected = ProtectedPrompts({key: source_of(key) for key in [*self.reviewable, *others]})
         self.kept.protect(self.protected)
+        self.kept.draws.leave_out(self.protected)
 
     def check_batch_size(self, size: int) -> None:
         """Raise RetainError if there are too few training prompts to fill a batch of `size`."""

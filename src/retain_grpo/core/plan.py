@@ -96,7 +96,7 @@ def plan_step(
     failed = _rollouts_to_rescue(memory, observation)
     rescued = [observation.rewards.keys[row] for row in failed]
     rehearsed = _prompts_to_rehearse(memory, size.prompts)
-    anchored = _prompts_to_anchor(memory, size)
+    anchored = draw_anchors(memory, size.rollouts, size.tokens) if settings.anchor_strength else []
 
     # No update has moved the policy since the unscored responses were kept, so this pass gives their first scores.
     unscored = kept.unscored() if settings.anchor_strength else []
@@ -143,14 +143,6 @@ def _prompts_to_rehearse(memory: PromptMemory, limit: int) -> list[PromptKey]:
         return []
     candidates = (key for key in memory.scheduler.shuffled_resting() if key in memory.kept)
     return list(islice(candidates, limit))
-
-
-def _prompts_to_anchor(memory: PromptMemory, size: BatchSize) -> list[PromptKey]:
-    settings = memory.settings
-    if not settings.anchor_strength:
-        return []
-    rows = math.ceil(settings.anchor_row_share * size.rollouts)
-    return draw_anchors(memory, rows, tokens=settings.anchor_token_share * size.tokens)
 
 
 def _score_each_once(memory: PromptMemory, keys: list[PromptKey], score: ScoreResponses) -> dict[PromptKey, Floats]:

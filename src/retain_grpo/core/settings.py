@@ -13,6 +13,7 @@ from retain_grpo.util.errors import RetainError
 
 MASTERY_FILTERS = ("zero", "group_mean", "disabled")
 PROTECTING_WEIGHT = 1.6
+OWN_ROW_SHARE = 0.25
 _LARGEST = 2**31
 
 
@@ -88,9 +89,10 @@ class MemorySettings:
     anchor_weight: float | None = _zero_or_more(None)  # None: PROTECTING_WEIGHT with protect_files, else no anchors
     anchor_floor: float = _zero_or_more(0.0)
     anchor_fall_gamma: float = _zero_or_more(0.0)
-    anchor_row_share: float = _zero_or_more(0.25)
+    anchor_row_share: float | None = _zero_or_more(None)  # None: see `own_row_share`
     anchor_token_share: float = _zero_or_more(1.0)
     protect_files: str | list[str] | None = None
+    protect_row_share: float = field(default=0.0625, metadata={"gt": 0, "allow_inf_nan": False})
     protect_review_share: float = field(default=0.0, metadata={"ge": 0, "lt": 1})  # training prompts need room too
 
     def __post_init__(self) -> None:
@@ -109,6 +111,13 @@ class MemorySettings:
         if self.anchor_weight is None:
             return PROTECTING_WEIGHT if self.protect_files else 0.0
         return self.anchor_weight
+
+    @property
+    def own_row_share(self) -> float:
+        """`anchor_row_share`, with its default filled in. `protect_files` alone anchors none of the run's own."""
+        if self.anchor_row_share is None:
+            return OWN_ROW_SHARE if self.anchor_weight or self.anchor_fall_gamma else 0.0
+        return self.anchor_row_share
 
     @property
     def schedules_prompts(self) -> bool:
@@ -135,9 +144,10 @@ class MemorySettings:
             raise RetainError("protect_files are protected by anchors, so anchor_weight must not be 0.")
         if self.protect_review_share and not self.protect_files:
             raise RetainError("protect_review_share rolls out protected prompts, so it needs protect_files.")
-        if self.anchor_strength and not (self.anchor_row_share and self.anchor_token_share):
+        if self.anchor_strength and not (self.anchor_token_share and (self.own_row_share or self.protect_files)):
             raise RetainError("Anchors need anchor_row_share and anchor_token_share above 0. Or set anchor_weight=0.")
         unasked = self.anchor_weight is None and not self.protect_files
-        for name in ("anchor_floor", "anchor_fall_gamma", "anchor_row_share", "anchor_token_share"):
+        shapes = ("anchor_floor", "anchor_fall_gamma", "anchor_row_share", "anchor_token_share", "protect_row_share")
+        for name in shapes:
             if unasked and getattr(self, name) != getattr(MemorySettings, name):
                 raise RetainError(f"{name} shapes anchors, which are off. Set anchor_weight, or use +preset=anchor.")

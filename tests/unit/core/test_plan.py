@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retain_grpo import PromptMemoryBank
-from retain_grpo.core.anchors import ROUNDING, slip
+from retain_grpo.core.anchors import ROUNDING, draw_anchors, slip
+from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.plan import BatchSize, StepPlan, plan_step
 from retain_grpo.core.rewards import Rewards
@@ -184,6 +185,49 @@ def test_anchors_are_drawn_evenly_from_all_kept_responses():
     observation = observe(memory, {0: 0})
     drawn = Counter(key for _ in range(6000) for key in plan(memory, observation, GRPO).slips)
     assert drawn == pytest.approx(dict.fromkeys(range(6), 2000), abs=146)  # four standard deviations
+
+
+def protecting(sources, own=50, order=list, **settings):
+    """A memory that has solved its `own` prompts and, of each source, all protected ones but the last."""
+    memory = memory_of(own, protect_files="old.parquet", **settings)
+    protected = [f"{source}{number}" for source, count in sources.items() for number in range(count + 1)]
+    memory.protect(order(protected), source_of=lambda key: key[0])
+    unsolved = {f"{source}{count}" for source, count in sources.items()}
+    for key in [*range(own), *protected]:
+        if key not in unsolved:
+            memory.kept.keep(key, KeptResponse.of([0], [0]))
+    return memory
+
+
+def anchored_by_source(memory, rollouts, tokens=1000):
+    return Counter(key[0] if isinstance(key, str) else "own" for key in draw_anchors(memory, rollouts, tokens))
+
+
+def test_protected_sources_share_rows_of_their_own_equally_and_pass_on_what_they_cannot_fill():
+    sources = {"a": 200, "b": 10, "c": 2}
+    assert anchored_by_source(protecting(sources), 256) == {"a": 7, "b": 7, "c": 2}
+    with_own = protecting(sources, anchor_weight=1, anchor_row_share=0.125, protect_row_share=0.25)
+    assert anchored_by_source(with_own, 256) == {"a": 52, "b": 10, "c": 2, "own": 32}
+    assert anchored_by_source(with_own, 256, tokens=12) == {"a": 2, "b": 2, "c": 2}  # each has two tokens
+
+
+def test_with_fewer_rows_than_sources_every_protected_prompt_still_gets_its_turn():
+    memory = protecting({"a": 4, "b": 1})
+    drawn = Counter(key for _ in range(4000) for key in draw_anchors(memory, 16, 1000))
+    assert drawn == pytest.approx({"a0": 500, "a1": 500, "a2": 500, "a3": 500, "b0": 2000}, abs=127)  # four deviations
+
+
+def test_the_draw_of_protected_prompts_does_not_depend_on_the_order_in_which_they_were_named():
+    forwards, backwards = (protecting({"a": 20, "b": 20}, order=order) for order in (list, reversed))
+    assert draw_anchors(forwards, 128, 1000) == draw_anchors(backwards, 128, 1000)
+
+
+def test_the_runs_own_draw_passes_over_protected_prompts_after_a_removal_and_a_resume():
+    memory = protecting({"a": 3}, own=4, anchor_row_share=1)
+    memory.kept.remove(0)
+    assert sorted(memory.kept.draws.draw(9, memory.anchor_rng)) == [1, 2, 3]
+    memory.kept.draws.set_places({key: -place for place, key in enumerate(memory.kept)})
+    assert sorted(memory.kept.draws.draw(9, memory.anchor_rng)) == [1, 2, 3]
 
 
 def test_a_prompt_that_has_fallen_from_its_best_mean_is_drawn_more_often():

@@ -51,7 +51,22 @@ def test_the_defaults_of_replay():
     settings = MemorySettings()
     assert (settings.rescue_weight, settings.kept_responses_max_mb) == (1, 1024)
     assert (settings.anchor_floor, settings.anchor_fall_gamma) == (0, 0)
-    assert (settings.anchor_row_share, settings.anchor_token_share) == (0.25, 1)
+    assert (settings.protect_row_share, settings.anchor_token_share) == (0.0625, 1)
+
+
+@pytest.mark.parametrize(
+    ("values", "share"),
+    [
+        ({"anchor_weight": 1}, 0.25),
+        (PROTECTING, 0),
+        ({**PROTECTING, "anchor_weight": 1}, 0.25),
+        ({**PROTECTING, "anchor_fall_gamma": 1}, 0.25),
+        ({**PROTECTING, "anchor_row_share": 0.5}, 0.5),
+        ({**PROTECTING, "anchor_weight": 1, "anchor_row_share": 0}, 0),
+    ],
+)
+def test_the_runs_own_successes_are_anchored_only_if_a_key_asks_for_it(values, share):
+    assert as_typed(**values).own_row_share == share
 
 
 @pytest.mark.parametrize(
@@ -92,6 +107,7 @@ def test_protect_files_is_one_path_or_many(files, paths):
         ("review_max_interval", -1),
         ("review_max_interval", 2**31),
         ("protect_review_share", 1),
+        ("protect_row_share", 0),
         ("rescue_max_uses", 0),
         ("rescue_max_uses", 2**31),
         ("keep_key", ""),
@@ -117,6 +133,7 @@ def test_a_value_out_of_bounds_is_named(name, value):
         ({"anchor_fall_gamma": 0.5}, "anchor_fall_gamma shapes anchors"),
         ({"anchor_row_share": 0.5}, "anchor_row_share shapes anchors"),
         ({"anchor_token_share": 0.5}, "anchor_token_share shapes anchors"),
+        ({"protect_row_share": 0.5}, "protect_row_share shapes anchors"),
     ],
 )
 def test_a_setting_that_would_do_nothing_is_refused(values, message):

@@ -1,6 +1,6 @@
 """The ways to train stage 2."""
 
-import math
+from dataclasses import replace
 from itertools import chain, islice, repeat
 
 import numpy as np
@@ -37,14 +37,14 @@ def _kl(trainer: Trainer, coefficient: float) -> None:
 def _rehearsal(trainer: Trainer, weight: float, row_share: float) -> None:
     """The memory and the draw of anchors, but each token gets `weight` units, whether or not it has slipped."""
     recipe = trainer.recipe
-    memory = TrainerMemory(trainer, BankSettings(recipe.n), _PROTECTING)
+    memory = TrainerMemory(trainer, BankSettings(recipe.n), replace(_PROTECTING, protect_row_share=row_share))
     memory.protect_earlier_stage()
     advantage = weight * unit_of(grpo, recipe.n)
     problems = trainer.shuffled()
     while True:
         batch = trainer.roll_out(list(islice(problems, recipe.batch_prompts)))
         memory.observe(batch)
-        drawn = draw_anchors(memory.core, math.ceil(row_share * len(batch)), tokens=math.inf)
+        drawn = draw_anchors(memory.core, len(batch), trainer.problems.tokens(batch.problem, batch.responses))
         responses = [memory.core.kept[key] for key in drawn]
         added = memory.as_rows(responses, [np.full(len(each.response_ids), advantage) for each in responses])
         trainer.train(batch, grpo(batch.rewards, trainer.groups_of(batch)), added)
@@ -52,8 +52,8 @@ def _rehearsal(trainer: Trainer, weight: float, row_share: float) -> None:
 
 def _anchors(trainer: Trainer, weight: float, floor: float, row_share: float) -> None:
     """What `algorithm.protect_files` does."""
-    files = _PROTECTING.protect_files
-    on_policy(trainer, protect_files=files, anchor_weight=weight, anchor_floor=floor, anchor_row_share=row_share)
+    keys = {"anchor_weight": weight, "anchor_floor": floor, "protect_row_share": row_share, "anchor_row_share": 0}
+    on_policy(trainer, protect_files=_PROTECTING.protect_files, **keys)
 
 
 GRPO = Method("grpo", on_policy)
@@ -61,14 +61,14 @@ METHODS = (
     GRPO,
     Method("mixing", _mixing, {"share": 0.25}),
     Method("kl", _kl, {"coefficient": 0.1}),
-    Method("rehearsal", _rehearsal, {"weight": 0.4, "row_share": _PROTECTING.anchor_row_share}),
+    Method("rehearsal", _rehearsal, {"weight": 0.4, "row_share": _PROTECTING.protect_row_share}),
     Method(
         "anchors",
         _anchors,
         {
             "weight": _PROTECTING.anchor_strength,
             "floor": _PROTECTING.anchor_floor,
-            "row_share": _PROTECTING.anchor_row_share,
+            "row_share": _PROTECTING.protect_row_share,
         },
     ),
 )

@@ -9,6 +9,7 @@ from omegaconf import DictConfig
 
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.memory import PromptMemory
+from retain_grpo.core.settings import MemorySettings
 from retain_grpo.core.units import EmaUnits, GroupUnits, Units
 from retain_grpo.data.prompts import Dataset
 from retain_grpo.store.history_writer import History, PromptList
@@ -86,7 +87,7 @@ def start_or_resume(
     origin = restore(memory, config, options, data, judge.scale, tokenizer)
     rescorer = Rescorer(config, options, data, judge, tokenizer, storage.scorer)
     dropped = rescorer.review(memory.kept, origin.state.scorer)
-    _restore_anchors(memory, origin, data)
+    _restore_anchors(memory, origin, data, judge)
     queue = _restore_schedule(memory, origin, config.data.train_batch_size)
     storage.go_on_from(origin)
     units = _choose_units(config, options, memory, data, judge)
@@ -100,12 +101,14 @@ def start_or_resume(
     return Start(folder, data, judge, skipping, media, memory, origin, storage, queue, units, sampled)
 
 
-def _restore_anchors(memory: PromptMemory, origin: Origin, data: RunData) -> None:
+def _restore_anchors(memory: PromptMemory, origin: Origin, data: RunData, judge: RolloutJudge) -> None:
     if origin.state.anchor_rng is not None:
         memory.anchor_rng.bit_generator.state = origin.state.anchor_rng
     if memory.settings.anchor_strength:
         of_earlier_stages = [key for key in memory.kept if key not in data.training.table.prompts]
-        memory.protect(reviewable=data.protected_keys, others=of_earlier_stages)
+        memory.protect(reviewable=data.protected_keys, others=of_earlier_stages, source_of=judge.source_of)
+    if not memory.protected and memory.settings.protect_row_share != MemorySettings.protect_row_share:
+        logger.warning("algorithm.protect_row_share does nothing, since no prompt is protected. Set protect_files.")
 
 
 def _restore_schedule(memory: PromptMemory, origin: Origin, batch_size: int) -> PromptQueue | None:
