@@ -14,6 +14,7 @@ from retain_grpo.bench.common.policy import FREE, response_mask
 from retain_grpo.bench.common.trainer import AddedRows, Loss
 from retain_grpo.bench.common.transformer import END
 from retain_grpo.bench.retention.catalogue import TASKS
+from retain_grpo.core.idle import regulariser_weights
 
 
 def gradient_of(trainer, *arguments):
@@ -65,6 +66,23 @@ def test_the_gradient_is_that_of_verls_token_mean_loss(trainer_on, entropy, kl):
     torch.testing.assert_close(found, wanted, atol=1e-5, rtol=1e-3)
     rows = 64 if entropy or kl else 40
     assert trainer.costs.compute == pytest.approx(0.46 * 64 + 0.54 * rows + 0.37 * 2 + 0.17 * 64 * bool(kl))
+
+
+def test_a_quarter_of_the_idle_rows_gives_the_whole_gradient_on_average(trainer_on):
+    advantages = np.where(np.arange(64) < 16, 1.0, 0.0)
+
+    def gradient(seed, **skipping):
+        trainer = trainer_on("many_answers")
+        trainer._reference = trainer_on("addition").policy
+        trainer._seed = seed
+        found = gradient_of(trainer, trainer.roll_out(np.arange(8)), advantages, None, Loss(0.05, 0.5, **skipping))
+        return found, trainer.costs.compute
+
+    # A seed for each of the four possible draws.
+    seeds = {regulariser_weights(advantages == 0, 0.25, seed, 64).tobytes(): seed for seed in range(40)}.values()
+    gradients, costs = zip(*(gradient(seed, skip_zero_advantage="auto") for seed in seeds), strict=True)
+    torch.testing.assert_close(sum(gradients) / 4, gradient(0)[0], atol=1e-5, rtol=1e-3)
+    assert costs == pytest.approx([0.46 * 64 + 0.71 * (16 + 12)] * 4)
 
 
 def test_skipping_saves_tokens_and_leaves_the_gradient(trainer_on):

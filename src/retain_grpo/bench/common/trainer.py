@@ -13,6 +13,7 @@ import torch
 from retain_grpo.bench.common.policy import Policy, response_mask
 from retain_grpo.bench.common.problems import Problem, ProblemSet
 from retain_grpo.bench.common.recipe import Recipe
+from retain_grpo.core.idle import AUTO_SHARE, regulariser_weights
 from retain_grpo.util.types import Bools, Floats, Ints
 
 # What one row costs in each part of a stock step, as shares of the whole. docs/benchmarks.md has the source.
@@ -59,7 +60,17 @@ class Loss:
 
     entropy_coeff: float = 0.0
     kl_loss_coef: float = 0.0  # of the `low_var_kl` loss, with the run's first policy as the reference
-    skip_zero_advantage: bool = True  # acts only where it is exact, so with neither of those terms
+    skip_zero_advantage: bool | str = True  # with either of those terms, True acts only beside an `idle_row_share`
+    idle_row_share: float | None = None
+
+    @property
+    def idle_rows_kept(self) -> float:
+        """The share of the rows with no advantage that are trained on."""
+        if not self.skip_zero_advantage:
+            return 1.0
+        if not (self.entropy_coeff or self.kl_loss_coef):
+            return 0.0
+        return self.idle_row_share or (AUTO_SHARE if self.skip_zero_advantage == "auto" else 1.0)
 
 
 @dataclass
@@ -115,6 +126,7 @@ class Trainer:
         # A stream for each purpose, so that what one method does besides leaves the shared draws as they are.
         streams = np.random.default_rng([seed, len(earlier)]).spawn(4)
         self.rng, self._order_rng, self._sampling_rng, self._protecting_rng = streams
+        self._seed = seed
         self._late = sum(problem.late for problem in training)
         self.watched = watched
         self._budget = recipe.steps * recipe.step_rollouts
@@ -178,10 +190,10 @@ class Trainer:
         loss = loss or Loss()
         mask = response_mask(batch.responses, self.policy.end)
         per_token = advantages.reshape(len(batch), -1) * mask
-        if loss.skip_zero_advantage and not (loss.entropy_coeff or loss.kl_loss_coef):
-            with_gradient = np.flatnonzero(per_token.any(axis=1))
-            batch = batch[with_gradient]
-            per_token = per_token[with_gradient]
+        weights = regulariser_weights(~per_token.any(axis=1), loss.idle_rows_kept, self._seed, self.costs.rollouts)
+        staying = np.flatnonzero(weights)
+        batch = batch[staying]
+        per_token = per_token[staying]
         added = added or AddedRows(batch.problem[:0], batch.responses[:0], per_token[:0])
         rows = AddedRows(
             np.concatenate([batch.problem, added.problem]),
@@ -190,19 +202,24 @@ class Trainer:
         )
         self._count_update(rows, added)
         if len(rows.problem):
-            (self._summed_loss(rows, batch, loss) / mask.sum()).backward()
+            (self._summed_loss(rows, batch, weights[staying], loss) / mask.sum()).backward()
         self._apply_gradients()
 
-    def _summed_loss(self, rows: AddedRows, sampled: Rollouts, loss: Loss) -> torch.Tensor:
-        """`rows` begin with the `sampled` ones. The KL loss leaves the others alone, as it does in a real run."""
+    def _summed_loss(self, rows: AddedRows, sampled: Rollouts, weights: Floats, loss: Loss) -> torch.Tensor:
+        """`rows` begin with the `sampled` ones, whose KL and entropy terms have `weights`, (sampled rows,).
+
+        The KL loss leaves the other rows alone, as it does in a real run.
+        """
         scores = self.policy(self.problems.prompts[rows.problem], rows.responses, with_entropies=loss.entropy_coeff > 0)
         total = -(torch.from_numpy(rows.advantages).to(scores.log_probs, non_blocking=True) * scores.log_probs).sum()
+        row_weights = torch.from_numpy(np.append(weights, np.ones(len(rows.problem) - len(sampled)))).to(total)
         if loss.entropy_coeff:
-            total = total - loss.entropy_coeff * scores.entropies.sum()
+            total = total - loss.entropy_coeff * row_weights @ scores.entropies.sum(dim=1)
         if loss.kl_loss_coef:
             reference = self.score(sampled.problem, sampled.responses, self._reference)
             gap = (torch.from_numpy(reference).to(total) - scores.log_probs[: len(sampled)]).clamp(-20, 20)
-            total = total + loss.kl_loss_coef * (gap.exp() - gap - 1).clamp(max=10).sum()
+            divergences = (gap.exp() - gap - 1).clamp(max=10).sum(dim=1)
+            total = total + loss.kl_loss_coef * row_weights[: len(sampled)] @ divergences
         return total
 
     @cached_property
