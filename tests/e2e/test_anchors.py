@@ -28,6 +28,7 @@ def run(new_run, tmp_path_factory):
         f"algorithm.anchor_weight={WEIGHT}",
         f"algorithm.anchor_floor={FLOOR}",
         "algorithm.anchor_row_share=0.5",
+        "algorithm.protect_row_share=0.5",
         "actor_rollout_ref.actor.ppo_mini_batch_size=2",
         "actor_rollout_ref.actor.optim.lr=3e-3",
         "trainer.total_training_steps=5",

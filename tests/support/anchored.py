@@ -27,6 +27,7 @@ def settings(protected, weight=WEIGHT):
         f"algorithm.anchor_weight={weight}",
         f"algorithm.anchor_floor={FLOOR}",
         "algorithm.anchor_row_share=0.5",
+        "algorithm.protect_row_share=0.5",
         "actor_rollout_ref.actor.ppo_mini_batch_size=2",
         "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2",
         "actor_rollout_ref.actor.optim.lr=3e-3",
