@@ -1,7 +1,7 @@
 """Measures the default grader on public files, and how the offline tools scale. docs/grading.md has the results.
 
 python scripts/measure_grading.py golds FILE...   each gold answer against itself, and against the next problem's
-python scripts/measure_grading.py labels FILE     agreement with the labels in `score`, one for each `response`
+python scripts/measure_grading.py labels FILE...  agreement with the verdicts in public files of graded responses
 python scripts/measure_grading.py scaling FILE    time and memory on a file of responses, and on ten times as much
 """
 
@@ -12,15 +12,16 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from retain_grpo.grading.golds import accepted_answers
 from retain_grpo.grading.graders import Grade, Grader
 from retain_grpo.grading.problem import Problem
 from retain_grpo.grading.workers import GradingPool
-from retain_grpo.tables.columns import ColumnSettings
-from retain_grpo.tables.problem_reader import ProblemReader, read_problems
+from retain_grpo.tables.problem_reader import read_problems
 from retain_grpo.util.table import Table
 
 BOXED = "That gives $\\boxed{{{}}}$."
@@ -28,6 +29,14 @@ UNBOXED = "That is all.\nAnswer: ${}$"
 # How many times over each command gets the file, in the smaller of its two runs.
 USUAL_COPIES = {"eval": 2, "convert": 50}
 _RUN_THE_COMMAND = "import sys; from retain_grpo.cli.main import main; sys.exit(main())"
+
+
+class Labelled(NamedTuple):
+    """A response, and whether its file calls it right."""
+
+    problem: Problem
+    text: str
+    is_right: bool
 
 
 def golds(paths: list[Path]) -> Table:
@@ -64,17 +73,43 @@ def _graded(pool: GradingPool, pairs: list[tuple[Problem, Problem]], form: str, 
 
 
 def labels(paths: list[Path]) -> Table:
+    """One row for each file. Each response on which we and the file disagree goes to stderr."""
     rows = []
     with GradingPool(Grader(), workers=1) as pool:
         for path in paths:
-            reader = ProblemReader(path, ColumnSettings(), has_responses=True)
-            agreements = []
-            for _, row in reader.rows():
-                problem = reader.problem(row)
-                grades = pool.grade([(problem, text) for text in row["response"]])
-                agreements += [grade.success == label for grade, label in zip(grades, row["score"], strict=True)]
-            rows.append([path.name, _share(sum(agreements), len(agreements))])
-    return Table(["File", "Agreement"], rows)
+            labelled = list(_labelled_responses(path))
+            grades = pool.grade([(each.problem, each.text) for each in labelled])
+            agreements = 0
+            for each, grade in zip(labelled, grades, strict=True):
+                if grade.success == each.is_right:
+                    agreements += 1
+                else:
+                    verdicts = f"the file says {each.is_right}, and we read {grade.answer!r}"
+                    print(f"{each.text[-100:]!r} against {each.problem.ground_truth!r}: {verdicts}", file=sys.stderr)
+            right = sum(each.is_right for each in labelled)
+            rows.append([path.name, f"{right:,}", _successes(grades), _share(agreements, len(labelled))])
+    return Table(["File", "Right by its labels", "Right by us", "Agreement"], rows)
+
+
+def _labelled_responses(path: Path) -> Iterator[Labelled]:
+    """The responses in a file of GAOKAO-Bench, of GSM8K's model solutions, or of Qwen2.5-Math."""
+    text = path.read_text(encoding="utf-8")
+    document = json.loads(text) if path.suffix == ".json" else list(map(json.loads, text.splitlines()))
+    for row in document["example"] if isinstance(document, dict) else document:
+        if "standard_answer" in row:
+            problem = Problem("", row["question"], row["standard_answer"])
+            if "model_correction_score" in row:  # another model's marks, for a blank that was filled in
+                is_right = row["model_correction_score"] == [row["score"]]
+            else:
+                is_right = row["model_answer"] == row["standard_answer"]
+            yield Labelled(problem, row["model_output"], is_right)
+        elif "gt" in row:
+            problem = Problem("", row["question"], row["gt"])
+            yield from (Labelled(problem, *pair) for pair in zip(row["response"], row["score"], strict=True))
+        else:
+            problem = Problem("", row["question"], row["ground_truth"].rpartition("A: ")[2])
+            for model in row.keys() - {"question", "ground_truth"}:
+                yield Labelled(problem, row[model]["solution"], row[model]["is_correct"])
 
 
 def scaling(paths: list[Path]) -> Table:
