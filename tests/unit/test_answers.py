@@ -96,6 +96,17 @@ def same(gold, stated):
         ("E. coli", [r"\text{E. coli}"], ["E"]),
         ("Q, R, P", ["QRP", r"Q \to R \to P", "Q, R and P"], ["P, Q, R"]),
         ("A-C-B", ["A, C, B"], ["A-B-C"]),
+        (r"\frac{13}{4}", ["3 1/4", "3 2/8"], ["3 1/2", "31/4"]),
+        ("-3.25", ["-3 1/4"], ["3 1/4"]),
+        (r"\frac{\pi}{3}", ["pi/3", "1/3*pi", "arccos(1/2)", r"\frac{pi}{3}"], ["pi/6", "p i/3"]),
+        (r"2\pi", ["2pi", "2 pi", r"2\text{ pi}"], ["2"]),
+        (r"\ln 2 + \sin x", ["sin(x) + ln(2)"], ["cos(x) + ln(2)"]),
+        ("35_6", ["35_{6}", "35", "(35)_6", "35 base 6"], ["35_7", "35_{16}", "34_6"]),
+        ("1A_{16}", ["1A_{16}", "1A"], ["1A_{12}"]),
+        (r"x=4\text{或}x=5", ["x=5或x=4", "4、5", "5 or 4"], [r"x=7\text{或}x=5", "x=5"]),
+        ("1 和 3", ["3和1"], ["3"]),
+        (r"\{A, C\}", ["AC", "CA", "C、A", "A和C", r"\text{(A) and (C)}"], ["A", "ABC", "A or C"]),
+        ("分层抽样", ["分层抽样。"], ["系统抽样"]),
         ("H2O", [r"\text{H}_2\text{O}"], ["O2H"]),
     ],
 )
@@ -153,11 +164,33 @@ def test_what_counts_as_the_same_answer(gold, right, wrong):
         ("Answer: `5`<|im_end|>", "5", True),
         ("Answer: 2**3", "8", True),
         (r"\boxed{5} \boxed{\phantom{0}} \boxed{$$} \boxed{\mathrm{}}", "5", True),
+        ("Halve 15.\n#### 7 1/2", "7.5", True),
+        ("So $x=\\boxed{12}$.\nThe answer is (B).", "B", True),
+        ("So $x=\\boxed{12}$.\nThat is option B.", "B", True),
+        ("So $x=\\boxed{12}$.\nThe answer is (C).", "B", False),
+        ("So $x=\\boxed{12}$.\nThe answer is (B).", "12", True),
+        ("$\\boxed{C}$\nA common slip gives option B.", "B", False),
+        ("得 $\\boxed{12}$，故选B。", "B", True),
+        ("【解析】排除A。<eoe>\n【答案】: D <eoa>", "D", True),
+        ("【答案】B、D <eoa>", "D", False),
+        ("正确答案是选项C，因为A和B都是偶数。", "C", True),
+        ("答案为D选项。", "D", True),
+        ("### 最终答案\n\n42\n共3步", "42", True),
+        ("答案是根号3。", "3", False),
+        ("答案是负3。", "-3", True),
+        ("所以这个城市一共有3万人口。", "3", False),
+        ("每排12人，所以7排一共可以坐84人。", "84", True),
         (r"First, $x=\boxed{3}$, so the sum is $\boxed{5}$", "5", True),
     ],
 )
 def test_responses_as_models_write_them(response, gold, right):
     assert matches(gold, find_answer(response)) == right
+
+
+def test_an_answer_is_a_guess_only_if_the_response_marks_none():
+    marked = [r"So \boxed{7}", "Add.\n#### 7", "Add 3 and 4. The answer is 7.", "答案是7。", "7"]
+    unmarked = ["Add 3 and 4, and get 7 in all.", "I would go with option C here.", "Sum: 7. The answer is right."]
+    assert [text for text in marked + unmarked if find_answer(text).is_guess] == unmarked
 
 
 @pytest.mark.parametrize("response", ["", "I do not know how to go on from here.", r"Put it in \boxed{} as asked"])

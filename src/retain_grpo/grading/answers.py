@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from retain_grpo.grading.chinese import HAN, with_english_marks
 from retain_grpo.grading.reasoning import after_reasoning
 
 # How a response may state its answer, and the instruction that asks for each way.
@@ -16,15 +17,17 @@ ANSWER_FORMS = {
 BOXED_INSTRUCTION = next(iter(ANSWER_FORMS.values()))
 # For `str.translate`: the typographic minus, and full-width digits and marks.
 PLAIN_DIGITS = {0x2212: "-"} | {code: chr(code - 0xFEE0) for code in range(0xFF0B, 0xFF1A)}
+# What plain text spells with no backslash.
+TYPED_NAMES = "(?:arc)?(?:sin|cos|tan)|cot|sqrt|log|ln|exp|pi|theta"
 
 _NUMBER = r"-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:[eE][+-]?\d+)?(?:/\d+)?"
 # What stands after a number and belongs to its value.
-_MAGNITUDE = r"(?:[eE][+-]?\d+| ?\\?%| (?:percent|dozen|hundred|thousand|[mb]illion|trillion)\b)"
+_MAGNITUDE = r"(?:[eE][+-]?\d+| ?\\?%| [万亿]| (?:percent|dozen|hundred|thousand|[mb]illion|trillion)\b)"
 # "#### 2. Add the parts" and "#### 2.1 Setup" are Markdown headings, and no answers.
 _HASHED = re.compile(r"####[ \t]*(?!\d+[.)] +\S|\d+\.\d+ +[A-Z].*\n\s*\S)\$?([-.]?[\d\\(].*|[A-J](?=\.?\s*$))")
 # After a number, these show that it is only the start of the answer: 2\sqrt{2}, 2x, 2 + i, 41 or 42.
 _GOES_ON = re.compile(
-    rf"{_MAGNITUDE}|[a-z]\b|[(!]| \d{{3}}\b|\s*(?:[\\^×]|[-+*/] *(?:[\d\\]|[a-z]\b)|(?:or|and|,|x) *-?\d)"
+    rf"{_MAGNITUDE}|[a-z]\b|[(!_]| \d{{3}}\b| \d+/\d|\s*(?:[\\^×]|[-+*/] *(?:[\d\\]|[a-z]\b)|(?:or|and|,|x) *-?\d)"
 )
 
 _BRACES = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\boxed +(?P<unbraced>[^\s${}]+)(?![^\s$])|\\.|[{}]")
@@ -47,20 +50,20 @@ _TAG_LEFT_OPEN = re.compile(rf"(?:{_ANSWER_OPENS})\s*(?!tags?\b)([^\s<][^\n<]{{0
 _JSON_FIELD = re.compile(rf'"(?:final_)?answer" ?: ?(?:"([^"\n]+)"|({_NUMBER}))', re.IGNORECASE)
 # Other tools save responses with the tokenizer's end token.
 _END_TOKEN = re.compile(
-    r"<[|\uff5c](?:im_end|eot_id|return|end(?!_of_box)[\w\u2581]*)[|\uff5c]>|</s>|<end_of_turn>|<eos>"
+    r"<[|\uff5c](?:im_end|eot_id|return|end(?!_of_box)[\w\u2581]*)[|\uff5c]>|</s>|<end_of_turn>|<eo[a-z]>"
 )
 _OPENS_WITH_AN_OPTION = re.compile(r"^\**\(?([A-J])[.)]\** ", re.MULTILINE)
 _NAMES_AN_OPTION = re.compile(r"\b(?:[Oo]ption|[Cc]hoice) \**\(?([A-J])\b|(?<![\w}])\(([A-J])\)")
-_LABEL = re.compile(r"(?:\banswer|答案)[* ]{0,3}[:\uff1a]|^[#* ]{0,8}(?:final )?answer[* ]{0,3}$", re.I | re.MULTILINE)
+_LABEL = re.compile(r"\banswer[* ]{0,3}:|^[#* ]{0,8}(?:final )?answer[* ]{0,3}$", re.I | re.MULTILINE)
 _PHRASE = re.compile(r"\b(?:answer|correct option|correct choice) is\b:?", re.IGNORECASE)
 _DISPLAY_MATH = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
 # Where a stated answer ends and its explanation begins.
 _EXPLANATION = re.compile(
     r"(?<!\b[A-Za-z])\. +(?=[A-Z(])|[,;] +(?!or\b|and\b)(?=[a-z]{2,} )| (?:because|since|which|as)\b"
-    r"|(?<=\d) \((?!or\b)(?=[a-z.]{2,} )"
+    rf"|(?<=\d) \((?!or\b)(?=[a-z.]{{2,}} )|(?<![{HAN}])[,;] (?=[{HAN}])|,? ?因为"
 )
-_OPENS_WITH_A_WORD = re.compile(r"(?!(?:sqrt|sin|cos|tan|log|ln|exp|pi)\b)[A-Za-z']{2,}[,:]? (?![-+*/=^])")
-_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2,}")
+_OPENS_WITH_A_WORD = re.compile(rf"(?!(?:{TYPED_NAMES})\b)[A-Za-z']{{2,}}[,:]? (?![-+*/=^])|[{HAN}]")
+_WORD = re.compile(rf"(?<![\\A-Za-z])[A-Za-z]{{2,}}|[{HAN}]{{1,4}}")
 _LONGEST_ANSWER = 2000
 
 
@@ -73,6 +76,8 @@ class Answer:
 
     text: str
     value: str
+    is_guess: bool = False  # the response marks no answer, and this one was picked from its prose
+    after_box: str = ""  # what the last line states, where a box came earlier. It may name the box's option
 
 
 @dataclass(frozen=True)
@@ -89,18 +94,20 @@ def find_answer(response: str) -> Answer | None:
     visible = _visible(response)
     text = _explicit_answer(visible)
     if text is not None:
-        return Answer(text, text)
+        return Answer(text, text, after_box=_stated_after_boxes(visible))
     text = _labelled_answer(visible)
     if text is None:
         phrase = _following(_PHRASE, visible)
         # "Let me check that the answer is right" states nothing, so the whole response is searched after all.
         if phrase is not None and _OPENS_WITH_A_WORD.match(f"{phrase} "):
-            return Answer(phrase, _math_in_prose(phrase) or _math_in_prose(visible) or phrase)
+            value = _math_in_prose(phrase)
+            guess = None if value else _math_in_prose(visible)
+            return Answer(phrase, value or guess or phrase, is_guess=guess is not None)
         text = phrase or _bare_answer(visible)
     if text is None:
         value = _math_in_prose(visible)
         text = _option_in_prose(visible) or value
-        return None if text is None else Answer(text, value or text)
+        return None if text is None else Answer(text, value or text, is_guess=True)
     is_sentence = _OPENS_WITH_A_WORD.match(text)
     return Answer(text, (is_sentence and _math_in_prose(text)) or text)
 
@@ -153,7 +160,7 @@ def plain_number(answer: str) -> str:
 
 def _visible(response: str) -> str:
     """The part of a response that counts: what follows its reasoning, with no end token."""
-    return _END_TOKEN.sub("", after_reasoning(response)).strip()
+    return with_english_marks(_END_TOKEN.sub("", after_reasoning(response))).strip()
 
 
 def _explicit_answer(visible: str) -> str | None:
@@ -182,6 +189,13 @@ def _final_boxes(text: str) -> str | None:
     while first > 0 and _joins(text[found[first - 1].end : found[first].start]):
         first -= 1
     return ", ".join(dict.fromkeys(box.content for box in found[first:]))
+
+
+def _stated_after_boxes(text: str) -> str:
+    """The answer or the option that the last line states after the last box. Empty if it states none."""
+    found = boxes(text)
+    last_line = text[found[-1].end :].rpartition("\n")[2] if found else ""
+    return _following(_LABEL, last_line) or _following(_PHRASE, last_line) or _option_in_prose(last_line) or ""
 
 
 def _joins(gap: str) -> bool:

@@ -3,9 +3,10 @@
 import re
 from itertools import product
 
-from retain_grpo.grading.answers import PLAIN_DIGITS, Answer
+from retain_grpo.grading.answers import PLAIN_DIGITS, TYPED_NAMES, Answer
+from retain_grpo.grading.chinese import with_english_marks
 from retain_grpo.grading.expressions import parse_latex, same_expression
-from retain_grpo.grading.units import quantities, units_agree, with_currency_in_words
+from retain_grpo.grading.units import TEXT_GROUP, quantities, units_agree, with_currency_in_words
 
 _MATH_DELIMITERS = re.compile(r"\\\\|(\\?\$|\\[][()]|\\displaystyle|\\!|\\(?:left|right)(?![a-zA-Z.]))")
 _SPACE = re.compile(r"\\\\|(\\[ ,;:]|\\q?quad|\\thinspace|~)")
@@ -21,12 +22,14 @@ _PLAIN_TEXT_FORMS = (
     (r"(?<=[\w)])\*\*(?=[-\w(])", "^"),
     (r"(?<=\d)\.(?=/)", ""),
     (r"\b(?:np|math)\.(?=[a-z]+)", r"\\"),
+    (r"(?<![\w.^/])(\d+) (\d+)/(\d+)(?![\d.^])", r"\1\\frac{\2}{\3}"),
     (r"\^(-\d+)", r"^{\1}"),
     (r"\^\((-?\d+)\)", r"^{\1}"),
     (r"√(?:(\d+|[a-z])|\(([^()]*)\))", r"\\sqrt{\1\2}"),
     (r"^\\(?:text|textbf|mathrm)\{ ?(-?[\d.,]*\d) ([^{}\d]+)\}$", r"\1\\text{ \2}"),
     (r"(?<=\d) ?\\text\{ ?k\}$", r"\\text{ thousand}"),
 )
+_TYPED_NAME = re.compile(rf"{TEXT_GROUP}|(?<![\\A-Za-z])({TYPED_NAMES})(?![A-Za-z])")
 _PERCENT = re.compile(r" ?(?:\\text\{ ?(?:\\?%|per ?cent) ?\}|\\?%|\uff05|\(\\?%\)|\bper ?cent\b)")
 _ORDINAL_ENDING = re.compile(r"(?<=\d)\^\{?(?:\\[a-z]+\{)?(?:st|nd|rd|th)\}+$")
 _STYLE = re.compile(r"\\(?:text(?:bf|it|rm|sf|tt)?|math(?:bf|it|rm|sf)|mbox)(?![a-z])|[{}]")
@@ -39,6 +42,8 @@ _ANOTHER_OPTION = re.compile(
 )
 # Letters in a row, whose order is the answer: "Q, R, P", "A-C-B" and "H2O".
 _SEQUENCE = re.compile(r"[A-Z](?:, ?[A-Z])+|[a-z](?:, ?[a-z]){2,}|[A-Z](?:-[A-Z]){2,}|[A-Z][A-Za-z]*\d[A-Za-z\d]*")
+_SET_OF_LETTERS = re.compile(r"\\\{[A-Z](?:, ?[A-Z])+\\\}")
+_LISTED_LETTERS = re.compile(r"(?:\b[A-Z]+\b|\b(?:and|[Oo]ptions?)\b|[ ,;&()\\])+")
 _WORDS = re.compile(r"(?:[^\W\d_]|[ '])+")
 _SEVERAL_LETTERS = re.compile(r"(?<![\\\w])[^\W\d_]{2,}")
 _WORDS_IN_A_SENTENCE = 5
@@ -53,9 +58,11 @@ def matches(gold: str, answer: Answer) -> bool:
         return True
     letter = _option_letter(gold)
     if letter is not None:
-        stated = _stated_letter(text)
-        if stated is not None:
-            return stated == letter
+        for stated in map(_stated_letter, (text, _tidy(answer.after_box))):
+            if stated is not None:
+                return stated == letter
+    if _SET_OF_LETTERS.fullmatch(gold):
+        return _stated_letters(gold) == (_stated_letters(text) or _stated_letters(_tidy(answer.after_box)))
     if _SEQUENCE.fullmatch(_unstyled(gold)):
         return _members(gold) == _members(_unlabelled(text))
     if _is_word(gold) and (_SEVERAL_LETTERS.search(text) or re.fullmatch(r"[\w ,<>]+", _unstyled(text))):
@@ -85,10 +92,11 @@ def vote_for(answer: Answer) -> str:
 
 def _tidy(text: str) -> str:
     """`text` without what only sets the type: delimiters, LaTeX's spacing and a closing full stop."""
+    text = with_english_marks(text).translate(PLAIN_DIGITS)
     # Both patterns step over \\, which ends a row of a matrix.
-    text = _MATH_DELIMITERS.sub(lambda found: "" if found[1] else found[0], text.translate(PLAIN_DIGITS))
+    text = _MATH_DELIMITERS.sub(lambda found: "" if found[1] else found[0], text)
     text = _SPACE.sub(lambda found: " " if found[1] else found[0], text)
-    return " ".join(text.split()).rstrip(".\u3002 ").removeprefix("**").removesuffix("**")
+    return " ".join(text.split()).rstrip(". ").removeprefix("**").removesuffix("**")
 
 
 def _spelling(text: str) -> str:
@@ -131,6 +139,12 @@ def _stated_letter(text: str) -> str | None:
     return None if unmarked and (opens_a_formula or opens_a_sentence) else letter.upper()
 
 
+def _stated_letters(text: str) -> set[str]:
+    """The options that `text` lists, as in "AC" or "(C) and (A)". Empty if it holds anything else."""
+    plain = _unstyled(text)
+    return set(re.findall(r"[A-Z](?![a-z])", plain)) if _LISTED_LETTERS.fullmatch(plain) else set()
+
+
 def _is_word(gold: str) -> bool:
     """Whether `gold` is a word or an ordering, whose letters do not commute. Two small ones, as in xy, do."""
     plain = _unstyled(gold)
@@ -152,6 +166,7 @@ def _spelt_out(text: str) -> str:
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda found: f"^{{{found[0].translate(_SUPERSCRIPTS)}}}", text)
     for typed, latex in _PLAIN_TEXT_FORMS:
         text = re.sub(typed, latex, text)
+    text = _TYPED_NAME.sub(lambda found: rf"\{found[1]} " if found[1] else found[0], text)
     text = _GROUPED_DIGITS.sub(lambda found: re.sub(r"\D", "", found[0]), text)
     text = _GROUPED_DECIMALS.sub(lambda found: found[0].replace(" ", ""), text)
     text = _E_NOTATION.sub(_with_a_power_of_ten, text)

@@ -24,12 +24,13 @@ _LONGEST_VOTE = 200
 
 @dataclass(frozen=True)
 class Grade:
-    """One response's grading. A grader fills in the first four fields, and `GradingPool` the rest."""
+    """One response's grading. A grader fills in the first five fields, and `GradingPool` the rest."""
 
     score: float | None  # None after a failure, which is never a success
     answer: str | None = None  # what the response votes for; None if it states nothing
     returned: Mapping[str, Any] = field(default_factory=dict)  # a reward function's dict. It stays in the worker
     gold_is_text: bool = False  # math-verify could not read the gold answer, and compared spellings
+    is_guess: bool | None = None  # whether the answer was picked from prose; None under a reward function
     failure: str | None = None  # a time-out, or the error
     success: bool = False
     verdict: bool | None = None  # what the reward function itself said under the success key
@@ -73,7 +74,8 @@ class Grader:
         except TypeError as error:
             raise RetainError(
                 f"{self.function} in {self.source} cannot be called as verl calls it: {error}. It gets data_source, "
-                "solution_str, ground_truth, extra_info and whatever --reward_kwargs holds, all by name."
+                "solution_str, ground_truth, extra_info and whatever --reward_kwargs holds, all by name. A function "
+                "for batches gets lists of them, as data_sources, solution_strs, ground_truths and extra_infos."
             ) from None
         except ValueError:  # compiled functions may have no signature to check
             pass
@@ -85,6 +87,8 @@ class Grader:
         result = _reward_function(self.source, self.function)(**self._arguments(problem, response))
         if inspect.iscoroutine(result):
             result = _event_loop().run_until_complete(result)
+        if _takes_batches(self.source, self.function):
+            (result,) = result
         # verl's scorers all look for a marked answer. What a user's function looks for is unknown.
         answer = marked_answer(response) if self.source == VERL else likely_answer(response)
         vote = answer and plain_number(answer[:_LONGEST_VOTE])
@@ -95,7 +99,19 @@ class Grader:
         # verl's reward manager adds these two entries. A prompt and one response make two turns.
         extra_info = {**problem.extra_info, "num_turns": 2, "rollout_reward_scores": {}}
         of_problem = {"data_source": problem.data_source, "ground_truth": problem.ground_truth}
-        return {**of_problem, "solution_str": response, "extra_info": extra_info, **self.reward_kwargs}
+        arguments = {**of_problem, "solution_str": response, "extra_info": extra_info}
+        if _takes_batches(self.source, self.function):
+            arguments = {f"{name}s": [value] for name, value in arguments.items()}
+        return arguments | self.reward_kwargs
+
+
+@cache
+def _takes_batches(source: str, name: str) -> bool:
+    """Whether a function was written for verl's `batch` reward manager. We give it batches of one response."""
+    try:
+        return "solution_strs" in inspect.signature(_reward_function(source, name)).parameters
+    except ValueError:  # compiled functions may have no signature
+        return False
 
 
 @cache
@@ -132,6 +148,6 @@ def _verify_math(response: str, ground_truth: Any) -> Grade:
     gold_is_text = all(map(is_text_only, golds))
     answer = find_answer(response)
     if answer is None:
-        return Grade(0.0, None, gold_is_text=gold_is_text)
+        return Grade(0.0, None, gold_is_text=gold_is_text, is_guess=False)
     right = any(matches(gold, answer) for gold in golds)
-    return Grade(float(right), vote_for(answer)[:_LONGEST_VOTE], gold_is_text=gold_is_text)
+    return Grade(float(right), vote_for(answer)[:_LONGEST_VOTE], gold_is_text=gold_is_text, is_guess=answer.is_guess)

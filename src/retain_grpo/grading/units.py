@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from retain_grpo.grading.chinese import HAN
+
 _POWERS_OF_TEN = {
     "millionth": -6, "thousandth": -3, "hundredth": -2, "tenth": -1, "hundred": 2, "thousand": 3, "万": 4, "lakh": 5,
     "million": 6, "crore": 7, "亿": 8, "billion": 9, "bn": 9, "trillion": 12, "quadrillion": 15,
@@ -43,12 +45,13 @@ _NAMES = {
 }
 _POWERS = {"2": "2", "square": "2", "squared": "2", "sq": "2", "3": "3", "cubic": "3", "cubed": "3"}
 
-_GROUP = r"\\(?:text|mbox|mathrm|textrm|operatorname) ?\{(?:[^{}]|\{[^{}]*\})*\}"
+TEXT_GROUP = r"\\(?:text|mbox|mathrm|textrm|operatorname) ?\{(?:[^{}]|\{[^{}]*\})*\}"
 _POWER = r"\^(?:\{-?\d\}|-?\d)"
-_TYPESET = re.compile(rf"(?:\\mu ?)?{_GROUP}(?:{_GROUP}|{_POWER}|\\cdot|[ /.])*$")
+_TYPESET = re.compile(rf"(?:\\mu ?)?{TEXT_GROUP}(?:{TEXT_GROUP}|{_POWER}|\\cdot|[ /.])*$")
 _BRACKETED = re.compile(r"\( ?°?[^\W\d](?:[^\W\d]|[ /.'-])*(?:\^?[23]|\^\{[23]\})?\)$")
 _PLAIN = re.compile(rf"(?:(?<=[\d}})])|(?<=[\d}})] )|(?<=\\pi ))[^\W\d_](?:[^\W\d_]|{_POWER}|[ /.'-])*$")
 _ENDS_A_VALUE = re.compile(r"(?:[\d})\]!%]|\\pi|\\circ)$")
+_IN_A_BASE = re.compile(r"\(?(-?\d[\dA-F.]*)\)?(?:_\{? ?\(?| \(?base )(\d+)\)? ?\}?")
 _LONGEST_WORDS = 120
 
 
@@ -79,6 +82,8 @@ def units_agree(one: frozenset[str], other: frozenset[str]) -> bool:
 
 def quantities(latex: str) -> list[Quantity]:
     """The ways to read `latex`. There are two for "6 m", where m may be a variable."""
+    if numeral := _IN_A_BASE.fullmatch(latex):  # math-verify drops the base, which must agree as a unit does
+        return [Quantity(numeral[1], frozenset({f"base {numeral[2]}"}))]
     whole = Quantity(latex)
     start = max(0, len(latex) - _LONGEST_WORDS)
     typeset = _TYPESET.search(latex, start)
@@ -119,7 +124,7 @@ def _singular(word: str) -> str:
 def _reads_as_words(value: str, words: list[str], spaced: bool) -> bool:
     """Whether letters after a value, outside \\text{}, are words and not variables: 5 km, but not 2 xy or 6m."""
     first = words[0]
-    if _singular(first) in _OPERATIONS or re.match(r"[\u4e00-\u9fff]", first):
+    if _singular(first) in _OPERATIONS or re.match(f"[{HAN}]", first):
         return True
     if len(first) == 1:
         all_are_units = all(word in _POWERS or word == "per" or _units([word]) for word in words)  # not 2 m-n
