@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from retain_grpo.store.provenance import digest
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_format, read_json
 
@@ -13,7 +14,10 @@ VERSION = 2
 
 
 def read_evaluation(path: Path) -> dict[str, Any]:
+    """An evaluation file of any version, or the results of MemPO's pass@k script in the same shape."""
     document = read_json(path)
+    if isinstance(document, dict) and "format" not in document and "k_values" in document:
+        document = _from_mempo(document, path)
     check_format(document, FORMAT, VERSION, path)
     try:
         rows = [row for dataset in document["datasets"].values() for row in dataset["per_problem"]]
@@ -25,6 +29,24 @@ def read_evaluation(path: Path) -> dict[str, Any]:
     if document.get("sha256") not in (None, checksum(document)):
         raise RetainError(f'{path} does not match its checksum. If you edited it on purpose, set "sha256" to null.')
     return document
+
+
+def _from_mempo(results: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Problems pair up by text and gold answer, as ours do. Rows that repeat a problem are pooled."""
+    datasets = {}
+    try:
+        for name, dataset in results["datasets"].items():
+            rows: dict[str, dict[str, Any]] = {}
+            for row in dataset["per_problem"]:
+                id_ = digest([row["problem"], row["ground_truth"]], 8)
+                pooled = rows.setdefault(id_, {"id": id_, "problem": row["problem"], "n": 0, "c": 0})
+                pooled["n"] += row["n"]
+                pooled["c"] += row["c"]
+            datasets[name] = {"per_problem": list(rows.values())}
+        settings = {"k": list(map(int, results["k_values"])), "temperature": results.get("temperature")}
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise RetainError(f"{path} is not whole, as results of MemPO's pass@k script: {error!r}.") from None
+    return {"format": FORMAT, "version": 1, "settings": settings | {"grader": "MemPO's"}, "datasets": datasets}
 
 
 def checksum(results: dict[str, Any]) -> str:
