@@ -59,6 +59,7 @@ def convert(cli, tmp_path):
         ("two_boxes.jsonl", [("Solve x^2=4", "2, -2")]),
         ("leading_zeros.jsonl", [("6*7?", "0011")]),
         ("decimal_point.tsv", [("What is 9/8?", "1.125")]),
+        ("from_value_turns.json", [("How many edges has a cube?", "12"), ("What is 19 plus 23?", "42")]),
         ("pandas_columns.json", [("1+1?", "2"), ("2+2?", "4")]),
     ],
 )
@@ -140,6 +141,23 @@ def test_signs_that_part_of_a_problem_is_elsewhere(convert):
     assert "several gold answers" not in convert(rows, "--prompt_template", "Double {x}.")[1]
     problems, error = convert([{"question": "<image> How many?", "file_name": "a.png", "answer": 3}])
     assert problems is None and "this row has <image>" in error
+
+
+def test_a_prompt_ends_on_the_users_turn_which_holds_the_instruction(convert, tmp_path):
+    def prompts():
+        return pq.read_table(tmp_path / "out.parquet")["prompt"].to_pylist()
+
+    convert("empty_assistant_turn.jsonl", "--question_column", "messages", "--instruction", "Box it.")
+    assert prompts()[1] == [{"role": "user", "content": "72减19是多少\uff1f\n\nBox it."}]
+    turns = [{"from": "system", "value": "Hi."}, {"from": "human", "value": "1+1?"}, {"from": "gpt", "value": "2"}]
+    convert([{"prompt": turns, "answer": 2}])
+    assert prompts() == [[{"role": "system", "content": "Hi."}, {"role": "user", "content": "1+1?"}]]
+
+
+@pytest.mark.parametrize("gold", ["AC", "C, A", ["A", "C"]])
+def test_several_right_options_keep_their_options(convert, gold):
+    ((prompt, written),), _ = convert([{"question": "Even?", "options": [4, 7, 10], "answer": gold}])
+    assert written == "AC" and "C. 10\n\nAnswer with the letters of all the right options" in prompt
 
 
 def test_an_instruction_may_have_no_input(convert):

@@ -40,6 +40,7 @@ def grade(cli, tmp_path):
         ("mixed_number.jsonl", [], [1, 1, 0]),
         ("ascii_math.jsonl", [], [1, 1, 0]),
         ("batch_reward.jsonl", ["--reward_fn", INPUTS / "batch_reward.py"], [1]),
+        ("multi_letter_gold.jsonl", [], [1, 1, 0]),
         ("verl_dump.jsonl", [], [1, 2]),
         ("list_cell.csv", ["--k", 2], [1]),
         ("extra_info_text.jsonl", ["--reward_fn", INPUTS / "extra_info_text.py"], [1, 1]),

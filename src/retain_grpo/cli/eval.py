@@ -33,7 +33,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--k", nargs="+", default=[], help="default: 1, 2, 4 and so on, up to n")
     parser.add_argument("--instruction", help="follows each bare question (default: asks for a boxed answer)")
     parser.add_argument("--skip_gold_check", action="store_true", help="go on though gold answers fail their grader")
-    parser.add_argument("--response_column", metavar="NAME", help="default: responses, response, output and the like")
+    parser.add_argument("--response_column", metavar="PATH", help="default: responses, response, output and the like")
     parser.add_argument("--data_source", default="", help="for rows that have none, such as those of verl's dumps")
     flags.add_column_flags(parser)
     flags.add_generation_flags(parser, max_tokens=_MAX_TOKENS, model_required=False)
@@ -94,8 +94,10 @@ def _evaluate_models(args: argparse.Namespace, ks: list[int], whole_run: bool) -
         raise RetainError("--response_column goes with --generations.")
     settings = flags.generation_settings(args)
     names = flags.split_commas(args.datasets)
-    datasets = read_datasets(names, args.data_dir, flags.column_settings(args), args.data_source)
     with redirect_stdout(sys.stderr), flags.grading_pool(args) as pool:
+        datasets = read_datasets(
+            names, args.data_dir, flags.column_settings(args), args.data_source, pool.grader.is_ours
+        )
         evaluator = Evaluator(pool, ks, not args.skip_gold_check)
         if whole_run:
             run = Path(args.model_dir).expanduser()

@@ -70,8 +70,8 @@ def add_grading_flags(parser: argparse.ArgumentParser, grader: str) -> None:
 
 def add_column_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--question_column", metavar="NAME", help="default: problem, question, prompt, query, input or instruction")
-    add("--answer_column", metavar="NAME", help="default: ground_truth, answer, final_answer, solution and the like")
+    add("--question_column", metavar="PATH", help="a name, or a path such as doc.question (default: the usual names)")
+    add("--answer_column", metavar="PATH", help="default: ground_truth, answer, final_answer, solution and the like")
     add("--prompt_template", metavar="TEXT", help="make each prompt from its columns, as in '{body}\\n{question}'")
 
 

@@ -13,12 +13,12 @@ from retain_grpo.grading.reasoning import tag_left_open
 from retain_grpo.runs.dump_file import is_padding
 from retain_grpo.store.journal import changed_lines
 from retain_grpo.tables.cells import DELIMITER, Row, errors_at, folded
-from retain_grpo.tables.columns import QUESTION_COLUMNS, ColumnSettings, first_column
+from retain_grpo.tables.columns import QUESTION_COLUMNS, ColumnSettings, first_column, found_columns
 from retain_grpo.tables.problem_reader import ProblemReader
+from retain_grpo.tables.response_cells import SavedText, responses_in
 from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_format
-from retain_grpo.util.literals import structure_in
 
 
 class SavedResponses:
@@ -34,7 +34,7 @@ class SavedResponses:
     ) -> None:
         self.path = path
         self.n = n
-        self._reader = ProblemReader(path, columns, has_responses=True, accepts_option_text=for_our_grader)
+        self._reader = ProblemReader(path, columns, has_responses=True, for_our_grader=for_our_grader)
         self._judged_by: dict[str, Any] = {}  # in a file of ours, once it has been read
         self._columns = columns
         self._data_source = data_source
@@ -92,20 +92,18 @@ class SavedResponses:
     def _foreign_group(self, raw: Row) -> Group:
         row = folded(raw)
         column = first_column(row, self._columns.responses, "--response_column", may_be_empty=True)
-        responses = list(map(Response, _texts_in(row[column], is_csv=DELIMITER in raw)))
-        if not responses:
-            raise RetainError(f"the column `{column}` must be a text, or a list of one or more texts.")
+        cell = row[column] or "" if DELIMITER in raw else row[column]
+        # A line of verl's dumps is one response, even if that response is a list in JSON.
+        texts = [SavedText(cell)] if "gts" in raw and isinstance(cell, str) else responses_in(cell)
+        if not texts:
+            raise RetainError(
+                f"the column `{column}` must be a text, or a list of one or more texts. {found_columns(row)} "
+                "Choose one with --response_column."
+            )
+        responses = [Response(each.text, truncated=each.truncated) for each in texts]
         problem = self._reader.problem(raw, column)
         if self._restores_tags:
             # A file may hold the bare question in one column, and the prompt that the model saw in another.
             prompts = [problem.text, *(row[name] for name in QUESTION_COLUMNS if isinstance(row.get(name), str))]
             responses = with_opening_tag(max(map(tag_left_open, prompts)), responses)
         return Group(self.path.stem, problem, responses)
-
-
-def _texts_in(cell: Any, is_csv: bool) -> list[str]:
-    """The responses in a cell. Empty if it holds something else. In a CSV file, a list is itself text."""
-    listed = structure_in(cell) if is_csv else cell
-    if isinstance(listed, list) and all(isinstance(text, str) for text in listed):
-        return listed
-    return [cell or ""] if is_csv or isinstance(cell, str) else []

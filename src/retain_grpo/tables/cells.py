@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 from pydantic import ValidationError
@@ -15,6 +16,7 @@ IsHeader = Callable[[list[str]], bool]
 DELIMITER = "__delimiter__"
 
 
+@lru_cache(maxsize=4096, typed=True)  # every row asks for the same few
 def column_name(name: Any) -> str:
     """A column's name in one spelling: "Ground Truth", "groundTruth" and "ground-truth" are all ground_truth."""
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name))).strip("_").lower()

@@ -21,6 +21,7 @@ _COLUMN_SERIES = (
     ),
 )
 _INSTRUCTION = "Answer with the letter of the right option."
+_INSTRUCTION_FOR_SEVERAL = "Answer with the letters of all the right options, in alphabetical order."
 
 
 class Naming(Enum):
@@ -42,6 +43,7 @@ class Options:
     columns: tuple[str, ...]
     labels: list[str]
     texts: list[str]
+    several_are_right: bool = False
 
     def listing(self) -> str:
         return "\n".join(f"{letter}. {text}" for letter, text in zip(ascii_uppercase, self.texts, strict=False))
@@ -51,7 +53,8 @@ class Options:
         listed = zip(ascii_uppercase, self.texts, strict=False)
         if all(re.search(rf"\b{letter}\W{{1,4}}{re.escape(text)}", question) for letter, text in listed):
             return question
-        return f"{question}\n\n{self.listing()}\n\n{_INSTRUCTION}"
+        instruction = _INSTRUCTION_FOR_SEVERAL if self.several_are_right else _INSTRUCTION
+        return f"{question}\n\n{self.listing()}\n\n{instruction}"
 
     def ways_to_name(self, letter: str) -> list[str]:
         """The answers that pick an option: its letter, and its text unless that looks like a letter too."""
@@ -59,7 +62,10 @@ class Options:
         return [letter] if re.fullmatch(r"\W*[A-Za-z]?\W*", text) else [letter, text]
 
     def letters(self, gold: Any) -> dict[Naming, str]:
-        """The letter that `gold` means under each naming that fits it, the likeliest first."""
+        """The letter that `gold` means under each naming that fits it, the likeliest first.
+
+        Several labels, as in "AC" or "C, A", give their letters in order.
+        """
         if isinstance(gold, list) and len(gold) == 1:
             gold = gold[0]
         text = str(gold).strip()
@@ -68,11 +74,15 @@ class Options:
         by_text = {Naming.TEXT: _position(text, self.texts)}
         positions = {Naming.LABEL: _position(text.strip("().").upper(), self.labels)}
         positions |= by_text | by_position if isinstance(gold, str) else by_position | by_text
-        return {
+        letters = {
             naming: ascii_uppercase[position]
             for naming, position in positions.items()
             if position is not None and 0 <= position < len(self.texts)
         }
+        labels = re.sub(r"[\W_]|\band\b", "", text)
+        if len(set(labels)) == len(labels) > 1 and labels.isalpha() and set(labels) <= set(self.labels):
+            letters[Naming.LABEL] = "".join(sorted(ascii_uppercase[self.labels.index(label)] for label in labels))
+        return letters
 
 
 def options_in(row: Row) -> Options | None:

@@ -4,9 +4,11 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from retain_grpo.tables.cells import DELIMITER, Row, column_name
+from retain_grpo.tables.paths import paths_in
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.literals import structure_in
 
@@ -16,7 +18,17 @@ ANSWER_COLUMNS = (
     *("ground_truth", "answer", "final_answer", "gt", "target", "label", "solution"),
     *("gts", "answers", "answer_key", "expected_answer", "correct"),
 )
-RESPONSE_COLUMNS = ("responses", "response", "outputs", "output", "completions", "completion")
+RESPONSE_COLUMNS = (
+    "responses",
+    "response",
+    "outputs",
+    "output",
+    "completions",
+    "completion",
+    "resps",
+    "model_response",
+)
+_MOST_PATHS_SHOWN = 60
 
 _MEDIA_COLUMN = re.compile(
     r"(?:decoded_)?(?:image|img|photo|picture|figure|diagram|video|audio)s?(?:_?\d+|_(?:url|path|file|name|bytes|base64)s?)?"
@@ -27,7 +39,10 @@ TEMPLATE_PART = re.compile(r"(?P<newline>\\n(?![a-z]))|\\[a-zA-Z]+(?:\{[^{}]*\})
 
 @dataclass(frozen=True)
 class ColumnSettings:
-    """The columns that the user chose, named as the flags are. None leaves the choice to the usual names."""
+    """The columns that the user chose, named as the flags are. None leaves the choice to the usual names.
+
+    Each may be a path into a nested record, such as `doc.question`.
+    """
 
     question_column: str | None = None
     answer_column: str | None = None
@@ -42,10 +57,18 @@ class ColumnSettings:
         if not self.template_columns:
             raise RetainError("--prompt_template names no column. Write one in braces, as in '{body} {question}'.")
 
-    @property
+    @cached_property
     def template_columns(self) -> list[str]:
-        parts = TEMPLATE_PART.finditer(self.prompt_template or "")
-        return [column_name(part["column"]) for part in parts if part["column"]]
+        return list(map(column_name, self._in_template()))
+
+    @cached_property
+    def paths(self) -> list[str]:
+        """The chosen columns that may lie inside another."""
+        chosen = [self.question_column, self.answer_column, self.response_column, *self._in_template()]
+        return [name for name in chosen if name and "." in name]
+
+    def _in_template(self) -> list[str]:
+        return [part["column"] for part in TEMPLATE_PART.finditer(self.prompt_template or "") if part["column"]]
 
     @property
     def questions(self) -> Sequence[str]:
@@ -62,6 +85,9 @@ class ColumnSettings:
     def is_header(self, names: Iterable[str]) -> bool:
         """Whether these names include a column of questions and one of answers."""
         folded = set(map(column_name, names))
+        folded |= {column_name(path) for path in self.paths if column_name(path.partition(".")[0]) in folded}
+        if "doc" in folded:  # an evaluation harness's record of the problem
+            return True
         return not folded.isdisjoint(self.questions) and not folded.isdisjoint([*self.answers, "reward_model"])
 
 
@@ -77,8 +103,9 @@ def first_column(row: Row, names: Sequence[str], flag: str, may_be_empty: bool =
 
 
 def found_columns(row: Row) -> str:
-    """A sentence that lists the row's columns, for an error message."""
-    return f"It has: {', '.join(name for name in row if name != column_name(DELIMITER))}."
+    """A sentence that lists the row's columns, and the paths into them, for an error message."""
+    paths = [path for path in paths_in(row) if path != column_name(DELIMITER)]
+    return f"It has: {', '.join(paths[:_MOST_PATHS_SHOWN])}{', and more' * (len(paths) > _MOST_PATHS_SHOWN)}."
 
 
 def media_columns(row: Row) -> list[str]:

@@ -69,9 +69,12 @@ def convert(
 
 
 def _asking(problem: Problem, instruction: str | None) -> list[dict[str, Any]]:
-    """The problem's messages, with `instruction` at the end of the last."""
-    *earlier, last = problem.conversation("")
-    return [*earlier, last | {"content": f"{last['content']}\n\n{instruction}"} if instruction else last]
+    """The problem's messages, with `instruction` at the end of the user's last."""
+    messages = list(problem.conversation(""))
+    if instruction:
+        last = max((place for place, turn in enumerate(messages) if turn.get("role") == "user"), default=-1)
+        messages[last] = messages[last] | {"content": f"{messages[last]['content']}\n\n{instruction}"}
+    return messages
 
 
 def _instruction_for(data_source: str) -> str | None:

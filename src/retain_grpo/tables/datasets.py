@@ -27,11 +27,14 @@ class Datasets(NamedTuple):
     problems: dict[str, list[Problem]]
 
 
-def read_datasets(names: Sequence[str], data_dir: Path, columns: ColumnSettings, data_source: str) -> Datasets:
+def read_datasets(
+    names: Sequence[str], data_dir: Path, columns: ColumnSettings, data_source: str, for_our_grader: bool
+) -> Datasets:
     """Read the files that `locate_datasets` finds. `data_source` is for rows that have none."""
     datasets = Datasets(locate_datasets(names, data_dir), {})
     for label, path in datasets.paths.items():
-        datasets.problems[label] = [each.with_default_source(data_source) for each in read_problems(path, columns)]
+        problems = read_problems(path, columns, for_our_grader)
+        datasets.problems[label] = [each.with_default_source(data_source) for each in problems]
     return datasets
 
 

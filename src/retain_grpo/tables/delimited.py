@@ -8,6 +8,7 @@ from pathlib import Path
 
 from retain_grpo.tables.cells import DELIMITER, IsHeader, Row, column_name
 from retain_grpo.util.errors import RetainError
+from retain_grpo.util.progress import progress
 
 _TITLE_ROWS = 10
 
@@ -16,7 +17,8 @@ def delimited_rows(path: Path, lines: list[str], is_header: IsHeader) -> Iterato
     """Yield (place, row) for each row under the header. An empty cell is None."""
     csv.field_size_limit(2**31 - 1)
     names, delimiter, header_line = _find_header(path, lines, is_header)
-    reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    body = progress(lines[header_line:], "Reading", "line")
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     done = header_line  # lines before the row that is being read
     try:
         for raw_cells in reader:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from retain_grpo.tables.cells import DELIMITER, Row, column_name, errors_at, fol
 from retain_grpo.tables.choices import Naming, Options, options_in
 from retain_grpo.tables.columns import ColumnSettings, first_column, holds_text, is_empty, media_columns
 from retain_grpo.tables.gold_cells import gold_in_cell, shows_decimal_points
+from retain_grpo.tables.harnesses import plain_rows
+from retain_grpo.tables.paths import with_paths
 from retain_grpo.tables.prompts import prompt_in
 from retain_grpo.tables.rows import read_rows
 from retain_grpo.util.console import warn
@@ -29,9 +31,9 @@ class _Gold:
     column: str
 
 
-def read_problems(path: Path, settings: ColumnSettings | None = None) -> list[Problem]:
+def read_problems(path: Path, settings: ColumnSettings | None = None, for_our_grader: bool = False) -> list[Problem]:
     """The problems in a file, each once however often it is repeated. Their prompts are fit to give to a model."""
-    reader = ProblemReader(path, settings or ColumnSettings())
+    reader = ProblemReader(path, settings or ColumnSettings(), for_our_grader=for_our_grader)
     problems = {}
     for place, row in reader.rows():
         with errors_at(place):
@@ -52,22 +54,24 @@ def read_problems(path: Path, settings: ColumnSettings | None = None) -> list[Pr
 class ProblemReader:
     """Turns a file's rows into problems, and notes what the user should know about how they were read.
 
-    With `has_responses`, the prompts only tell the problems apart, so they may have images. The responses may
-    have been asked for an option's text and not its letter, so `accepts_option_text` makes either of them right.
+    With `has_responses`, the prompts only tell the problems apart, so they may have images. With
+    `for_our_grader`, gold answers take the forms that only it reads: a set of letters, and for saved responses, which
+    may have been asked for either, an option's letter or its text.
     """
 
     def __init__(
-        self, path: Path, settings: ColumnSettings, has_responses: bool = False, accepts_option_text: bool = False
+        self, path: Path, settings: ColumnSettings, has_responses: bool = False, for_our_grader: bool = False
     ) -> None:
         self._path = path
         self._settings = settings
         self._has_responses = has_responses
-        self._accepts_option_text = accepts_option_text
+        self._for_our_grader = for_our_grader
         self._unused_columns: dict[str, None] = {}
         self._joined_golds: list[str] = []
 
     def rows(self) -> Iterator[tuple[str, Row]]:
-        return read_rows(self._path, self._settings.is_header)
+        for place, row in plain_rows(read_rows(self._path, self._settings.is_header)):
+            yield place, with_paths(row, self._settings.paths)
 
     def warn(self) -> None:
         """Tell the user what the rows left unused or unclear. Call this once, after the last row."""
@@ -87,6 +91,8 @@ class ProblemReader:
         row = folded(raw)
         media = media_columns(row)
         options = options_in(row)
+        if options is not None and len(options.letters(self._gold_cell(row)).get(Naming.LABEL, "")) > 1:
+            options = replace(options, several_are_right=True)
         prompt = prompt_in(row, self._settings, options)
         signs_of_media = [*media, *re.findall(r"<(?:image|video|audio)(?:[ _]?\d)?>", prompt.text)]
         if signs_of_media and not self._has_responses and self._settings.prompt_template is None:
@@ -100,6 +106,7 @@ class ProblemReader:
         gold = self._gold(row, options if shows_options else None, raw.get(DELIMITER))
 
         used = {*prompt.columns, gold.column, response_column, "data_source", column_name(DELIMITER)}
+        used.update(column_name(path.partition(".")[0]) for path in self._settings.paths)
         extra_info = structure_in(row.get("extra_info"))
         if isinstance(extra_info, dict):
             used.add("extra_info")
@@ -121,13 +128,18 @@ class ProblemReader:
         in_verl_form = isinstance(reward_model, dict) and reward_model.get("ground_truth") is not None
         if in_verl_form and self._settings.answer_column is None:
             return _Gold(reward_model["ground_truth"], reward_model["ground_truth"], "reward_model")
-        column = first_column(row, self._settings.answers, "--answer_column")
+        names = self._settings.answers
+        if options is None and "label" in row and self._labels_are_verdicts:
+            names = [*(name for name in names if name != "label"), "label"]
+        column = first_column(row, names, "--answer_column")
         cell = row[column]
         if column == "gts":
             return _Gold(cell, cell, column)
         if options is not None:
             letter = options.letters(cell)[self._naming]
-            if self._accepts_option_text:
+            if self._for_our_grader and len(letter) > 1:
+                return _Gold(rf"\{{{', '.join(letter)}\}}", letter, column)
+            if self._for_our_grader and self._has_responses:
                 return _Gold(options.ways_to_name(letter), letter, column)
             if not self._has_responses:
                 return _Gold(letter, letter, column)
@@ -139,6 +151,17 @@ class ProblemReader:
         if isinstance(cell, str) and len(boxed_values(cell)) > 1:
             self._joined_golds.append(written)
         return _Gold(without_delimiters(written), written, column)
+
+    def _gold_cell(self, row: Row) -> Any:
+        return next((row[name] for name in self._settings.answers if name in row), None)
+
+    @cached_property
+    def _labels_are_verdicts(self) -> bool:
+        """Whether `label` is always 0 or 1, as a verdict on a response is. Any other column is then better."""
+        if self._settings.answer_column is not None:
+            return False
+        labels = (folded(raw).get("label") for _, raw in self.rows())
+        return all(is_empty(label) or re.fullmatch(r"(?i)[01](\.0)?|true|false", str(label)) for label in labels)
 
     @cached_property
     def _points_may_group(self) -> bool:
@@ -153,7 +176,7 @@ class ProblemReader:
         for place, raw in self.rows():
             row = folded(raw)
             options = options_in(row)
-            gold = next((row[name] for name in self._settings.answers if name in row), None)
+            gold = self._gold_cell(row)
             if options is None or is_empty(gold):
                 continue
             namings = list(options.letters(gold))

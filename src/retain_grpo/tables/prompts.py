@@ -13,6 +13,7 @@ from retain_grpo.util.literals import structure_in
 
 # A question cannot be answered without these. They stand before it, in this order.
 _CONTEXT_COLUMNS = ("instruction", "passage", "paragraph", "article", "context", "body")
+_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 @dataclass(frozen=True)
@@ -30,27 +31,41 @@ def prompt_in(row: Row, settings: ColumnSettings, options: Options | None) -> Pr
         text = TEMPLATE_PART.sub(lambda part: _filled(part, row, options), settings.prompt_template)
         return Prompt(_clean(text), tuple(settings.template_columns))
     names = settings.questions
+    in_verl_form = isinstance(structure_in(row.get("reward_model")), dict)
     if settings.question_column is None:
-        if "prompt" in row and isinstance(structure_in(row.get("reward_model")), dict):
+        if "prompt" in row and in_verl_form:
             names = ["prompt"]
         elif "instruction" in row and is_empty(row.get("input")):  # an instruction may need no input
             names = [name for name in names if name != "input"]
     column = first_column(row, names, "--question_column")
-    turns = structure_in(row[column])
-    if turns and _is_list_with(turns, "content"):
-        messages = [turn | {"content": _text_of(turn["content"])} for turn in turns]
+    messages = _messages_in(row[column])
+    # The assistant's last turn is the answer, or a slot for it. verl's own prompts stay as training has them.
+    while len(messages) > 1 and messages[-1].get("role") == "assistant" and not in_verl_form:
+        messages.pop()
+    if messages:
         return Prompt("\n".join(turn["content"] for turn in messages), (column,), messages)
     prompt = _with_context(row, column)
     return prompt if options is None else Prompt(options.after(prompt.text), (*prompt.columns, *options.columns))
+
+
+def _messages_in(cell: Any) -> list[dict[str, Any]]:
+    """A cell's chat messages, with `role` and `content` or ShareGPT's `from` and `value`. Empty if it has none."""
+    turns = structure_in(cell)
+    if _is_list_with(turns, "from") and _is_list_with(turns, "value"):
+        turns = [{"role": _ROLES.get(str(turn["from"]), turn["from"]), "content": turn["value"]} for turn in turns]
+    return [turn | {"content": text_of(turn["content"])} for turn in turns] if _is_list_with(turns, "content") else []
 
 
 def _with_context(row: Row, column: str) -> Prompt:
     """The bare question in `column`, with the row's other columns that belong to it."""
     question = row[column]
     if _is_list_with(question, "type") or (column == "input" and isinstance(question, int | float)):
-        question = _text_of(question)
+        question = text_of(question)
     if not isinstance(question, str):
-        raise RetainError(f"the problem must be text or a list of chat messages, not {str(question)[:60]!r}.")
+        raise RetainError(
+            f"the problem must be text or a list of chat messages, not {str(question)[:60]!r}. {found_columns(row)} "
+            "Choose one with --question_column."
+        )
     text = _clean(question)
     context = {name: _clean(row[name]) for name in _CONTEXT_COLUMNS if isinstance(row.get(name), str)}
     text = "\n\n".join([*(part for part in context.values() if part not in text), text])
@@ -76,7 +91,7 @@ def _filled(part: re.Match[str], row: Row, options: Options | None) -> str:
     return "" if is_empty(row[column]) else str(row[column])
 
 
-def _text_of(content: Any) -> str:
+def text_of(content: Any) -> str:
     """The text of a message's content, which may be a list of typed parts."""
     if not isinstance(content, list | dict):
         return "" if content is None else str(content)  # a turn that only calls a tool has none
