@@ -7,10 +7,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 from transfer_queue.storage.simple_storage import StorageUnitData
 from verl import DataProto
 from verl.trainer.ppo.ray_trainer import compute_advantage
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
+from verl.utils.seqlen_balancing import rearrange_micro_batches
 
 from retain_grpo.data.keys import identify
 from retain_grpo.data.prompts import KEY_COLUMN
@@ -18,8 +20,9 @@ from retain_grpo.training.adapters import queue
 from retain_grpo.training.adapters.ray_trainer import RayTrainerAdapter
 from retain_grpo.training.adapters.v1 import V1Adapter
 from retain_grpo.training.step.actor_batch import BatchShape
+from retain_grpo.training.step.micro_batches import Cut
 from retain_grpo.training.step.protocol import RowSummary
-from support.launches import ANCHORS, END, N, numbered
+from support.launches import ANCHORS, END, GRPO, N, numbered
 
 
 def adapted(adapter, trainer, **attributes):
@@ -92,7 +95,7 @@ def test_where_routers_may_be_balanced_on_masked_rows_fillers_are_the_policys_ow
     run.observe(rows[1:], [1] * N, response=[7, END])
     lengths = np.full(N, 2)
     actor = SimpleNamespace(
-        shape=BatchShape(ranks=1, mini_batch=N, update_multiple=9, scoring_multiple=1),
+        shape=BatchShape(mini_batch=N, update=Cut(ranks=1, stages=9), scoring=Cut(ranks=1)),
         summary=lambda: RowSummary.of(lengths > 0, lengths + 20, lengths, np.zeros(2 * N), np.arange(N) * 2),
         score=lambda added: [np.zeros(len(row.response_mask)) for row in added],
     )
@@ -100,6 +103,29 @@ def test_where_routers_may_be_balanced_on_masked_rows_fillers_are_the_policys_ow
     texts = [[*row.response.prompt_ids, *row.response.response_ids] for row in fillers]
     assert texts == ([[3, 4, 7, END], [3, 4, 5, 6, END], [3, 4, 7, END]] if ordinary_text else [[END] * 22] * 3)
     assert not any(row.advantages.any() or row.loss_mask.any() for row in fillers)
+
+
+def test_skipping_does_not_crowd_a_dynamic_micro_batch_that_the_model_pads(launch):
+    """The first mini-batch keeps one long row, and is filled up to the size of the second, which keeps all."""
+    dynamic = "actor_rollout_ref.actor.use_dynamic_bsz=true actor_rollout_ref.model.use_remove_padding=false"
+    rows = numbered(2)
+    run = launch(rows, overrides=f"{GRPO} algorithm.skip_zero_advantage=true {dynamic} data.max_response_length=4000")
+    run.begin().observe(rows, [1] * 2 * N)
+    tokens = np.array([4000, *[1000] * 31] * 2)
+    has_advantage = np.array([1, *[0] * 31, *[1] * 32], dtype=float)
+    actor = SimpleNamespace(
+        shape=BatchShape(mini_batch=32, update=Cut(ranks=1), scoring=Cut(ranks=1)),
+        summary=lambda: RowSummary(tokens > 0, tokens, tokens - 2, has_advantage, 0 * has_advantage),
+    )
+    layout = run.run.plan(run.observed, actor)
+
+    def padded_peak(lengths):
+        ids = torch.nested.as_nested_tensor([torch.zeros(length) for length in lengths], layout=torch.jagged)
+        parts, _ = rearrange_micro_batches(TensorDict({"input_ids": ids}, len(lengths)), max_token_len=12000)
+        return max(len(part) * part["input_ids"].offsets().diff().max() for part in parts)
+
+    lengths = np.array([*tokens, *(row.response.tokens for row in layout.added)])
+    assert padded_peak(lengths[layout.order[:32]]) <= padded_peak(tokens[:32])
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from retain_grpo.data.keys import identify
 from retain_grpo.store import checkpoint, edits, state_file
 from retain_grpo.training.config import resumed
 from retain_grpo.training.step.actor_batch import BatchShape
+from retain_grpo.training.step.micro_batches import Cut
 from retain_grpo.training.step.protocol import RowSummary
 from support.launches import GRPO, N, numbered
 from support.paths import SAMPLES
@@ -30,7 +31,7 @@ def step(run, rewards, advantages=(0,) * 2 * N, log_prob=0.0):
     lengths = np.arange(2 * N) + 1
     of_tokens = np.repeat(np.array(advantages, dtype=float), lengths)
     actor = SimpleNamespace(
-        shape=BatchShape(ranks=1, mini_batch=2 * N, update_multiple=1, scoring_multiple=1),
+        shape=BatchShape(mini_batch=2 * N, update=Cut(ranks=1), scoring=Cut(ranks=1)),
         summary=lambda: RowSummary.of(lengths > 0, lengths + 2, lengths, of_tokens, lengths.cumsum() - lengths),
         score=lambda rows: [np.full(len(row.response_mask), log_prob) for row in rows],
     )

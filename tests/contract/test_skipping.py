@@ -1,6 +1,7 @@
 """Leaving out rows with no advantage, against verl's own loss, and the settings under which that would be wrong."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,9 +20,11 @@ from retain_grpo.training.config.checks import checked_options
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.skipping import EXACT_LOSSES, LOSS_WITHOUT_MASKED_ROWS, Skipping
 from retain_grpo.training.step.actor_batch import AddedRow, BatchShape, RealRows, lay_out
+from retain_grpo.training.step.micro_batches import Cut
 
 MODES = ["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
-SHAPE = BatchShape(ranks=2, mini_batch=12, update_multiple=2, scoring_multiple=2)
+RANKS = 2
+SHAPE = BatchShape(mini_batch=12, update=Cut(RANKS, micro_batch=2), scoring=Cut(RANKS, micro_batch=2))
 ROWS = 3 * SHAPE.mini_batch
 # The policy: a log-probability for each token, which is near the old one, so that only some tokens are clipped.
 OLD = torch.linspace(-3, -0.5, 16).double()
@@ -53,9 +56,7 @@ def micro_batch_loss(config, policy, rows, tokens):
         "old_log_probs": column(lambda row: row.log_probs),
     }
     data = TensorDict(fields, len(rows))
-    tensordict_utils.assign_non_tensor(
-        data, dp_size=SHAPE.ranks, batch_num_tokens=tokens, global_batch_size=SHAPE.mini_batch
-    )
+    tensordict_utils.assign_non_tensor(data, dp_size=RANKS, batch_num_tokens=tokens, global_batch_size=SHAPE.mini_batch)
     # Position t holds the log-probability of token t + 1.
     shifted = [policy[[*row.response.prompt_ids[1:], *row.response.response_ids, 0]] for row in rows]
     return ppo_loss(config, {"log_probs": torch.cat(shifted)}, data)[0]
@@ -64,12 +65,12 @@ def micro_batch_loss(config, policy, rows, tokens):
 def gradients(config, rows, mini_batch, dynamic):
     """One for each optimiser step, with the rows cut up and the ranks averaged as verl's engine does."""
     found = []
-    for cells in np.arange(len(rows)).reshape(SHAPE.ranks, -1, mini_batch // SHAPE.ranks).swapaxes(0, 1):
+    for cells in np.arange(len(rows)).reshape(RANKS, -1, mini_batch // RANKS).swapaxes(0, 1):
         policy = NOW.clone().requires_grad_()
         tokens = sum(int(rows[row].loss_mask.sum()) for row in cells.ravel())
         for cell in cells:
             for part in np.array_split(cell, 2 if dynamic else len(cell) // 2):
-                (micro_batch_loss(config, policy, [rows[row] for row in part], tokens) / SHAPE.ranks).backward()
+                (micro_batch_loss(config, policy, [rows[row] for row in part], tokens) / RANKS).backward()
         found.append(policy.grad)
     return torch.stack(found)
 
@@ -85,18 +86,23 @@ def actor_config(loss, mode, scale=8):
     )
 
 
-def with_and_without_skipping(loss, mode, dynamic, scale=8):
-    config = actor_config(loss, mode, scale)
-    rows = real_rows()
+def laid_out(rows, left_out, replays=(), shape=SHAPE):
+    """The actor's rows, and the size of its mini-batches."""
     real = RealRows(
         tokens=np.array([row.response.tokens for row in rows]),
         loss_tokens=np.array([row.counted_tokens for row in rows]),
-        left_out=np.array([not row.advantages.any() for row in rows]),
+        left_out=np.array(left_out),
     )
-    layout = lay_out(StepPlan(), real, SHAPE, AddedRow.filler(1, 3))
-    assert layout.mini_batch < SHAPE.mini_batch
-    fewer = [[*rows, *layout.added][row] for row in layout.order]
-    return gradients(config, fewer, layout.mini_batch, dynamic), gradients(config, rows, SHAPE.mini_batch, dynamic)
+    layout = lay_out(StepPlan(list(replays)), real, shape, AddedRow.filler(1, 3))
+    return [[*rows, *layout.added][row] for row in layout.order], layout.mini_batch
+
+
+def with_and_without_skipping(loss, mode, dynamic, scale=8):
+    config = actor_config(loss, mode, scale)
+    rows = real_rows()
+    fewer, mini_batch = laid_out(rows, left_out=[not row.advantages.any() for row in rows])
+    assert mini_batch < SHAPE.mini_batch
+    return gradients(config, fewer, mini_batch, dynamic), gradients(config, rows, SHAPE.mini_batch, dynamic)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -120,6 +126,29 @@ def test_each_optimiser_step_keeps_its_gradient(loss, mode):
 def test_what_is_refused_would_have_been_wrong(loss, mode, dynamic, scale):
     skipped, stock = with_and_without_skipping(loss, mode, dynamic, scale)
     assert (skipped - stock).abs().max() > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("loss", "mode"),
+    [*(("vanilla", mode) for mode in MODES), *((loss, "token-mean") for loss in EXACT_LOSSES[1:])],
+)
+def test_a_replay_weighs_the_same_in_any_mini_batch(configure, loss, mode):
+    actor = "actor_rollout_ref.actor"
+    settings = (f"policy_loss.loss_mode={loss}", f"loss_agg_mode={mode}", "ppo_micro_batch_size_per_gpu=2")
+    shape = BatchShape.of(configure(*(f"{actor}.{setting}" for setting in settings)), RANKS)
+    shape = replace(shape, mini_batch=SHAPE.mini_batch)
+
+    def gradients_of_a_replay_in_each(lengths):
+        rows = []
+        for length in np.tile(np.repeat(lengths, SHAPE.mini_batch // RANKS), RANKS):
+            rows.append(replace(AddedRow.to_score(KeptResponse.of([1, 2], [3] * length)), counted_tokens=length))
+        replay = Replay("anchor", "key", KeptResponse.of([1, 2], [4, 5]), np.ones(2), NOW[4:6].numpy())
+        actors_rows, mini_batch = laid_out(rows, [False] * ROWS, [replay] * 3, shape)
+        return gradients(actor_config(loss, mode), actors_rows, mini_batch, dynamic=False)[:, 4:6]
+
+    due = gradients_of_a_replay_in_each([4, 4, 4])
+    assert due.abs().min() > 1e-3
+    torch.testing.assert_close(gradients_of_a_replay_in_each([1, 3, 8]), due, rtol=0, atol=1e-12)
 
 
 def test_the_loss_that_rejects_masked_rows_takes_a_filler_that_adds_no_gradient():

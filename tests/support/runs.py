@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import statistics
 import subprocess
 import time
 from collections import Counter
@@ -191,9 +192,19 @@ class Run:
         return self.update(self.steps.index(step))
 
     def update(self, number):
-        """Likewise, by the update's number from 0, since `separate_async` may make several in a step."""
+        """Likewise, by the update's number from 0, since `separate_async` may make several in a step.
+
+        The loss, `token-mean`, divides by a mini-batch's tokens. So a replay's advantages are given as they weigh:
+        as those that would have the same gradient in a mini-batch of the update's mean size.
+        """
         ranks = [_lines(path)[number] for path in sorted(self.folder.glob("actor_*.jsonl"))]
-        return [[self._actor_row(row) for part in parts for row in part] for parts in zip(*ranks, strict=True)]
+        steps = [[self._actor_row(row) for part in parts for row in part] for parts in zip(*ranks, strict=True)]
+        tokens = [sum(row.counted for row in rows) for rows in steps]
+        for rows, own_tokens in zip(steps, tokens, strict=True):
+            for row in rows:
+                if not row.counted and any(row.advantages):
+                    row.advantages = [value * statistics.mean(tokens) / own_tokens for value in row.advantages]
+        return steps
 
     def _actor_row(self, row):
         texts = (self.tokenizer.decode(row[name], skip_special_tokens=True) for name in ("prompt_ids", "response_ids"))

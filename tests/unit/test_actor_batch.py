@@ -9,14 +9,8 @@ from hypothesis import strategies as st
 
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.plan import Replay, StepPlan
-from retain_grpo.training.step.actor_batch import (
-    AddedRow,
-    BatchShape,
-    RealRows,
-    lay_out,
-    real_rows_to_score,
-    rows_to_score,
-)
+from retain_grpo.training.step.actor_batch import AddedRow, BatchShape, RealRows, lay_out, rows_to_score
+from retain_grpo.training.step.micro_batches import Cut, real_rows_to_score
 
 
 def response_of(number):
@@ -33,12 +27,21 @@ def mini_batches_of(order, ranks, mini_batch):
     return np.reshape(order, (ranks, -1, mini_batch // ranks)).swapaxes(0, 1).reshape(-1, mini_batch).tolist()
 
 
+def shape_of(mini_batch, cut):
+    return BatchShape(mini_batch, update=cut, scoring=cut)
+
+
+def largest_micro_batch(tokens, rows):
+    return np.reshape(tokens, (-1, rows)).sum(axis=1).max()
+
+
 FILLER = AddedRow.filler(99, 3)
+LENGTHS = st.integers(3, 60)
 
 
 @given(ranks=st.integers(1, 3), updates=st.integers(1, 3), micro=st.sampled_from([1, 2, 4]), data=st.data())
 def test_each_optimiser_step_keeps_its_real_rows_and_its_denominator(ranks, updates, micro, data):
-    shape = BatchShape(ranks, 4 * ranks, micro, micro)
+    shape = shape_of(4 * ranks, Cut(ranks, micro))
     rows = shape.mini_batch * updates
     tokens = np.arange(1, rows + 1) ** 2
     replays = [replay_of(number) for number in range(data.draw(st.integers(0, 30)))]
@@ -72,14 +75,14 @@ def replays_by_step(layout, rows, ranks):
 def test_what_is_left_of_a_mini_batch_is_shared_evenly_among_the_ranks():
     idle = np.arange(16) >= 7  # one rank keeps seven rows, and the other none
     real = RealRows(np.full(16, 10), np.full(16, 5), idle)
-    layout = lay_out(StepPlan(), real, BatchShape(2, 16, 1, 1), FILLER)
+    layout = lay_out(StepPlan(), real, shape_of(16, Cut(ranks=2)), FILLER)
     assert (layout.mini_batch, [row.counted_tokens for row in layout.added]) == (8, [9 * 5])
 
 
 @given(count=st.integers(1, 20), ranks=st.integers(1, 3), micro=st.integers(1, 4))
 def test_a_forward_pass_divides_among_the_ranks_and_finds_each_response_again(count, ranks, micro):
     responses = [response_of(number) for number in range(count)]
-    rows, places = rows_to_score(responses, BatchShape(ranks, ranks, micro, micro), FILLER)
+    rows, places = rows_to_score(responses, Cut(ranks, micro), FILLER, limit=1000)
     assert len(rows) % (ranks * micro) == 0 and len(rows) < count + ranks * micro
     assert all(rows[place].response is response for place, response in zip(places, responses, strict=True))
 
@@ -87,6 +90,48 @@ def test_a_forward_pass_divides_among_the_ranks_and_finds_each_response_again(co
 @given(needed=st.sets(st.integers(0, 23)), ranks=st.integers(1, 3), micro=st.sampled_from([1, 2, 4]))
 def test_a_spared_forward_pass_is_filled_up_with_the_shortest_rows(needed, ranks, micro):
     mask = np.isin(np.arange(24), list(needed))
-    rows = real_rows_to_score(mask, np.arange(24) + 2, BatchShape(ranks, ranks, micro, micro))
+    rows = real_rows_to_score(mask, np.arange(24) + 2, Cut(ranks, micro))
     assert len(rows) % (ranks * micro) == 0 and 0 < len(rows) < max(1, len(needed)) + ranks * micro
     assert sorted(rows) == sorted([*needed, *np.flatnonzero(~mask)[: len(rows) - len(needed)]])
+
+
+@given(ranks=st.integers(1, 3), micro=st.sampled_from([2, 4]), stages=st.integers(1, 2), data=st.data())
+def test_no_static_micro_batch_is_larger_than_the_real_batchs_largest(ranks, micro, stages, data):
+    cut = Cut(ranks, micro, stages)
+    rows = 16 * ranks
+    tokens = np.array(data.draw(st.lists(LENGTHS, min_size=rows, max_size=rows)))
+    idle = np.array(data.draw(st.lists(st.booleans(), min_size=rows, max_size=rows)))
+    kept_lengths = data.draw(st.lists(st.integers(3, tokens.max()), min_size=1, max_size=30))
+    kept = [KeptResponse.of([1], [9] * (length - 1)) for length in kept_lengths]
+    replays = [Replay("anchor", "key", each, np.ones(each.tokens - 1), np.zeros(each.tokens - 1)) for each in kept]
+    stock = largest_micro_batch(tokens, micro)
+
+    layout = lay_out(StepPlan(replays), RealRows(tokens, tokens - 1, idle), shape_of(8 * ranks, cut), FILLER)
+    lengths = np.array([*tokens, *(row.response.tokens for row in layout.added)])
+    assert largest_micro_batch(lengths[layout.order], micro) <= stock
+    assert layout.mini_batch % (ranks * micro * stages) == 0
+
+    scored, places = rows_to_score(kept, cut, FILLER, stock)
+    assert largest_micro_batch([row.response.tokens for row in scored], micro) <= stock
+    assert all(scored[place].response is response for place, response in zip(places, kept, strict=True))
+
+    spared = real_rows_to_score(~idle, tokens, cut)
+    assert largest_micro_batch(tokens[spared], micro) <= stock
+    assert set(np.flatnonzero(~idle)) <= set(spared) and len(set(spared)) == len(spared)
+    assert len(scored) % (ranks * micro * stages) == len(spared) % (ranks * micro * stages) == 0
+
+
+def test_a_replay_longer_than_any_real_micro_batch_has_one_to_itself():
+    long = Replay("anchor", "key", KeptResponse.of([1], [9] * 99), np.ones(99), np.zeros(99))
+    real = RealRows(np.full(4, 5), np.full(4, 4), left_out=np.zeros(4, dtype=bool))
+    layout = lay_out(StepPlan([long, *[replay_of(4)] * 4]), real, shape_of(4, Cut(1, micro_batch=4)), FILLER)
+    lengths = np.array([*real.tokens, *(row.response.tokens for row in layout.added)])
+    assert lengths[layout.order].reshape(-1, 4).tolist() == [[5] * 4, [100, 3, 3, 3], [6] * 4]
+
+
+def test_no_replay_goes_to_a_mini_batch_with_no_token_to_train_on():
+    real = RealRows(np.full(6, 9), np.array([1, 1, 0, 0, 3, 3]), left_out=np.zeros(6, dtype=bool))
+    shape = replace(shape_of(2, Cut(ranks=1)), divides_by_tokens=True)
+    layout = lay_out(StepPlan([replay_of(1), replay_of(0)]), real, shape, FILLER)
+    assert replays_by_step(layout, 6, ranks=1) == [[1], [], [0]]
+    assert [row.advantages[0] for row in layout.added[:2]] == [2 / 4, 6 / 4]

@@ -145,7 +145,7 @@ class MemoryRun:
             rows = actor.summary()
             filler = self._filler(step, rows)
             at_once = len(rows.tokens) if self.media.in_use else _SCORED_AT_ONCE  # images take far more memory
-            score = partial(score_in_parts, actor, filler, at_once)
+            score = partial(score_in_parts, actor, rows.tokens, filler, at_once)
             size = BatchSize(step.prompts, step.rollouts, rows.real_tokens)
             plan = plan_step(self.memory, step.observation, size, self._start.units, score, self._rounding)
             plan.record_in(self.memory)
@@ -155,7 +155,7 @@ class MemoryRun:
             real = RealRows(rows.tokens, rows.loss_tokens, left_out=rows.idle & self.skipping.in_update)
             layout = None
             if plan.replays or real.left_out.any():
-                layout = lay_out(plan, real, actor.shape, *self._fillers_of_update(plan, filler))
+                layout = lay_out(plan, real, actor.shape, *self._fillers_of_update(plan, rows, filler))
         self.reporter.planned(step, plan, rows, self.skipping.in_update, self._storage.report_evictions(step.number))
         return layout
 
@@ -190,7 +190,7 @@ class MemoryRun:
         filler = AddedRow.filler(self._end_token, room)
         return filler if step.with_media is None else filler.on_prompt_of(step.with_media)
 
-    def _fillers_of_update(self, plan: StepPlan, plain: AddedRow) -> list[AddedRow]:
+    def _fillers_of_update(self, plan: StepPlan, rows: RowSummary, plain: AddedRow) -> list[AddedRow]:
         """The rows that even out the update's batch, in turn: `plain`, unless the loss or the engine would mind."""
         actor = self._config.actor_rollout_ref.actor
         if plan.replays and actor.policy_loss.loss_mode == LOSS_WITHOUT_MASKED_ROWS:
@@ -199,4 +199,9 @@ class MemoryRun:
         # over goes to the same few experts, and would look like a collapse. A run that skips has no such model.
         if actor.strategy not in ("fsdp", "fsdp2") and not self.skipping.in_update:
             return AddedRow.masked_copies(plan)
+        # verl fills a dynamic micro-batch by its tokens, and such a model then pads each row to the longest. Many short
+        # fillers beside one long row would take many times the budget.
+        settings = self._config.actor_rollout_ref
+        if actor.use_dynamic_bsz and not settings.model.use_remove_padding:
+            return [plain.lengthened(int(rows.tokens.mean()), settings.rollout.response_length)]
         return [plain]

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -97,6 +97,10 @@ class RayTrainerAdapter(_Trainer):
             if self._retain_engine_awake:  # fit wakes it next
                 self.checkpoint_manager.sleep_replicas()
 
+    @cached_property
+    def _retain_shape(self) -> BatchShape:
+        return BatchShape.of(self.config, data_parallel_ranks(self.actor_rollout_wg))
+
     def _get_gen_batch(self, batch: DataProto) -> DataProto:
         """Leave the prompt keys in `batch`. verl moves all but a few columns out, and does not bring them back."""
         keys = batch.non_tensor_batch.get(KEY_COLUMN)
@@ -152,7 +156,7 @@ class _PaddedActor:
 
     @property
     def shape(self) -> BatchShape:
-        return BatchShape.of(self.trainer.config, data_parallel_ranks(self.trainer.actor_rollout_wg))
+        return self.trainer._retain_shape
 
     def summary(self) -> RowSummary:
         tensors = self.batch.batch

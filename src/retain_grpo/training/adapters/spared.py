@@ -12,7 +12,7 @@ from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_corr_metrics_from_logprobs
 
 from retain_grpo.training.adapters import queue
-from retain_grpo.training.step.actor_batch import BatchShape, real_rows_to_score
+from retain_grpo.training.step.micro_batches import Cut, real_rows_to_score
 from retain_grpo.training.step.protocol import Metrics
 from retain_grpo.util.types import Bools
 
@@ -25,11 +25,11 @@ class SparedRows:
     The adapter calls `run` for each pass, `correct` after the estimator, and `catch_up` before the update.
     """
 
-    def __init__(self, batch: KVBatchMeta, needed: Bools, shape: BatchShape) -> None:
+    def __init__(self, batch: KVBatchMeta, needed: Bools, cut: Cut) -> None:
         self._batch = batch
-        self._shape = shape
+        self._cut = cut
         self._tokens = queue.tokens_of(batch)
-        self._scored = real_rows_to_score(needed, self._tokens, shape)
+        self._scored = real_rows_to_score(needed, self._tokens, cut)
         self._spared = ~np.isin(np.arange(len(batch)), self._scored)
         self._passes: list[ForwardPass] = []
 
@@ -52,7 +52,7 @@ class SparedRows:
         late = trained & self._spared
         if late.any():
             for forward in self._passes:
-                forward(self._part(real_rows_to_score(late, self._tokens, self._shape)), {})
+                forward(self._part(real_rows_to_score(late, self._tokens, self._cut)), {})
 
     def _part(self, rows: list[int]) -> KVBatchMeta:
         tags = {self._batch.keys[row]: self._batch.tags[row] for row in rows}

@@ -155,7 +155,7 @@ class V1Adapter(_Trainer):
         needed = np.zeros(len(batch), dtype=bool)
         for rows in compress(rollout_rows, ~self._retain.likely_idle(step)):
             needed[list(rows)] = True
-        return SparedRows(batch, needed, self._retain_shape)
+        return SparedRows(batch, needed, self._retain_shape.scoring)
 
     def _forward(self, forward: ForwardPass, field: str, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         spared = None if self._retain_pending is None else self._retain_pending.spared

@@ -82,6 +82,28 @@ def _why_not_exact(config: DictConfig) -> Iterator[str]:
         yield f"{_ACTOR}.shuffle draws other mini-batches from a batch of another size"
 
 
+def divides_by_tokens(actor: DictConfig) -> bool:
+    """Whether the actor's policy loss is divided by the tokens of its mini-batch.
+
+    Some of verl's losses ignore `loss_agg_mode`, and which do differs between releases. So those are tried out.
+    """
+    import torch
+    from verl.trainer.ppo.core_algos import get_policy_loss_fn
+    from verl.utils.config import omega_conf_to_dataclass
+
+    if actor.policy_loss.loss_mode not in EXACT_LOSSES:
+        return bool(actor.loss_agg_mode == "token-mean")
+    config = omega_conf_to_dataclass(actor)
+    loss = get_policy_loss_fn(actor.policy_loss.loss_mode)
+    ones = torch.ones(1, 1)
+
+    def loss_among(tokens: int) -> float:
+        config.global_batch_info["batch_num_tokens"] = tokens
+        return loss(-ones, -ones, ones, ones.bool(), actor.loss_agg_mode, config=config)[0].item()
+
+    return loss_among(1) != loss_among(2)
+
+
 def uses_legacy_workers(config: DictConfig) -> bool:
     """Whether the actor runs on verl's legacy workers, which are 0.7.1's default.
 

@@ -16,7 +16,8 @@ from omegaconf import DictConfig
 
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.plan import Replay, StepPlan
-from retain_grpo.training.config.verl_config import value_of
+from retain_grpo.training.config.skipping import divides_by_tokens
+from retain_grpo.training.step.micro_batches import Cut, deal
 from retain_grpo.util.types import Bools, Floats, Ints
 
 # The length of verl's own padding rows, which every model and parallel layout accepts.
@@ -27,10 +28,10 @@ _LONGEST_FILLER = 128
 class BatchShape:
     """How verl divides the actor's work."""
 
-    ranks: int
     mini_batch: int  # rows, over all ranks
-    update_multiple: int  # a cell's rows must be a multiple of this
-    scoring_multiple: int  # likewise, a rank's rows in a forward pass
+    update: Cut
+    scoring: Cut  # of a forward pass
+    divides_by_tokens: bool = False  # whether the policy loss of each of our mini-batches is divided by its tokens
 
     @classmethod
     def of(cls, config: DictConfig, ranks: int) -> "BatchShape":
@@ -38,14 +39,12 @@ class BatchShape:
         actor = config.actor_rollout_ref.actor
         rollout = config.actor_rollout_ref.rollout
         dynamic = actor.use_dynamic_bsz
-        # An interleaved pipeline needs a whole number of micro-batches for each of its stages.
-        interleaved = value_of(actor, "megatron.virtual_pipeline_model_parallel_size")
-        stages = actor.megatron.pipeline_model_parallel_size if interleaved else 1
         return cls(
-            ranks=ranks,
             mini_batch=actor.ppo_mini_batch_size * rollout.n,
-            update_multiple=stages * (1 if dynamic else actor.ppo_micro_batch_size_per_gpu),
-            scoring_multiple=stages * (1 if dynamic else rollout.log_prob_micro_batch_size_per_gpu),
+            update=Cut.of(actor, ranks, None if dynamic else actor.ppo_micro_batch_size_per_gpu),
+            scoring=Cut.of(actor, ranks, None if dynamic else rollout.log_prob_micro_batch_size_per_gpu),
+            # Shuffled mini-batches are alike, and are not those that we lay out.
+            divides_by_tokens=divides_by_tokens(actor) and not actor.shuffle,
         )
 
 
@@ -76,16 +75,21 @@ class AddedRow:
         return cls(response, np.ones(length, dtype=np.int64), np.zeros(length), np.zeros(length))
 
     @classmethod
-    def of_replay(cls, replay: Replay) -> "AddedRow":
-        """A row that trains on `replay`, and adds nothing to the loss's denominator."""
+    def of_replay(cls, replay: Replay, scale: float = 1.0) -> "AddedRow":
+        """A row that trains on `replay`, with its advantages times `scale`. It adds nothing to the denominator."""
         mask = replay.response.policy_tokens.astype(np.int64)
-        return cls(replay.response, mask, replay.advantages, replay.log_probs)
+        return cls(replay.response, mask, scale * replay.advantages, replay.log_probs)
+
+    @classmethod
+    def masked(cls, response: KeptResponse) -> "AddedRow":
+        """A row that only fills a place."""
+        length = len(response.response_ids)
+        return cls(response, np.zeros(length, dtype=np.int64), np.zeros(length), np.zeros(length))
 
     @classmethod
     def filler(cls, token: int, tokens: int) -> "AddedRow":
-        """A filler: `token` repeated at most `tokens` times, with the last as its masked response."""
-        response = KeptResponse.of([token] * (min(tokens, _LONGEST_FILLER) - 1), [token])
-        return cls(response, np.zeros(1, dtype=np.int64), np.zeros(1), np.zeros(1))
+        """A short filler: `token` repeated at most `tokens` times, with the last as its masked response."""
+        return cls.masked(KeptResponse.of([token] * (min(tokens, _LONGEST_FILLER) - 1), [token]))
 
     @classmethod
     def unmasked_filler(cls, plan: StepPlan) -> "AddedRow":
@@ -95,12 +99,18 @@ class AddedRow:
 
     @classmethod
     def masked_copies(cls, plan: StepPlan) -> list["AddedRow"]:
-        """Fillers of ordinary text: the plan's replays again, shortest first, with every token masked."""
+        """Fillers of ordinary text: the beginnings of the plan's replays, shortest first, with every token masked."""
         copies = []
         for replay in sorted(plan.replays, key=lambda replay: replay.response.tokens):
-            zeros = np.zeros_like(replay.advantages)
-            copies.append(cls(replay.response, zeros.astype(np.int64), zeros, replay.log_probs))
+            response = replay.response
+            beginning = KeptResponse(response.prompt_ids, response.response_ids[:_LONGEST_FILLER], key=response.key)
+            copies.append(cls.masked(beginning))
         return copies
+
+    def lengthened(self, tokens: int, response_limit: int) -> "AddedRow":
+        """This filler with its response repeated, until the row has `tokens` or the response `response_limit`."""
+        length = min(max(1, tokens - len(self.response.prompt_ids)), response_limit)
+        return self.masked(replace(self.response, response_ids=np.resize(self.response.response_ids, length)))
 
     def on_prompt_of(self, other: KeptResponse) -> "AddedRow":
         """This row's response after the prompt of `other`, and so with that prompt's images."""
@@ -142,10 +152,11 @@ class ActorLayout:
 class _Rows:
     """The real rows and the added ones, under one numbering."""
 
-    def __init__(self, real: RealRows, fillers: Sequence[AddedRow]) -> None:
+    def __init__(self, real_tokens: Sequence[int], fillers: Sequence[AddedRow]) -> None:
         self.added: list[AddedRow] = []
-        self.tokens: list[int] = real.tokens.tolist()
+        self.tokens = list(real_tokens)
         self._fillers = cycle(fillers)
+        self._longest_filler = max(filler.response.tokens for filler in fillers)
 
     def add(self, row: AddedRow) -> int:
         self.added.append(row)
@@ -155,72 +166,75 @@ class _Rows:
     def add_filler(self, counted_tokens: int = 0) -> int:
         return self.add(replace(next(self._fillers), counted_tokens=counted_tokens))
 
+    def packed(self, rows: Sequence[int], cut: Cut, limit: int) -> list[list[int]]:
+        """Each rank's share of `rows`, with fillers among them so that no micro-batch has more than `limit` tokens."""
+        shares = []
+        for share in deal(rows, self.tokens, cut.ranks):
+            parts = cut.pack(share, self.tokens, limit, self._longest_filler)
+            shares.append([row for part in parts for row in self.filled(part, cut.micro_batch)])
+        return shares
+
+    def filled(self, rows: list[int], size: int) -> list[int]:
+        """`rows`, and new fillers up to `size`."""
+        return rows + [self.add_filler() for _ in range(size - len(rows))]
+
+    def evened_out(self, cells: list[list[int]], cut: Cut) -> list[int]:
+        """The rows of `cells` end to end, with fillers that bring all to one size."""
+        size = cut.rows_of_a_rank(math.ceil(max(map(len, cells)) / cut.micro_batch))
+        return [row for cell in cells for row in self.filled(cell, size)]
+
 
 def lay_out(plan: StepPlan, real: RealRows, shape: BatchShape, *fillers: AddedRow) -> ActorLayout:
     """Lay out the actor's copy of the batch: the real rows that are not left out, and the plan's replays.
 
     The replays are dealt over the mini-batches. Where rows are left out, one filler carries their part of the loss's
-    denominator. More `fillers`, taken in turn, bring all cells to one size.
+    denominator. More `fillers`, taken in turn, keep each static micro-batch within the real batch's largest, and bring
+    all cells to one size.
     """
-    rows = _Rows(real, fillers)
-    left_out = set(np.flatnonzero(real.left_out).tolist())
-    by_rank = np.arange(len(real.tokens)).reshape(shape.ranks, -1, shape.mini_batch // shape.ranks)
-    by_mini_batch = by_rank.swapaxes(0, 1).tolist()  # (mini-batches, ranks, rows of a cell)
+    cut = shape.update
+    rows = _Rows(real.tokens.tolist(), fillers)
+    limit = cut.largest(real.tokens)
+    by_rank = np.arange(len(real.tokens)).reshape(cut.ranks, -1, shape.mini_batch // cut.ranks)
+    real_cells = by_rank.swapaxes(0, 1)  # (mini-batches, ranks, rows of a cell)
+    denominators = real.loss_tokens[real_cells].sum(axis=(1, 2))
+
+    mini_batches = []
+    for cells, added in zip(real_cells, _deal_replays(plan, denominators, shape.divides_by_tokens), strict=True):
+        replays = [rows.add(row) for row in added]
+        gone = real.left_out[cells]
+        if gone.any():
+            stand_in = rows.add_filler(int(real.loss_tokens[cells[gone]].sum()))
+            mini_batches.append(rows.packed([*cells[~gone].tolist(), *replays, stand_in], cut, limit))
+        else:  # verl's own micro-batches stay whole, since some losses depend on who shares one
+            shares = rows.packed(replays, cut, limit)
+            mini_batches.append([cell + share for cell, share in zip(cells.tolist(), shares, strict=True)])
+
+    order = rows.evened_out([cells[rank] for rank in range(cut.ranks) for cells in mini_batches], cut)
+    return ActorLayout(rows.added, order, len(order) // len(mini_batches))
+
+
+def _deal_replays(plan: StepPlan, denominators: Ints, divides_by_tokens: bool) -> list[list[AddedRow]]:
+    """The replays of each mini-batch. `denominators`, (mini-batches,), are the real tokens that each trains on.
+
+    A loss that divides by them would make a replay weigh more among short responses than among long ones. So its
+    advantages are scaled, to weigh as they would in a mini-batch of the mean size.
+    """
+    dealt: list[list[AddedRow]] = [[] for _ in denominators]
+    # A mini-batch with no token to train on, such as one of verl's padding alone, has no finite loss.
+    turns = np.flatnonzero(denominators).tolist() or range(len(denominators))
+    scaled = divides_by_tokens and denominators.any()
     # Longest first, so that dealing them out in turn gives the mini-batches about equal work.
-    extra = sorted(plan.replays, key=lambda replay: -replay.response.tokens)
-
-    mini_batches: list[list[list[int]]] = []
-    for number, cells in enumerate(by_mini_batch):
-        replays = [rows.add(AddedRow.of_replay(replay)) for replay in extra[number :: len(by_mini_batch)]]
-        members = [row for cell in cells for row in cell]
-        if gone := [row for row in members if row in left_out]:
-            stand_in = rows.add_filler(int(real.loss_tokens[gone].sum()))
-            staying = [row for row in members if row not in left_out]
-            mini_batches.append(deal([*staying, *replays, stand_in], rows.tokens, shape.ranks))
-        else:
-            shares = deal(replays, rows.tokens, shape.ranks)
-            mini_batches.append([cell + share for cell, share in zip(cells, shares, strict=True)])
-
-    size = _round_up(max(len(cell) for cells in mini_batches for cell in cells), shape.update_multiple)
-    order = []
-    for rank in range(shape.ranks):
-        for cells in mini_batches:
-            order += cells[rank] + [rows.add_filler() for _ in range(size - len(cells[rank]))]
-    return ActorLayout(rows.added, order, size * shape.ranks)
-
-
-def deal(rows: Sequence[int], tokens: Sequence[int], ranks: int) -> list[list[int]]:
-    """Share `rows` among the ranks, so that their counts differ by one at most, and their `tokens` little.
-
-    A share keeps the rows' order: sorted by length, a static micro-batch of its longest rows might not fit in memory.
-    """
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    for turn, row in enumerate(sorted(rows, key=lambda row: -tokens[row])):
-        round_, rank = divmod(turn, ranks)  # every other round goes backward, so no rank always gets the longest
-        shares[-1 - rank if round_ % 2 else rank].append(row)
-    return [sorted(share) for share in shares]
+    for replay, number in zip(sorted(plan.replays, key=lambda replay: -replay.response.tokens), cycle(turns)):
+        scale = denominators[number] / denominators[turns].mean() if scaled else 1.0
+        dealt[number].append(AddedRow.of_replay(replay, scale))
+    return dealt
 
 
 def rows_to_score(
-    responses: Sequence[KeptResponse], shape: BatchShape, filler: AddedRow
+    responses: Sequence[KeptResponse], cut: Cut, filler: AddedRow, limit: int
 ) -> tuple[list[AddedRow], Ints]:
-    """A batch for a forward pass that divides evenly among the ranks, and each response's row in it."""
-    rows = [AddedRow.to_score(response) for response in responses]
-    rows += [filler] * (-len(rows) % (shape.ranks * shape.scoring_multiple))
-    shares = deal(range(len(rows)), [row.response.tokens for row in rows], shape.ranks)
-    order = [row for share in shares for row in share]
-    return [rows[row] for row in order], np.argsort(order)[: len(responses)]
-
-
-def real_rows_to_score(needed: Bools, tokens: Ints, shape: BatchShape) -> list[int]:
-    """The row numbers of a forward pass over part of verl's batch, rank after rank.
-
-    They are the `needed` rows, and as few of the shortest others as divide evenly. Both arrays are (rows,).
-    """
-    size = _round_up(max(1, int(needed.sum())), shape.ranks * shape.scoring_multiple)
-    chosen = np.lexsort((tokens, ~needed))[:size].tolist()
-    return [row for share in deal(chosen, tokens.tolist(), shape.ranks) for row in share]
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return math.ceil(number / multiple) * multiple
+    """A batch for a forward pass, with at most `limit` tokens a static micro-batch, and each response's row in it."""
+    rows = _Rows([], [filler])
+    numbers = [rows.add(AddedRow.to_score(response)) for response in responses]
+    order = rows.evened_out(rows.packed(numbers, cut, limit), cut)
+    return [rows.added[row] for row in order], np.argsort(order)[: len(responses)]

@@ -94,11 +94,17 @@ class Actor(Protocol):
         """The actor's log-probabilities of each row, (response tokens,). The rows divide evenly among the ranks."""
 
 
-def score_in_parts(actor: Actor, filler: AddedRow, at_once: int, responses: Sequence[KeptResponse]) -> list[Floats]:
-    """The actor's log-probabilities of any number of responses, in forward passes of `at_once` or fewer."""
+def score_in_parts(
+    actor: Actor, real_tokens: Ints, filler: AddedRow, at_once: int, responses: Sequence[KeptResponse]
+) -> list[Floats]:
+    """The actor's log-probabilities of any number of responses, in forward passes of `at_once` or fewer.
+
+    `real_tokens`, (rows,), are the lengths of verl's own rows, whose largest micro-batch bounds ours.
+    """
+    cut = actor.shape.scoring
     scores: list[Floats] = []
     for first in range(0, len(responses), at_once):
-        rows, places = rows_to_score(responses[first : first + at_once], actor.shape, filler)
+        rows, places = rows_to_score(responses[first : first + at_once], cut, filler, cut.largest(real_tokens))
         scored = actor.score(rows)
         scores += [scored[place] for place in places]
     return scores
