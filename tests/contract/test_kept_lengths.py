@@ -3,7 +3,7 @@
 import pytest
 
 from retain_grpo import RetainError
-from retain_grpo.core.kept import KeptResponse
+from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.training.config.checks import check_kept_lengths
 
 ACTOR = "actor_rollout_ref.actor"
@@ -22,6 +22,9 @@ ACTOR = "actor_rollout_ref.actor"
 def test_sequence_parallelism_multiplies_the_token_budget(configure, engine, key):
     budget = [f"{ACTOR}.use_dynamic_bsz=true", f"{ACTOR}.ppo_max_token_len_per_gpu=10"]
     config = configure(f"model_engine={engine}", f"{ACTOR}.{key}=4", *budget)
-    check_kept_lengths(config, {"fits": KeptResponse.of([3] * 10, [5] * 30)})
+    kept = KeptResponses()
+    kept.keep("fits", KeptResponse.of([3] * 10, [5] * 30))
+    check_kept_lengths(config, kept)
+    kept.keep("too long", KeptResponse.of([3] * 10, [5] * 31))
     with pytest.raises(RetainError, match=r"ppo_max_token_len_per_gpu to 11\."):
-        check_kept_lengths(config, {"too long": KeptResponse.of([3] * 10, [5] * 31)})
+        check_kept_lengths(config, kept)

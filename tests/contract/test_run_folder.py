@@ -9,6 +9,7 @@ import pytest
 
 from retain_grpo import RetainError
 from retain_grpo.store import checkpoint, edits, pool
+from retain_grpo.store.catalogue import Catalogue
 from support.checkpoints import FakeRun, stored
 from support.damage import each_damage
 from support.kills import after_each_kill
@@ -153,13 +154,17 @@ def test_damage_is_read_right_or_named(tmp_path, name):
 
 def test_repair_costs_only_the_damaged_response(tmp_path, cli):
     run = FakeRun(tmp_path, changed=0).run(1)
+    responses = {key: run.kept[key] for key in run.kept}
     path = next(iter(pool_files(run)))
     path.write_bytes(path.read_bytes()[:-1] + b"\xff")
     assert f"retain-grpo kept {run.at(1)} repair" in cli("kept", tmp_path)[2]
     assert "Deleted 1 responses" in cli("kept", tmp_path, "repair")[1]
     left = stored(run.at(1))[2]
     assert len(left) == 39 and all(each in run.saved[1][2] for each in left)
-    assert stored(run.run(1).at(2)) == run.saved[2]  # the same response, kept again, does not lean on the damaged copy
+    resumed = FakeRun(tmp_path, changed=0, resumed=run.at(1))
+    (key,) = set(run.kept) - set(resumed.kept)
+    resumed.kept.keep(key, responses[key])  # the same response, kept again, does not lean on the damaged copy
+    assert stored(resumed.run(1).at(2)) == resumed.saved[2]
 
 
 def without_links(folder):
@@ -250,7 +255,7 @@ def test_a_save_over_a_packed_checkpoint_is_not_packed(tmp_path):
 def test_a_reader_finds_tokens_that_a_live_run_moves(tmp_path, monkeypatch):
     run = FakeRun(tmp_path).run(1)
     without_links(run.at(1))
-    listed, moved = pool.Pool._paths, []
+    listed, moved = Catalogue._paths, []
 
     def list_and_move(self):
         paths = listed(self)
@@ -258,5 +263,5 @@ def test_a_reader_finds_tokens_that_a_live_run_moves(tmp_path, monkeypatch):
             moved.extend(path.rename(path.with_stem(f"moved{path.stem}")) for path in paths)
         return paths
 
-    monkeypatch.setattr(pool.Pool, "_paths", list_and_move)
+    monkeypatch.setattr(Catalogue, "_paths", list_and_move)
     assert stored(run.at(1)) == run.saved[1] and moved

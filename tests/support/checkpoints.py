@@ -42,7 +42,7 @@ class FakeRun:
         self.rng, self.kept, self.bank, self.step = np.random.default_rng(seed), KeptResponses(), PromptMemoryBank(), 0
         if resumed:
             self.bank, self.step = checkpoint.load(resumed, self.kept)[0], checkpoint.step_of(resumed)
-        self.writer = CheckpointWriter(folder, keep is not None, resumed)
+        self.writer = CheckpointWriter(folder, self.kept, keep is not None, resumed)
         self.saved, self.weights, self.seed = {}, [], seed
 
     def at(self, step):
@@ -63,7 +63,7 @@ class FakeRun:
         self.saved[self.step] = contents(self.bank, self.state, self.kept)
 
     def save(self):
-        self.writer.save(self.step, self.bank, self.state, self.kept, self._save_as_verl)
+        self.writer.save(self.step, self.bank, self.state, self._save_as_verl)
 
     def run(self, steps):
         for _ in range(steps):

@@ -57,7 +57,9 @@ def test_the_same_memory_is_stored_under_the_same_names_today(tmp_path):
     checkpoint.save(again, *checkpoint.load(released, kept), kept)
     header, arrays = fields(released)
     no_rescues = np.zeros(len(kept), dtype=np.int64).tobytes()
-    assert fields(again) == (header | {"version": 4, "settings": None}, arrays | {"kept_rescues": no_rescues})
+    shapes = np.array([[2, 2, 1, 0], *[[2, 2, 0, 0]] * 3], dtype=np.int32).tobytes()
+    added = {"kept_rescues": no_rescues, "kept_shape": shapes}
+    assert fields(again) == (header | {"version": 4, "step": 2, "settings": None}, arrays | added)
     assert len({(folder / "prompt_memory_bank.json").read_text() for folder in (released, again)}) == 1
 
 

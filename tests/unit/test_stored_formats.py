@@ -16,6 +16,7 @@ from retain_grpo.data.keys import identify
 from retain_grpo.runs.evaluation_file import read_evaluation
 from retain_grpo.runs.run import RunFiles, read_runs
 from retain_grpo.store import checkpoint, history
+from retain_grpo.store.catalogue import Catalogue
 from retain_grpo.store.journal import Journal
 from retain_grpo.training.launch import pre_init_journal as pre_init
 from support.checkpoints import stored
@@ -122,7 +123,7 @@ def test_a_pre_init_journal(tmp_path):
     (record,) = Journal(
         path, pre_init.FORMAT, pre_init.VERSION, {"model": "org/model", "n": 4, "keeps_responses": True}
     )
-    rewards, fetch = pre_init.from_record(record, {KEYS[1]}, lambda keys: (0, 1), {})
+    rewards, fetch = pre_init.from_record(record, {KEYS[1]}, lambda keys: (0, 1), Catalogue([]))
     assert (rewards.value.tolist(), rewards.success.tolist()) == ([1, 1, 0, 0], [True, True, False, False])
     assert fetch([0])[0].response_ids.tolist() == [7, 5]
     with pytest.raises(RetainError, match="a different model"):

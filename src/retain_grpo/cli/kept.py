@@ -113,7 +113,7 @@ def _commit(opened: checkpoint.Opened, removed: list[str]) -> None:
 
 
 def _count(args: argparse.Namespace) -> None:
-    opened = checkpoint.read(edits.find_checkpoint(args.path))
+    opened = checkpoint.read(edits.find_checkpoint(args.path), verify=True)
     print(f"{opened.folder}: {len(opened.kept)} kept responses, {opened.kept.nbytes / 2**20:.1f} MB")
     if len(opened.kept):
         print(f"\n{browse.counts_by_source(opened.kept).as_markdown()}\n")

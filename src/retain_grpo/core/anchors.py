@@ -46,7 +46,7 @@ def draw_anchors(memory: PromptMemory, rollouts: int, tokens: int) -> list[Promp
     room = settings.anchor_token_share * tokens
     drawn = []
     for key in [*protected, *own]:
-        room -= memory.kept[key].tokens
+        room -= memory.kept.entry(key).shape.tokens
         if room < 0:
             break
         drawn.append(key)

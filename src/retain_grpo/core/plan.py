@@ -100,11 +100,12 @@ def plan_step(
 
     # No update has moved the policy since the unscored responses were kept, so this pass gives their first scores.
     unscored = kept.unscored() if settings.anchor_strength else []
-    now = _score_each_once(memory, [*unscored, *rescued, *rehearsed, *anchored], score)
+    responses = {key: kept[key] for key in dict.fromkeys([*unscored, *rescued, *rehearsed, *anchored])}  # one read each
+    now = dict(zip(responses, score(list(responses.values())), strict=True)) if responses else {}
     first_scores = {key: now[key].astype(np.float32) for key in unscored}
 
     def evenly_weighted(kind: ReplayKind, key: PromptKey, advantage: float) -> Replay:
-        return Replay(kind, key, kept[key], np.where(kept[key].policy_tokens, advantage, 0.0), now[key])
+        return Replay(kind, key, responses[key], np.where(responses[key].policy_tokens, advantage, 0.0), now[key])
 
     replays = []
     for key, unit in zip(rescued, units.of_rescues(observation, failed).tolist(), strict=True):
@@ -114,7 +115,7 @@ def plan_step(
 
     slips = {}
     for key, unit in zip(anchored, units.of_anchors(anchored).tolist(), strict=True):
-        response = kept[key]
+        response = responses[key]
         then = first_scores[key] if response.log_probs is None else response.log_probs
         token_slip = slip(then, now[key], rounding)
         slips[key] = float(token_slip[response.policy_tokens].mean())
@@ -143,11 +144,3 @@ def _prompts_to_rehearse(memory: PromptMemory, limit: int) -> list[PromptKey]:
         return []
     candidates = (key for key in memory.scheduler.shuffled_resting() if key in memory.kept)
     return list(islice(candidates, limit))
-
-
-def _score_each_once(memory: PromptMemory, keys: list[PromptKey], score: ScoreResponses) -> dict[PromptKey, Floats]:
-    """The current log-probabilities of these prompts' kept responses. `keys` may repeat."""
-    distinct = list(dict.fromkeys(keys))
-    if not distinct:
-        return {}
-    return dict(zip(distinct, score([memory.kept[key] for key in distinct]), strict=True))

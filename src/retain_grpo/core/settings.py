@@ -85,7 +85,7 @@ class MemorySettings:
     rescue_max_uses: int | None = field(default=1, metadata={"ge": 1, "lt": _LARGEST})  # None: no limit
     rehearsal_weight: float = _zero_or_more(0.0)
     keep_key: str | None = field(default=None, metadata={"min_length": 1})
-    kept_responses_max_mb: float = _zero_or_more(1024.0)
+    kept_responses_max_mb: float | None = _zero_or_more(None)  # None: no bound
     anchor_weight: float | None = _zero_or_more(None)  # None: PROTECTING_WEIGHT with protect_files, else no anchors
     anchor_floor: float = _zero_or_more(0.0)
     anchor_fall_gamma: float = _zero_or_more(0.0)
@@ -134,8 +134,8 @@ class MemorySettings:
             raise RetainError("With a rescue_weight of 0, rescue would teach nothing. Raise it, or set rescue=false.")
         if self.rehearsal_weight and not self.review_max_interval:
             raise RetainError("rehearsal_weight trains on resting prompts, so it needs review_max_interval above 0.")
-        if self.keeps_responses and not self.kept_responses_max_mb:
-            raise RetainError("rescue, rehearsal_weight and anchors need kept_responses_max_mb above 0.")
+        if self.keeps_responses and self.kept_responses_max_mb == 0:
+            raise RetainError("rescue, rehearsal_weight and anchors need kept_responses_max_mb above 0, or null.")
 
     def _check_anchors(self) -> None:
         if "" in self.protected_paths:

@@ -101,9 +101,9 @@ def counts_by_source(kept: KeptResponses) -> Table:
         [
             source,
             f"{len(keys)}",
-            f"{sum(kept[key].nbytes for key in keys) / 2**20:.1f}",
-            _mean((len(kept[key].response_ids) for key in keys), ".0f"),
-            _mean((kept[key].reward for key in keys), ".3f"),
+            f"{sum(kept.entry(key).shape.nbytes for key in keys) / 2**20:.1f}",
+            _mean((kept.entry(key).shape.response_tokens for key in keys), ".0f"),
+            _mean((kept.entry(key).reward for key in keys), ".3f"),
             _mean((kept.entry(key).slip for key in keys), ".3f"),
         ]
         for source, keys in sorted(by_source.items())
@@ -114,8 +114,8 @@ def counts_by_source(kept: KeptResponses) -> Table:
 def counts_by_scorer(kept: KeptResponses) -> dict[str, int]:
     """How many responses each scorer passed, by a description of it that is safe to print."""
     counts: dict[str, int] = defaultdict(int)
-    for key in kept:
-        parts = (f"{name}={value}" for name, value in (kept[key].scored_by or {}).items() if value is not None)
+    for entry in kept.entries():
+        parts = (f"{name}={value}" for name, value in (entry.scored_by or {}).items() if value is not None)
         counts[printable("; ".join(parts)) or "a reward that was not recorded"] += 1
     return counts
 
@@ -124,7 +124,8 @@ def sort_keys(kept: KeptResponses, keys: list[str], by: str) -> list[str]:
     """The keys with the highest `step`, `reward`, `slip` or `tokens` first, and unknown values last."""
 
     def value_of(key: str) -> float:
-        value = kept.entry(key).slip if by == "slip" else getattr(kept[key], by)
+        entry = kept.entry(key)
+        value = entry.shape.tokens if by == "tokens" else getattr(entry, by)
         return -math.inf if math.isnan(value) else value
 
     return sorted(keys, key=value_of, reverse=True)

@@ -18,7 +18,7 @@ from retain_grpo.inspection.browse import Decoder
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import atomic_writer
 
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 128  # as Python lists, a row of 16,000 tokens takes about 1 MB
 _SCHEMA = pa.schema(
     {
         "key": pa.string(),
@@ -44,7 +44,7 @@ def check_suffix(output: Path) -> None:
 
 def fits_messages(kept: KeptResponses, key: str, problems: Mapping[str, Problem]) -> bool:
     """Whether the response can be one assistant message after its prompt's. Tool output would be trained on there."""
-    if key not in problems or kept[key].loss_mask is not None:
+    if key not in problems or kept.entry(key).shape.masked:
         return False
     return all(isinstance(message["content"], str) for message in problems[key].messages or ())
 

@@ -2,19 +2,20 @@
 
 import re
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from retain_grpo.core.bank import PromptMemoryBank
-from retain_grpo.core.kept import KeptResponse, KeptResponses
+from retain_grpo.core.kept import KeptResponses
 from retain_grpo.core.success import SuccessRule
-from retain_grpo.store import bank_file, state_file
-from retain_grpo.store.pool import Pool
+from retain_grpo.store import bank_file, segment, state_file
+from retain_grpo.store.catalogue import Catalogue
+from retain_grpo.store.run_tokens import RunTokens
 from retain_grpo.store.scorer import describe_scorer
-from retain_grpo.store.segment import Digest, digests_of
-from retain_grpo.store.state_file import State
+from retain_grpo.store.state_file import State, StateFile
 from retain_grpo.util.errors import RetainError
+from retain_grpo.util.log import logger
 from retain_grpo.util.types import PromptKey
 
 BANK_FILE = "prompt_memory_bank.json"
@@ -23,26 +24,30 @@ STATE_FILES = "retain_state*.npz"  # with the originals that edits leave
 POOL_FOLDER = "kept_responses"  # beside the checkpoints, or inside one that was packed
 LINKS_FOLDER = "kept_tokens"  # inside a checkpoint: links to the segments of the pool that it needs
 MARKER_FILE = "latest_checkpointed_iteration.txt"  # verl's
+_STEP_IN_NAME = re.compile(r"global_step_(\d+)$")
 
 
 @dataclass(frozen=True)
 class Opened:
-    """The memory that a checkpoint holds, read as far as its tokens allow."""
+    """The memory that a checkpoint holds, as far as its tokens allow. `kept` reads those when they are asked for."""
 
     folder: Path
     bank: PromptMemoryBank
     state: State
     kept: KeptResponses
     lost: Sequence[PromptKey] = ()  # the prompts whose tokens are damaged or missing
-    pools: Sequence[Pool] = ()  # where the tokens were sought, each with the damage that was met in it
+    damage: Sequence[str] = ()  # a sentence on each damaged file that was met
 
 
 def step_of(folder: Path) -> int:
-    """The N of a `global_step_N` folder."""
-    step = folder.name.removeprefix("global_step_")
-    if not step.isdigit():
-        raise RetainError(f"{folder} is not a checkpoint: its name must be global_step_<number>.")
-    return int(step)
+    """The step that verl takes a checkpoint for: the N at the end of a name such as `global_step_N`."""
+    found = _STEP_IN_NAME.search(folder.name)
+    if found is None:
+        raise RetainError(
+            f"verl cannot resume from {folder}, since it reads the step from the end of the name. Rename the folder so "
+            "that it ends in global_step_<number>, as best_global_step_24 does."
+        )
+    return int(found[1])
 
 
 def folder_of(run_dir: Path, step: int) -> Path:
@@ -90,16 +95,19 @@ def is_packed(folder: Path) -> bool:
     return (folder / POOL_FOLDER).is_dir() or state_file.read_header(folder / STATE_FILE)["version"] == 1
 
 
-def save(folder: Path, bank: PromptMemoryBank, state: State, kept: KeptResponses) -> int:
-    """Write a memory into a `global_step_N` folder. Returns the bytes of tokens that the run's pool gained."""
+def save(folder: Path, bank: PromptMemoryBank, state: State, kept: KeptResponses) -> None:
+    """Write a memory into a `global_step_N` folder. From then on `kept` reads its tokens from the run's pool.
+
+    A response whose tokens turn out to be damaged leaves `kept`, with a warning, and its prompt leaves `state.sampled`.
+    """
+    tokens = RunTokens.of(kept, folder.parent / POOL_FOLDER)
     # The state goes first and comes back last, so a kill never leaves an earlier attempt's beside this bank.
     remove_state(folder)
-    responses = dict(zip(digests_of(kept), (kept[key] for key in kept), strict=True))
-    written = Pool(folder.parent / POOL_FOLDER).share(responses, folder / LINKS_FOLDER)
+    tokens.share(folder / LINKS_FOLDER)
     bank.step = step_of(folder)
     bank_file.write(folder / BANK_FILE, bank)
-    state_file.write(folder / STATE_FILE, state, kept)
-    return written
+    sampled = [key for key in state.sampled if key not in tokens.lost]
+    state_file.write(folder / STATE_FILE, bank.step, replace(state, sampled=sampled), kept)
 
 
 def remove_state(folder: Path) -> None:
@@ -112,25 +120,16 @@ def remove_state(folder: Path) -> None:
             shutil.rmtree(folder / name)
 
 
-def own_pools(folder: Path) -> list[Pool]:
-    """The tokens inside a checkpoint, which go with a copy of it."""
-    return [Pool(folder / LINKS_FOLDER), Pool(folder / POOL_FOLDER)]
+def own_folders(folder: Path) -> list[Path]:
+    """The folders of tokens inside a checkpoint, which go with a copy of it."""
+    return [folder / LINKS_FOLDER, folder / POOL_FOLDER]
 
 
-def shared_pools(folder: Path) -> list[Pool]:
+def shared_folders(folder: Path) -> list[Path]:
     """The pool of a checkpoint's run. Release 0.2.0 put a checkpoint's tokens there alone."""
     # A checkpoint may be a link, with its pool beside the link or beside its target.
     parents = dict.fromkeys([folder.absolute().parent.resolve(), folder.resolve().parent])
-    return [Pool(parent / POOL_FOLDER) for parent in parents]
-
-
-def read_tokens(pools: Iterable[Pool], digests: Iterable[Digest]) -> dict[Digest, KeptResponse]:
-    """The responses of those `digests` that are whole in any of the pools."""
-    wanted = set(digests)
-    found: dict[Digest, KeptResponse] = {}
-    for pool in pools:
-        found |= pool.read(wanted - found.keys())
-    return found
+    return [parent / POOL_FOLDER for parent in parents]
 
 
 def load(folder: Path, kept: KeptResponses) -> tuple[PromptMemoryBank, State]:
@@ -139,23 +138,22 @@ def load(folder: Path, kept: KeptResponses) -> tuple[PromptMemoryBank, State]:
     return found.bank, found.state
 
 
-def read(folder: Path, kept: KeptResponses | None = None) -> Opened:
-    """A checkpoint's memory, with its responses in `kept` or a new store. Raises RetainError unless all is whole."""
-    found = salvage(folder, KeptResponses() if kept is None else kept)
+def read(folder: Path, kept: KeptResponses | None = None, verify: bool = False) -> Opened:
+    """A checkpoint's memory, with its responses in `kept` or a new store. Raises RetainError if any part is missing.
+
+    Only with `verify` are the tokens read now, one response at a time. Otherwise damage in them shows when it is met.
+    """
+    found = salvage(folder, KeptResponses() if kept is None else kept, verify)
     if found.lost:
-        damage = [sentence for pool in found.pools for sentence in pool.damage.values()]
-        cause = " ".join(damage[:3]) or (
-            f"Their tokens are in neither {folder / LINKS_FOLDER} nor {found.pools[-1].folder}. Release 0.2.0 kept "
+        cause = " ".join(found.damage[:3]) or (
+            f"Their tokens are in neither {folder / LINKS_FOLDER} nor {shared_folders(folder)[-1]}. Release 0.2.0 kept "
             "them only in the second, so if this is a copy of its checkpoint, bring that folder along."
         )
-        raise RetainError(
-            f"{len(found.lost)} kept responses of {folder} cannot be read. {cause} To go on without them, run: "
-            f"retain-grpo kept {folder} repair"
-        )
+        raise RetainError(f"{len(found.lost)} kept responses of {folder} cannot be read. {cause} {_remedy(folder)}")
     return found
 
 
-def salvage(folder: Path, kept: KeptResponses) -> Opened:
+def salvage(folder: Path, kept: KeptResponses, verify: bool) -> Opened:
     """A checkpoint's memory, as `read` gives it, but responses whose tokens cannot be read are left out, and listed."""
     bank = _load_bank(folder)
     if not (folder / STATE_FILE).exists():
@@ -166,15 +164,41 @@ def salvage(folder: Path, kept: KeptResponses) -> Opened:
             f"Use another checkpoint, or only this one's means, in {folder / BANK_FILE}."
         )
     stored = state_file.read(folder / STATE_FILE)
+    _check_step(folder, stored, bank)
     if stored.version == 1:  # it had no success rule to choose, and only its bank names the reward function
         stored = replace(stored, state=replace(stored.state, scorer=describe_scorer(bank.measured_with, SuccessRule())))
 
-    pools = (*own_pools(folder), *shared_pools(folder))
+    catalogue = Catalogue([*own_folders(folder), *shared_folders(folder)], _remedy(folder))
     digests = stored.digests
-    records = read_tokens(pools, digests)
-    stored.fill(kept, records)
-    lost = [key for key, digest in zip(stored.keys, digests, strict=False) if digest not in records]
-    return Opened(folder, bank, stored.state, kept, lost, pools)
+    missing = catalogue.missing(digests)
+    shapes = stored.shapes
+    if shapes is None or verify:
+        records = catalogue.records(digest for digest in digests if digest not in missing)
+        shapes = {digest: segment.decode(record).shape for digest, record in records}
+    for digest in missing:
+        shapes.pop(digest, None)
+    kept.disk = catalogue
+    stored.fill(kept, shapes)
+    lost = [key for key, digest in zip(stored.keys, digests, strict=False) if digest not in shapes]
+    return Opened(folder, bank, stored.state, kept, lost, list(catalogue.damage.values()))
+
+
+def _remedy(folder: Path) -> str:
+    return f"To go on without what is lost, run: retain-grpo kept {folder} repair"
+
+
+def _check_step(folder: Path, stored: StateFile, bank: PromptMemoryBank) -> None:
+    """Refuse a state file that was not saved with the bank beside it."""
+    if stored.step is None or bank.step is None or stored.step == bank.step:
+        return
+    path = folder / STATE_FILE
+    if stored.version < 4 and stored.step < bank.step:  # steps with no valid reward add nothing to a history
+        logger.warning("%s seems to be from step %d, and the bank beside it is from %d.", path, stored.step, bank.step)
+        return
+    raise RetainError(
+        f"{path} was saved at step {stored.step}, and the bank beside it at step {bank.step}, so it does not belong in "
+        "this checkpoint. Put the right one back, or use another checkpoint."
+    )
 
 
 def _load_bank(folder: Path) -> PromptMemoryBank:
@@ -185,6 +209,6 @@ def _load_bank(folder: Path) -> PromptMemoryBank:
             f"(trainer.resume_mode=resume_path), or delete its {STATE_FILE} too, to go on with an earlier memory."
         )
     bank = bank_file.read(path)
-    if bank.step is not None and folder.name.startswith("global_step_") and bank.step != step_of(folder):
+    if bank.step is not None and _STEP_IN_NAME.search(folder.name) and bank.step != step_of(folder):
         raise RetainError(f"{path} was saved at step {bank.step}, so it does not belong in this checkpoint.")
     return bank

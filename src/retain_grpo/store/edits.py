@@ -6,10 +6,11 @@ from pathlib import Path
 
 from retain_grpo.core.kept import KeptResponses
 from retain_grpo.store import checkpoint, state_file
+from retain_grpo.store.catalogue import Catalogue
 from retain_grpo.store.checkpoint import Opened
 from retain_grpo.store.pool import Pool
 from retain_grpo.store.run_folder import lock_run
-from retain_grpo.store.segment import digest_of
+from retain_grpo.store.segment import name_held
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import copy_file
 from retain_grpo.util.lock import Lock
@@ -44,11 +45,10 @@ def commit(opened: Opened, removed: set[str]) -> Path:
     path = opened.folder / checkpoint.STATE_FILE
     original = _original(opened.folder, len(_originals(opened.folder)) + 1)
     if state_file.read_header(path)["version"] == 1:  # it held its own tokens, and must still stand alone
-        responses = (opened.kept[key] for key in opened.kept)
-        Pool(opened.folder / checkpoint.POOL_FOLDER).write({digest_of(each): each for each in responses})
+        Pool(opened.folder / checkpoint.POOL_FOLDER).add(name_held(opened.kept))
     copy_file(path, original)
     sampled = [key for key in opened.state.sampled if key not in removed]
-    state_file.write(path, replace(opened.state, sampled=sampled), opened.kept)
+    state_file.write(path, opened.bank.step, replace(opened.state, sampled=sampled), opened.kept)
     return original
 
 
@@ -66,22 +66,22 @@ def pack(folder: Path) -> int:
 
     That includes those that `undo` would need. Rotation leaves a packed checkpoint alone.
     """
-    checkpoint.read(folder)  # so that one that is not whole is refused
-    missing = set()
+    checkpoint.read(folder, verify=True)  # so that one that is not whole is refused
+    needed = {}
     for path in folder.glob(checkpoint.STATE_FILES):
-        missing.update(state_file.read_digests(path))
-    missing -= checkpoint.read_tokens(checkpoint.own_pools(folder), missing).keys()
-    responses = checkpoint.read_tokens(checkpoint.shared_pools(folder), missing)
-    (folder / checkpoint.POOL_FOLDER).mkdir(exist_ok=True)
-    return Pool(folder / checkpoint.POOL_FOLDER).write(responses)
+        needed.update(dict.fromkeys(state_file.read_digests(path)))
+    own = Catalogue(checkpoint.own_folders(folder))
+    missing = [digest for digest in needed if not own.has_whole(digest)]
+    packed = Pool(folder / checkpoint.POOL_FOLDER)
+    packed.write(Catalogue(checkpoint.shared_folders(folder)).records(missing))
+    packed.folder.mkdir(exist_ok=True)
+    return packed.written
 
 
 def repair(folder: Path) -> int:
     """Drop the responses whose tokens are damaged or missing, and return their number."""
     with locked(folder):
-        found = checkpoint.salvage(folder, KeptResponses())
-        for pool in found.pools:
-            pool.repair()
+        found = checkpoint.salvage(folder, KeptResponses(), verify=True)
         if found.lost:
             commit(found, {str(key) for key in found.lost})
     return len(found.lost)

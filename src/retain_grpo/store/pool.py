@@ -8,23 +8,23 @@ import os
 import shutil
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.store import segment
+from retain_grpo.store.catalogue import Catalogue
 from retain_grpo.store.segment import Digest
-from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import copy_file
 from retain_grpo.util.log import logger
 
 SEGMENT_BYTES = 8 << 20
-# Both are shares of the bytes that are needed. At 2% replaced between saves they keep a save under a tenth of the
-# store, and ten checkpoints under 1.5 times it.
+# The first is a share of the bytes that are needed, and the second a multiple of those that were just written. At 2%
+# replaced between saves they keep a save under a tenth of the store, and ten checkpoints under 1.5 times it.
 _TOLERATED_WASTE = 0.05
-_MOVED_AT_ONCE = 0.05
+_MOVED_PER_WRITTEN = 2.5
 # A checkpoint links to a segment only if it needs this share of it, and this share of a full one. The first keeps a
 # copy of the checkpoint under three times the store, and the second bounds the number of its files.
 _LEAST_SHARE = 1 / 3
@@ -41,171 +41,165 @@ class _Use:
     waste: int  # the bytes of the others
 
 
-class Pool:
-    """Reads and writes the records in one folder, by their digests.
-
-    Any number of processes may read. The one that calls `share`, `tidy` or `repair` must hold the run's lock.
-    """
+class Pool(Catalogue):
+    """One folder of segments, as its one writer sees it. That writer must hold the run's lock."""
 
     def __init__(self, folder: Path) -> None:
+        super().__init__([folder])
         self.folder = folder
-        self.damage: dict[Path, str] = {}  # what has been met so far, as a sentence for each file
+        self.written = 0  # the bytes of the segments that have been added
 
-    def read(self, digests: Iterable[Digest]) -> dict[Digest, KeptResponse]:
-        """The responses of those `digests` whose records are here and whole."""
+    def write(self, records: Iterable[tuple[Digest, bytes]]) -> list[Path]:
+        """Add the records in new segments, with only one of those in memory at a time. Returns their paths."""
+        paths = []
+        for part in _in_segments(records):
+            paths.append(self._new_path())
+            segment.write(paths[-1], part)
+            self.look_at(paths[-1])
+            self.written += self.segments[paths[-1]].file_size
+        _sync_folder(self.folder)
+        return paths
+
+    def add(self, responses: Mapping[Digest, KeptResponse]) -> None:
+        """Write those of the responses that are not here already, and whole."""
+        absent = [digest for digest in responses if not self.has_whole(digest)]
+        self.write((digest, segment.encode(responses[digest])) for digest in absent)
+
+    def link_in(self, source: Catalogue, digests: Set[Digest]) -> None:
+        """Take in the segments of `source` that hold any of the `digests`, where a hard link can do it."""
         wanted = set(digests)
-        found: dict[Digest, KeptResponse] = {}
-        seen: set[Path] = set()
-        # A live run may move a record meanwhile. It writes the new segment first, so listing again finds it.
-        while wanted and (unseen := [path for path in self._paths() if path not in seen]):
-            seen.update(unseen)
-            for path in unseen:
-                _, records = self._open(path, wanted)
-                wanted.difference_update(records)
-                found.update((digest, segment.decode(record)) for digest, record in records.items())
-        return found
+        for path, index in source.segments.items():
+            if wanted.isdisjoint(index.places):
+                continue
+            link = self._new_path() if (self.folder / path.name).exists() else self.folder / path.name
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with suppress(OSError):
+                os.link(path, link)
+                self.look_at(link)
+                wanted.difference_update(index.places)
 
-    def write(self, responses: Mapping[Digest, KeptResponse]) -> int:
-        """Add the responses in new segments, and return the bytes written."""
-        return sum(path.stat().st_size for path in self._write(responses))
+    def gather(self, digests: Sequence[Digest], new: Mapping[Digest, KeptResponse]) -> list[Path]:
+        """The segments for a checkpoint that needs these records, less any that turn out to be damaged.
 
-    def share(self, responses: Mapping[Digest, KeptResponse], folder: Path) -> int:
-        """Fill the new `folder` with links to segments that hold all the responses. Returns the bytes written.
-
-        Those that the pool lacks are added to it. On a file system with no hard links, the folder gets copies.
+        The `new` responses are written, along with those that lie among too many others to be worth a link.
         """
-        missing = dict(responses)
+        unwritten = {digest for digest in new if not self.has_whole(digest)}
+        unplaced = set(digests) - unwritten
         reused = []
-        for path in self._paths():
-            sizes, _ = self._open(path)
-            use = _use_of(path, sizes, missing.keys())
-            least = max(_LEAST_SHARE * (use.live + use.waste), _LEAST_SHARE_OF_FULL * SEGMENT_BYTES)
-            if use.live >= least and path not in self.damage:
+        for path in sorted(self.segments):
+            use = self._use_of(path, unplaced)
+            if use.live >= max(_LEAST_SHARE * (use.live + use.waste), _LEAST_SHARE_OF_FULL * SEGMENT_BYTES):
                 reused.append(path)
-                for digest in use.digests:
-                    del missing[digest]
-        added = self._write(missing)
-        for path in reused + added:
-            folder.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(path, folder / path.name)
-            except OSError:
-                copy_file(path, folder / path.name)
-        _sync_folder(folder)
-        return sum(path.stat().st_size for path in added)
+                unplaced -= use.digests
+
+        def records() -> Iterator[tuple[Digest, bytes]]:
+            yield from self.records(digest for digest in dict.fromkeys(digests) if digest in unplaced)
+            yield from ((digest, segment.encode(new[digest])) for digest in new if digest in unwritten)
+
+        return reused + self.write(records())
 
     def tidy(
-        self, needed: Set[Digest], just_written: int = 0, sharers: Iterable[Path] = (), spared: Path | None = None
+        self, needed: Set[Digest], just_written: float, sharers: Iterable[Path] = (), spared: Path | None = None
     ) -> None:
         """Delete the segments that hold nothing `needed`, and trim some of those that hold least.
 
-        A call rewrites a small share of the pool, or as many bytes as were `just_written` if that is more. `sharers`
-        are folders that `share` has filled, and `needed` must cover them. Their links follow each trimmed segment.
-        The segments of one of them, `spared`, are left as they are.
+        What a call rewrites follows the bytes that were `just_written`, and not the size of the pool. `sharers` are
+        folders that `link_out` has filled, and `needed` must cover them. Their links follow each trimmed segment. The
+        segments of one of them, `spared`, are left as they are.
         """
         for draft in self.folder.glob(".*.tmp"):  # of a writer that was killed
             draft.unlink()
-        links = defaultdict(list)
-        for folder in sharers:
-            for link in folder.glob("*.tokens"):
-                links[link.name].append(link)
-        uses = self._uses(needed, links.keys())
+        self.refresh()
+        sharers_of = defaultdict(list)
+        for folder in filter(Path.is_dir, sharers):
+            for name in os.listdir(folder):
+                sharers_of[name].append(folder)
+        uses = self._uses(needed, sharers_of.keys())
         live = sum(use.live for use in uses)
         waste = sum(use.waste for use in uses)
-        allowance = max(_MOVED_AT_ONCE * live, just_written)
         moved = 0
         for use in sorted(uses, key=lambda use: use.live / (use.live + use.waste)):
-            worthwhile = waste > _TOLERATED_WASTE * live and (not moved or moved + use.live <= allowance)
-            if use.live and not worthwhile:
+            affordable = not moved or moved + use.live <= _MOVED_PER_WRITTEN * just_written
+            if use.live and not (waste > _TOLERATED_WASTE * live and affordable):
                 break
-            if spared and spared / use.path.name in links[use.path.name]:
-                continue
-            self._trim(use.path, use.digests, links[use.path.name])
-            if use.path in self.damage:
-                logger.warning("%s What was whole in it has been saved.", self.damage[use.path])
-            moved += use.live
-            waste -= use.waste
+            if spared not in sharers_of[use.path.name]:
+                self._trim(use.path, use.digests, [folder / use.path.name for folder in sharers_of[use.path.name]])
+                moved += use.live
+                waste -= use.waste
 
     def repair(self) -> None:
-        """Take the damaged records that were met out of their segments, so that `share` does not rely on them."""
-        for path in list(self.damage):
-            sizes, _ = self._open(path)
-            if sizes:
-                self._trim(path, sizes.keys())
+        """Rewrite the segments in which damage was met, with what is whole in them."""
+        for path in self.damage.keys() & self.segments.keys():
+            self._trim(path, set(self.segments[path].places))
 
-    def _paths(self) -> list[Path]:
-        return sorted(self.folder.glob("*.tokens"))
+    def _new_path(self) -> Path:
+        return self.folder / f"{uuid.uuid4().hex[:16]}.tokens"
 
-    def _open(self, path: Path, wanted: Set[Digest] = frozenset()) -> tuple[dict[Digest, int], dict[Digest, bytes]]:
-        """The size of each of a segment's records, and the whole ones among the `wanted`. Damage is noted."""
-        sizes: dict[Digest, int] = {}
-        records = {}
-        with suppress(FileNotFoundError), path.open("rb") as stream:  # a live run may have deleted it
-            try:
-                sizes, cut_short = segment.read_index(stream, path)
-                if cut_short:
-                    self.damage[path] = f"{path} is cut short."
-            except RetainError as error:
-                self.damage[path] = str(error)
-            offset = stream.tell()
-            for digest, size in sizes.items():
-                if digest in wanted:
-                    stream.seek(offset)
-                    record = stream.read(size)
-                    if segment.digest(record) == digest:
-                        records[digest] = record
-                    else:
-                        self.damage[path] = f"{path} is damaged."
-                offset += size
-        return sizes, records
+    def _use_of(self, path: Path, needed: Set[Digest]) -> _Use:
+        index = self.segments[path]
+        places = index.places
+        digests = {digest for digest in places if digest in needed}
+        live = sum(places[digest][1] for digest in digests)
+        return _Use(path, digests, live, index.file_size - index.start - live)
 
     def _uses(self, needed: Set[Digest], linked_names: Set[str]) -> list[_Use]:
         """The use of each readable segment. A second copy of a record is waste, unless a checkpoint links to it."""
-        unclaimed = set(needed)
+        claimed: set[Digest] = set()
         uses = []
-        for path in sorted(self._paths(), key=lambda path: path.name in linked_names, reverse=True):
-            sizes, _ = self._open(path)
-            if sizes:
-                uses.append(_use_of(path, sizes, needed if path.name in linked_names else unclaimed))
-                unclaimed -= uses[-1].digests
+        for path in sorted(self.segments, key=lambda path: (path.name not in linked_names, path.name)):
+            places = self.segments[path].places
+            if path.name in linked_names:
+                use = self._use_of(path, needed)
+            else:
+                use = self._use_of(path, {digest for digest in places if digest in needed and digest not in claimed})
+            claimed |= use.digests
+            if places:
+                uses.append(use)
         return uses
 
     def _trim(self, path: Path, wanted: Set[Digest], links: Iterable[Path] = ()) -> None:
         """Cut a segment down to its whole `wanted` records. It keeps its name, so no checkpoint ever lacks a file."""
-        _, records = self._open(path, wanted)
+        records = self.records_in(path, [digest for digest in self.segments[path].places if digest in wanted])
         if path in self.damage:
             shutil.copyfile(path, path.with_suffix(".damaged"))
-        if not records:
+            logger.warning("%s What was whole in it has been saved.", self.damage.pop(path))
+            links = ()  # a checkpoint with a damaged record resumes, and one with a missing record does not
+        if records:
+            followers = [link for link in links if link.samefile(path)]
+            segment.write(path, records)
+            draft = path.with_name(f".{path.name}.tmp")
+            for link in followers:
+                os.link(path, draft)
+                draft.replace(link)
+        else:
             path.unlink()
-            return
-        followers = [link for link in links if link.samefile(path)]
-        segment.write(path, records)
-        draft = path.with_name(f".{path.name}.tmp")
-        for link in followers:
-            os.link(path, draft)
-            draft.replace(link)
-
-    def _write(self, responses: Mapping[Digest, KeptResponse]) -> list[Path]:
-        """Write new segments, with only one of them in memory at a time."""
-        paths = []
-        records = {}
-        size = 0
-        for count, (digest, response) in enumerate(responses.items(), start=1):
-            records[digest] = segment.encode(response)
-            size += len(records[digest])
-            if size >= SEGMENT_BYTES or count == len(responses):
-                paths.append(self.folder / f"{uuid.uuid4().hex[:16]}.tokens")
-                segment.write(paths[-1], records)
-                records = {}
-                size = 0
-        _sync_folder(self.folder)
-        return paths
+        self.look_at(path)
 
 
-def _use_of(path: Path, sizes: Mapping[Digest, int], needed: Set[Digest]) -> _Use:
-    digests = {digest for digest in sizes if digest in needed}
-    live = sum(sizes[digest] for digest in digests)
-    return _Use(path, digests, live, sum(sizes.values()) - live)
+def link_out(paths: Sequence[Path], folder: Path) -> None:
+    """Fill the new `folder` with hard links to these segments, or on a file system that has none, with copies."""
+    if paths:
+        folder.mkdir(parents=True, exist_ok=True)
+    for path in paths:
+        try:
+            os.link(path, folder / path.name)
+        except OSError:
+            copy_file(path, folder / path.name)
+    _sync_folder(folder)
+
+
+def _in_segments(records: Iterable[tuple[Digest, bytes]]) -> Iterator[dict[Digest, bytes]]:
+    part = {}
+    size = 0
+    for digest, record in records:
+        part[digest] = record
+        size += len(record)
+        if size >= SEGMENT_BYTES:
+            yield part
+            part = {}
+            size = 0
+    if part:
+        yield part
 
 
 def _sync_folder(folder: Path) -> None:

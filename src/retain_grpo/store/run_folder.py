@@ -1,7 +1,8 @@
 """A run's `trainer.default_local_dir` as its one writer sees it: the lock, saves in step with verl's, and rotation."""
 
+import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,12 +10,17 @@ from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.kept import KeptResponses
 from retain_grpo.store import checkpoint, state_file
 from retain_grpo.store.pool import Pool
-from retain_grpo.store.segment import Digest
+from retain_grpo.store.run_tokens import RunTokens
+from retain_grpo.store.segment import Digest, digests_of
 from retain_grpo.store.state_file import State
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_folder, scratch_folder, write_text
 from retain_grpo.util.lock import Lock
 from retain_grpo.util.log import logger
+
+HELD_BYTES = 32 << 20  # new tokens wait in memory until there are this many
+# Unneeded tokens are freed as a save begins, and sooner once this share of the store has been written.
+_WRITTEN_BETWEEN_TIDYING = 1 / 4
 
 
 def check_run_folder(run_dir: Path) -> list[str]:
@@ -37,40 +43,69 @@ def lock_run(run_dir: Path) -> Lock:
     return Lock(run_dir / ".retain.lock", run_dir)
 
 
+def prune(run_dir: Path) -> int:
+    """Free the tokens that no checkpoint in a run's folder needs. Returns by how many bytes the pool shrank."""
+    with lock_run(run_dir):
+        pool = Pool(run_dir / checkpoint.POOL_FOLDER)
+        before = sum(index.file_size for index in pool.segments.values())
+        _tidy(pool, _states_in(run_dir), math.inf)
+        return before - sum(index.file_size for index in pool.segments.values())
+
+
 class CheckpointWriter:
     """Saves a run's memory with each of verl's checkpoints, and removes it when verl removes their weights.
 
-    The caller must hold `lock_run`.
+    Between saves it moves the tokens of `kept` to the run's pool. The caller must hold `lock_run`.
     """
 
-    def __init__(self, run_dir: Path, rotates: bool, resumed: Path | None = None) -> None:
+    def __init__(self, run_dir: Path, kept: KeptResponses, rotates: bool, resumed: Path | None = None) -> None:
         """`rotates` says whether verl removes old weights, and `resumed` is the checkpoint that it loaded."""
+        self.tokens = RunTokens.of(kept, run_dir / checkpoint.POOL_FOLDER)
         self._run_dir = run_dir
+        self._kept = kept
         self._rotates = rotates
         own = resumed is not None and resumed.parent.resolve() == run_dir.resolve()
         self._last_step = checkpoint.step_of(resumed) if resumed and own else None
-        self._known_states: set[Path] | None = None  # those that the pool may hold tokens for; None if unknown
-        self._written = 0  # the bytes of tokens that the last save added
+        # The state files that account for all of the pool. None if it may hold tokens that no checkpoint ever needed.
+        self._known_states: set[Path] | None = None
+        self._written_when_tidied = 0
+        self._spared: Path | None = None  # the links of our latest save, which verl's callback may still be uploading
 
-    def save(
-        self, step: int, bank: PromptMemoryBank, state: State, kept: KeptResponses, save_verls_part: Callable[[], None]
-    ) -> None:
+    def write_out(self) -> None:
+        """Move new tokens out of memory, if enough have gathered. Call it between any two batches."""
+        if self._kept.held_bytes < HELD_BYTES:
+            return
+        self._known_states = None
+        self.tokens.write_out()
+        if self._much_was_written():
+            self._free_tokens()
+
+    def save(self, step: int, bank: PromptMemoryBank, state: State, save_verls_part: Callable[[], None]) -> None:
         """Write our part of the checkpoint of `step`, and then have verl write its own.
 
         Ours is whole before verl begins, since verl's marker and its checkpoint callback both vouch for the folder.
         """
         folder = checkpoint.folder_of(self._run_dir, step)
-        with _freeing_space():
+        self._spared = None
+        if self._a_state_has_gone():
             self._free_tokens()
         overwrites = (folder / checkpoint.STATE_FILE).exists()
         self._unmark(step)
-        self._written = checkpoint.save(folder, bank, state, kept)
-        self._known_states = None if overwrites else self._states()
+        self._known_states = None  # in case this fails
+        checkpoint.save(folder, bank, state, self._kept)
+        self._known_states = None if overwrites else _states_in(self._run_dir)
+        self._spared = folder / checkpoint.LINKS_FOLDER
         save_verls_part()
         self._last_step = step
         with _freeing_space():
             self._rotate(folder)
-            self._free_tokens(spared=folder / checkpoint.LINKS_FOLDER)  # verl's callback may still be uploading it
+        if self._much_was_written() and self._a_state_has_gone():
+            self._free_tokens()
+
+    def finish(self) -> None:
+        """Free the tokens that no checkpoint needs. Those of the steps since the last save are among them."""
+        with _freeing_space():
+            _tidy(self.tokens.pool, _states_in(self._run_dir), math.inf, spared=self._spared)
 
     def _unmark(self, step: int) -> None:
         """Move verl's marker off `step`, so that a restart never picks a checkpoint that is half overwritten.
@@ -96,20 +131,33 @@ class CheckpointWriter:
             if not in_use and not checkpoint.is_packed(folder):
                 checkpoint.remove_state(folder)
 
-    def _free_tokens(self, spared: Path | None = None) -> None:
-        """Tidy the pool, if a checkpoint has gone since we wrote our last. It costs a read of every state file."""
-        states = self._states()
-        if self._known_states is not None and self._known_states <= states:
-            return
-        needed: set[Digest] = set()
-        for path in states:
-            needed.update(state_file.read_digests(path))
-        sharers = {path.parent / checkpoint.LINKS_FOLDER for path in states}
-        Pool(self._run_dir / checkpoint.POOL_FOLDER).tidy(needed, self._written, sharers, spared)
+    def _a_state_has_gone(self) -> bool:
+        return self._known_states is None or not self._known_states <= _states_in(self._run_dir)
 
-    def _states(self) -> set[Path]:
-        """Every state file of the run, also in a checkpoint that the user has renamed."""
-        return set(self._run_dir.glob(f"*/{checkpoint.STATE_FILES}"))
+    def _much_was_written(self) -> bool:
+        return self.tokens.pool.written - self._written_when_tidied >= _WRITTEN_BETWEEN_TIDYING * self._kept.nbytes
+
+    def _free_tokens(self) -> None:
+        """Tidy the pool. It costs a read of every state file."""
+        written = self.tokens.pool.written - self._written_when_tidied
+        self._written_when_tidied += written
+        with _freeing_space():
+            _tidy(self.tokens.pool, _states_in(self._run_dir), written, set(digests_of(self._kept)), self._spared)
+
+
+def _states_in(run_dir: Path) -> set[Path]:
+    """Every state file of the run, also in a checkpoint that the user has renamed."""
+    return set(run_dir.glob(f"*/{checkpoint.STATE_FILES}"))
+
+
+def _tidy(
+    pool: Pool, states: Set[Path], written: float, in_use: Set[Digest] = frozenset(), spared: Path | None = None
+) -> None:
+    """Have the pool keep only what these state files need, and what is `in_use` by the live run."""
+    needed = set(in_use)
+    for path in states:
+        needed.update(state_file.read_digests(path))
+    pool.tidy(needed, written, {path.parent / checkpoint.LINKS_FOLDER for path in states}, spared)
 
 
 @contextmanager

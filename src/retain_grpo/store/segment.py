@@ -8,6 +8,8 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,6 +30,28 @@ _LONGEST_HEADER = 4096
 Digest = bytes
 
 
+@dataclass(frozen=True)
+class Index:
+    """A segment's index as it was read. Two are equal unless the file has been rewritten or cut."""
+
+    raw: bytes
+    start: int  # the offset of the first record
+    file_size: int
+
+    @cached_property
+    def places(self) -> dict[Digest, tuple[int, int]]:
+        """The offset and the size of each record that the file is long enough to hold, in order."""
+        index = np.frombuffer(self.raw, _INDEX)
+        ends = self.start + index["size"].cumsum(dtype=np.int64)
+        present = ends <= self.file_size
+        places = zip((ends - index["size"])[present].tolist(), index["size"][present].tolist(), strict=True)
+        return dict(zip(index["digest"][present].tolist(), places, strict=True))
+
+    @property
+    def cut_short(self) -> bool:
+        return self.start + int(np.frombuffer(self.raw, _INDEX)["size"].sum()) > self.file_size
+
+
 def write(path: Path, records: Mapping[Digest, bytes]) -> None:
     """Write a segment, or replace it, atomically."""
     index = np.array([(name, len(record)) for name, record in records.items()], dtype=_INDEX).tobytes()
@@ -37,11 +61,8 @@ def write(path: Path, records: Mapping[Digest, bytes]) -> None:
         stream.writelines(records.values())
 
 
-def read_index(stream: IO[bytes], path: Path) -> tuple[dict[Digest, int], bool]:
-    """The size of each record that an open segment holds, in order, and whether its end has been cut off.
-
-    The stream is left at the first record. Raises RetainError if the header or the index is damaged.
-    """
+def read_index(stream: IO[bytes], path: Path) -> Index:
+    """The index of an open segment. Raises RetainError if it or the header is damaged."""
     file_size = os.fstat(stream.fileno()).st_size
     try:
         header = json.loads(stream.readline(_LONGEST_HEADER))
@@ -53,9 +74,7 @@ def read_index(stream: IO[bytes], path: Path) -> tuple[dict[Digest, int], bool]:
         raise
     except (ValueError, KeyError, TypeError, RecursionError):
         raise RetainError(f"{path} is damaged.") from None
-    index = np.frombuffer(raw, _INDEX)
-    present = stream.tell() + index["size"].cumsum(dtype=np.int64) <= file_size
-    return dict(index[present].tolist()), not present.all()
+    return Index(raw, stream.tell(), file_size)
 
 
 def encode(response: KeptResponse) -> bytes:
@@ -91,11 +110,18 @@ def digest_of(response: KeptResponse) -> Digest:
     return digest(encode(response))
 
 
+def name_held(kept: KeptResponses) -> dict[Digest, KeptResponse]:
+    """The responses that the store holds in memory, by the names of their records. Their entries get those names."""
+    named = {}
+    for key in kept.held():
+        entry = kept.entry(key)
+        response = kept[key]
+        entry.digest = entry.digest or digest_of(response)
+        named[entry.digest] = response
+    return named
+
+
 def digests_of(kept: KeptResponses) -> list[Digest]:
     """The name of each response's record, in the store's order. Only new responses are hashed."""
-    digests = []
-    for key in kept:
-        entry = kept.entry(key)
-        entry.digest = entry.digest or digest_of(entry.response)
-        digests.append(entry.digest)
-    return digests
+    name_held(kept)
+    return [entry.digest for entry in kept.entries() if entry.digest]

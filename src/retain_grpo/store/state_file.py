@@ -2,18 +2,20 @@
 
 import io
 import json
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from retain_grpo.core.kept import KeptResponse, KeptResponses, Scorer
+from retain_grpo.core.kept import KeptEntry, KeptResponse, KeptResponses, Scorer, Shape
 from retain_grpo.store.segment import DIGEST_BYTES, Digest, digests_of
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import atomic_writer, check_format
@@ -23,7 +25,7 @@ FORMAT = "retain-grpo-state"
 VERSION = 4
 _COLUMNS = {1: ("lengths", "tokens"), 2: ("digest", "step", "reward", "pass_rate", "scorer", "slip", "place")}
 _COLUMNS[3] = (*_COLUMNS[2], "means")
-_COLUMNS[4] = (*_COLUMNS[3], "rescues")
+_COLUMNS[4] = (*_COLUMNS[3], "rescues", "shape")
 # Each name in the header, with the field of `State` that it holds. The names on the left are the stored format.
 _STATE_FIELDS = {
     "history_segments": "history_segments",
@@ -57,6 +59,7 @@ class StateFile:
     """A state file's contents. `columns` are its `kept_*` arrays, with a row for each of `keys`."""
 
     version: int
+    step: int | None  # at which it was saved. Before version 4, that of its history's last segment
     state: State
     keys: list[PromptKey]
     scorers: list[Scorer | None]
@@ -67,8 +70,20 @@ class StateFile:
         """The names of the records that it needs from a pool."""
         return [] if self.version == 1 else self.columns["digest"].tolist()
 
-    def fill(self, kept: KeptResponses, records: Mapping[Digest, KeptResponse]) -> None:
-        """Put its responses into the empty store `kept`. Those whose tokens `records` lacks are left out."""
+    @property
+    def shapes(self) -> dict[Digest, Shape] | None:
+        """The shape of each of those records. None before version 4, when only the records themselves told."""
+        if self.version < 4:
+            return None
+        shapes = {}
+        for digest, (prompt, response, scored, masked) in zip(
+            self.digests, self.columns["shape"].tolist(), strict=True
+        ):
+            shapes[digest] = Shape(prompt, response, bool(scored), bool(masked))
+        return shapes
+
+    def fill(self, kept: KeptResponses, shapes: Mapping[Digest, Shape]) -> None:
+        """Put its responses into the empty store `kept`. Those whose record `shapes` lacks are left out."""
         if self.version == 1:
             tokens = np.split(self.columns["tokens"], np.cumsum(self.columns["lengths"]))[:-1]
             for key, prompt_ids, response_ids in zip(self.keys, tokens[::2], tokens[1::2], strict=True):
@@ -77,12 +92,8 @@ class StateFile:
         names = ("digest", "step", "reward", "pass_rate", "scorer", "slip")
         rows = zip(self.keys, *(self.columns[name].tolist() for name in names), strict=True)
         for key, digest, step, reward, pass_rate, scorer, slip in rows:
-            if digest in records:
-                origin = {"step": step, "reward": reward, "pass_rate": pass_rate, "scored_by": self.scorers[scorer]}
-                kept.keep(key, replace(records[digest], **origin))
-            if key in kept:
-                kept.entry(key).digest = digest
-                kept.entry(key).slip = slip
+            if digest in shapes:
+                kept.add(key, KeptEntry(shapes[digest], step, reward, pass_rate, self.scorers[scorer], slip, 0, digest))
         places = zip(self.keys, self.columns["place"].tolist(), strict=True)
         kept.draws.set_places({key: place for key, place in places if key in kept})
         if self.version > 2:
@@ -95,13 +106,15 @@ class StateFile:
                     kept.entry(key).rescues = rescues
 
 
-def write(path: Path, state: State, kept: KeptResponses) -> None:
-    """Write a state file, atomically. A pool must already hold the responses' records."""
-    responses = [kept[key] for key in kept]
-    scorers, numbers = _number_scorers([response.scored_by or state.scorer for response in responses])
+def write(path: Path, step: int | None, state: State, kept: KeptResponses) -> None:
+    """Write the state file of the checkpoint of `step`, atomically. A pool must already hold the responses' records."""
+    entries = kept.entries()
+    scorers, numbers = _number_scorers([entry.scored_by or state.scorer for entry in entries])
+    shapes = np.fromiter(chain.from_iterable(entry.shape for entry in entries), np.int32)
     header = {
         "format": FORMAT,
         "version": VERSION,
+        "step": step,
         **{stored: getattr(state, name) for stored, name in _STATE_FIELDS.items()},
         "kept_keys": list(kept),
         "kept_scorers": scorers,
@@ -111,12 +124,13 @@ def write(path: Path, state: State, kept: KeptResponses) -> None:
             stream,
             header=np.frombuffer(json.dumps(header).encode(), dtype=np.uint8),
             kept_digest=np.array(digests_of(kept), dtype=_DIGEST),
-            kept_step=np.array([response.step for response in responses], dtype=np.int64),
-            kept_reward=np.array([response.reward for response in responses], dtype=np.float64),
-            kept_pass_rate=np.array([response.pass_rate for response in responses], dtype=np.float64),
+            kept_step=np.array([entry.step for entry in entries], dtype=np.int64),
+            kept_reward=np.array([entry.reward for entry in entries], dtype=np.float64),
+            kept_pass_rate=np.array([entry.pass_rate for entry in entries], dtype=np.float64),
             kept_scorer=np.array(numbers, dtype=np.int32),
-            kept_slip=np.array([kept.entry(key).slip for key in kept], dtype=np.float64),
-            kept_rescues=np.array([kept.entry(key).rescues for key in kept], dtype=np.int64),
+            kept_slip=np.array([entry.slip for entry in entries], dtype=np.float64),
+            kept_rescues=np.array([entry.rescues for entry in entries], dtype=np.int64),
+            kept_shape=shapes.reshape(-1, len(Shape._fields)),
             kept_place=np.array([kept.draws.place(key) for key in kept], dtype=np.int32),
             kept_means=np.array([kept.draws.means(key) for key in kept], dtype=np.float64),
         )
@@ -129,7 +143,8 @@ def read(path: Path) -> StateFile:
         version = header["version"]
         state = State(**{name: header[stored] for stored, name in _STATE_FIELDS.items() if stored in header})
         columns = {name: _array(archive, f"kept_{name}") for name in _COLUMNS[version]}
-        return StateFile(version, state, header["kept_keys"], header.get("kept_scorers", []), columns)
+        step = header["step"] if version > 3 else _last_step_of(state.history_segments)
+        return StateFile(version, step, state, header["kept_keys"], header.get("kept_scorers", []), columns)
 
 
 def read_digests(path: Path) -> list[Digest]:
@@ -151,6 +166,8 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
             yield archive
     except RetainError:
         raise
+    except MemoryError:
+        raise RetainError(f"{path} is too large for this machine's free memory.") from None
     except (OSError, EOFError, ValueError, KeyError, TypeError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise RetainError(f"{path} is missing or damaged ({error}). Use an earlier checkpoint.") from None
 
@@ -164,6 +181,10 @@ def _header(archive: zipfile.ZipFile, path: Path) -> dict[str, Any]:
 def _array(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
     """One array of the archive, checked by its CRC. `np.load` stops where a damaged shape says, and checks nothing."""
     return np.lib.format.read_array(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
+
+
+def _last_step_of(history_segments: list[str]) -> int | None:
+    return max(map(int, re.findall(r"through_step_(\d+)", " ".join(history_segments))), default=None)
 
 
 def _number_scorers(scorers: list[Scorer | None]) -> tuple[list[Scorer | None], list[int]]:

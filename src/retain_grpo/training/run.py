@@ -117,6 +117,7 @@ class MemoryRun:
 
         `prompts` is how many the batch was to have. The step that is returned holds no reference to verl's batch.
         """
+        self._storage.write_out()
         everything = Rollouts.joined([rollouts, *self._dropped]) if self._dropped else rollouts
         self._dropped.clear()
         observation = self._observer.observe(number, self._observer.judge(everything), everything.fetch)
@@ -147,7 +148,9 @@ class MemoryRun:
             at_once = len(rows.tokens) if self.media.in_use else _SCORED_AT_ONCE  # images take far more memory
             score = partial(score_in_parts, actor, rows.tokens, filler, at_once)
             size = BatchSize(step.prompts, step.rollouts, rows.real_tokens)
-            plan = plan_step(self.memory, step.observation, size, self._start.units, score, self._rounding)
+            choose = partial(plan_step, self.memory, step.observation, size, self._start.units, score, self._rounding)
+            self._storage.despite_damage(partial(self._storage.score_backlog, score))
+            plan = self._storage.despite_damage(choose)
             plan.record_in(self.memory)
             self._history.record_slip(step.number, plan.slips)
             self._history.try_flush(step.number)

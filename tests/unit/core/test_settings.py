@@ -49,7 +49,7 @@ def test_by_default_the_memory_only_observes():
 
 def test_the_defaults_of_replay():
     settings = MemorySettings()
-    assert (settings.rescue_weight, settings.kept_responses_max_mb) == (1, 1024)
+    assert (settings.rescue_weight, settings.kept_responses_max_mb) == (1, None)
     assert (settings.anchor_floor, settings.anchor_fall_gamma) == (0, 0)
     assert (settings.protect_row_share, settings.anchor_token_share) == (0.0625, 1)
 

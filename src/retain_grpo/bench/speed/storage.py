@@ -36,8 +36,8 @@ class _Run:
         self._bank = PromptMemoryBank()
         entries = Entries(rng.random(responses), rng.random(responses), rng.integers(1, 40, responses))
         self._bank.put(self._keys, entries)
-        self._writer = CheckpointWriter(folder, rotates=True)
         self.kept = KeptResponses()
+        self._writer = CheckpointWriter(folder, self.kept, rotates=True)
         self.replace(share=1)
 
     def replace(self, share: float) -> None:
@@ -47,7 +47,7 @@ class _Run:
 
     def save(self) -> None:
         self.step += 1
-        self._writer.save(self.step, self._bank, State(), self.kept, self._save_as_verl)
+        self._writer.save(self.step, self._bank, State(), self._save_as_verl)
 
     def load(self) -> object:
         kept = KeptResponses()

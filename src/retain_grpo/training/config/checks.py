@@ -159,17 +159,17 @@ def check_kept_lengths(config: DictConfig, kept: KeptResponses) -> None:
     """Refuse kept responses that this run's batches cannot hold, as those of an earlier stage may be."""
     rollout = config.actor_rollout_ref.rollout
     actor = config.actor_rollout_ref.actor
-    responses = [kept[key] for key in kept]
-    if not responses:
+    shapes = [entry.shape for entry in kept.entries()]
+    if not shapes:
         return
     if not config.trainer.get("use_v1"):  # RayPPOTrainer pads every row to these widths
-        longest_prompt = max(len(each.prompt_ids) for each in responses)
-        longest_response = max(len(each.response_ids) for each in responses)
+        longest_prompt = max(each.prompt_tokens for each in shapes)
+        longest_response = max(each.response_tokens for each in shapes)
         _check_room("data.max_prompt_length", rollout.prompt_length, longest_prompt)
         _check_room("data.max_response_length", rollout.response_length, longest_response)
     if actor.use_dynamic_bsz:
         gpus_per_sequence = max(value_of(actor, key) or 1 for key in _SEQUENCE_PARALLEL_KEYS)
-        tokens_per_gpu = math.ceil(max(each.tokens for each in responses) / gpus_per_sequence)
+        tokens_per_gpu = math.ceil(max(each.tokens for each in shapes) / gpus_per_sequence)
         for key in _TOKEN_BUDGETS:
             _check_room(key, value_of(config, key), tokens_per_gpu)
 

@@ -1,6 +1,5 @@
 """What a run's memory starts from: nothing, a bank, its own checkpoint, or an earlier stage."""
 
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -47,7 +46,7 @@ def restore(
     tokenizer: "PreTrainedTokenizerBase | None",
 ) -> Origin:
     """Fill an empty memory's bank and kept responses. A checkpoint's memory wins over `memory_bank_init_path`."""
-    memory.kept.set_bound(math.inf)  # until the run knows which prompts are protected
+    memory.kept.set_bound(None)  # until the run knows which prompts are protected
     resumed = _folder_to_resume(config.trainer)
     if resumed is not None and (source := _memory_to_resume(resumed)):
         state, covered = _restore_checkpoint(memory, source, data, tokenizer)

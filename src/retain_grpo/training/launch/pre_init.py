@@ -47,6 +47,7 @@ class PreInit:
         for rewards, fetch in self._journal.replay(outstanding, self._start.judge.ranges):
             observation = self._observer.observe(self._start.origin.step, rewards, fetch)
             outstanding.difference_update(observation.groups.keys)
+            self._start.storage.write_out()
         remaining = [key for key in keys if key in outstanding]
         outstanding -= self._sample(remaining, generate, saved=len(keys) - len(remaining))
         if outstanding:
@@ -81,6 +82,7 @@ class PreInit:
             if not len(self._start.memory.bank):
                 raise RetainError("No pre-init rollout had a valid reward. Look for the cause earlier in the log.")
             self._journal.append(rewards)
+            self._start.storage.write_out()
             done += len(chunk)
             if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES or done == len(keys):
                 logger.info("Pre-init: %d of %d prompts.", saved + done, saved + len(keys))

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.memory import FetchResponses, PromptMemory
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.success import SuccessRule
+from retain_grpo.store import segment
+from retain_grpo.store.catalogue import Catalogue
 from retain_grpo.store.journal import Journal
 from retain_grpo.store.pool import Pool
 from retain_grpo.store.provenance import digest
-from retain_grpo.store.segment import Digest, digest_of, digests_of
 from retain_grpo.util.log import logger
 from retain_grpo.util.types import Floats
 
@@ -48,15 +49,13 @@ class PreInitJournal:
     def replay(self, wanted: Collection[str], ranges: Ranges) -> Iterator[tuple[Rewards, FetchResponses]]:
         """An earlier attempt's rollouts of the `wanted` prompts, by chunk. The caller may shrink `wanted` meanwhile."""
         self._journal = Journal(self._path, FORMAT, VERSION, self._settings)
-        named = (bytes.fromhex(name) for record in self._journal for name, _ in record.get("tokens", {}).values())
-        responses = self._pool.read(named)
+        for record in self._journal:
+            rewards, fetch = from_record(record, wanted, ranges, self._pool)
+            if rewards.keys:
+                yield rewards, fetch
         for sentence in self._pool.damage.values():
             logger.warning("%s Its prompts have no kept response until they are solved again.", sentence)
         self._pool.repair()
-        for record in self._journal:
-            rewards, fetch = from_record(record, wanted, ranges, responses)
-            if rewards.keys:
-                yield rewards, fetch
 
     def append(self, rewards: Rewards) -> None:
         """Record one chunk's rewards, and the responses that the memory kept of it.
@@ -65,18 +64,19 @@ class PreInitJournal:
         """
         assert self._journal is not None, "replay opens the journal"
         kept = self._memory.kept
-        keys = [key for key in dict.fromkeys(rewards.keys) if key in kept]
-        names = {key: digest_of(kept[key]) for key in keys}
-        written = self._pool.write({names[key]: kept[key] for key in keys})
+        responses = {key: kept[key] for key in dict.fromkeys(rewards.keys) if key in kept}
+        names = {key: segment.digest_of(response) for key, response in responses.items()}
+        before = self._pool.written
+        self._pool.add({names[key]: response for key, response in responses.items()})
         record = {
             "keys": list(rewards.keys),
             "rewards": [reward if math.isfinite(reward) else None for reward in rewards.value.tolist()],
             "successes": rewards.success.tolist(),
-            "tokens": {key: [names[key].hex(), kept[key].reward] for key in keys},
+            "tokens": {key: [names[key].hex(), response.reward] for key, response in responses.items()},
         }
         self._journal.append([record])
         if kept.evicted:
-            self._pool.tidy(set(digests_of(kept)), written)
+            self._pool.tidy(set(segment.digests_of(kept)), self._pool.written - before)
 
     def discard(self) -> None:
         """Delete the journal and its tokens. The journal goes first, since tokens without it are harmless."""
@@ -87,9 +87,9 @@ class PreInitJournal:
 
 
 def from_record(
-    record: dict[str, Any], wanted: Collection[str], ranges: Ranges, responses: Mapping[Digest, KeptResponse]
+    record: dict[str, Any], wanted: Collection[str], ranges: Ranges, pool: Catalogue
 ) -> tuple[Rewards, FetchResponses]:
-    """The journalled rollouts of the `wanted` prompts. `responses` are those of the journal's pool."""
+    """The journalled rollouts of the `wanted` prompts. `pool` has the journal's tokens."""
     rows = [row for row, key in enumerate(record["keys"]) if key in wanted]
     keys = [record["keys"][row] for row in rows]
     values = [record["rewards"][row] for row in rows]
@@ -103,7 +103,9 @@ def from_record(
             return None
         name, reward = record["tokens"][key]
         # It was one of the prompt's successes, and its reward says which.
-        return responses.get(bytes.fromhex(name)) if reward == values[position] else None
+        if reward != values[position] or not pool.has_whole(bytes.fromhex(name)):
+            return None
+        return pool.read(bytes.fromhex(name))
 
     rewards = Rewards.of(keys, values, ranges(keys), successes)
     return rewards, lambda positions: [response_of(each) for each in positions]

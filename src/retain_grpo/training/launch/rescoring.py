@@ -67,10 +67,10 @@ class Rescorer:
             if self.options.start.on_reward_change != "rescore":
                 logger.warning("algorithm.on_reward_change does nothing in this run, which replays no responses.")
             return set()
-        stale = [str(key) for key in kept if changes(kept[key].scored_by, self.scorer)]
+        stale = [str(key) for key in kept if changes(kept.entry(key).scored_by, self.scorer)]
         if not stale:
             return set()
-        reasons = dict.fromkeys(phrase for key in stale for phrase in changes(kept[key].scored_by, self.scorer))
+        reasons = dict.fromkeys(phrase for key in stale for phrase in changes(kept.entry(key).scored_by, self.scorer))
         outcomes = self._settle(kept, stale)
         logger.warning(
             "%d kept responses were scored otherwise (%s), and algorithm.on_reward_change is %s: %s.",
@@ -96,12 +96,12 @@ class Rescorer:
                 # A later stage's reward function says nothing about the sources of an earlier one.
                 outcomes["left as they are, since this run scores no prompt of their data_source"] += 1
             elif policy == "keep":
-                kept.confirm(key, kept[key].reward, self.scorer)
+                kept.confirm(key, kept.entry(key).reward, self.scorer)
                 outcomes["taken on trust"] += 1
             elif key not in self.data.prompts:
                 kept.remove(key)
                 outcomes["dropped, since none of this run's files has their prompt and ground truth"] += 1
-            elif not scores_text or kept[key].loss_mask is not None:
+            elif not scores_text or kept.entry(key).shape.masked:
                 kept.remove(key)
                 outcomes["dropped, since their reward needs a reward model, tools or an agent loop"] += 1
             else:

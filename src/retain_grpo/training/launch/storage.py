@@ -1,16 +1,18 @@
-"""A run's hold on its folder: the lock, the saves, and the bound on its kept responses."""
+"""A run's hold on its folder: the lock, the saves, and the tokens of its kept responses with their bound."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from omegaconf import DictConfig
 
 from retain_grpo.core.kept import Scorer
 from retain_grpo.core.memory import PromptMemory
+from retain_grpo.core.plan import ScoreResponses
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.store import provenance
+from retain_grpo.store.catalogue import LostTokens
 from retain_grpo.store.run_folder import CheckpointWriter, check_run_folder, lock_run
 from retain_grpo.store.scorer import describe_scorer
 from retain_grpo.store.state_file import State
@@ -22,6 +24,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _STEPS_BETWEEN_WARNINGS = 100
+_TOKENS_SCORED_AT_ONCE = 10_000_000  # a step of 512 prompts with 16,000 tokens each fits in one part
+
+Result = TypeVar("Result")
 
 
 def only_validates(config: DictConfig) -> bool:
@@ -52,6 +57,7 @@ class RunStorage:
         self._tokenizer = provenance.describe_tokenizer(tokenizer)
         self._folder = Path(config.trainer.default_local_dir).absolute()
         self._lock = None
+        self._writer: CheckpointWriter | None = None  # a run that only validates never has one
         if not only_validates(config):
             check_storage(config, memory.settings)
             self._lock = lock_run(self._folder)
@@ -65,13 +71,47 @@ class RunStorage:
         """
         trainer = self._config.trainer
         rotates = bool(trainer.get("max_actor_ckpt_to_keep") or trainer.get("remove_previous_ckpt_in_save"))
-        self._writer = CheckpointWriter(self._folder, rotates, origin.resumed)
         settings = self._memory.settings
         if settings.keeps_responses:
             self._memory.kept.set_bound(settings.kept_responses_max_mb)
             self._warn_of_evictions(origin.step)
         elif len(self._memory.kept):
             logger.info("This run replays nothing. It hands on %d kept responses as they are.", len(self._memory.kept))
+        if self._lock is not None:
+            self._writer = CheckpointWriter(self._folder, self._memory.kept, rotates, origin.resumed)
+
+    def write_out(self) -> None:
+        """Move new tokens from memory to the disk, if enough have gathered. Call it between any two batches."""
+        if self._writer is not None:
+            self._writer.write_out()
+
+    def despite_damage(self, work: Callable[[], Result]) -> Result:
+        """Call `work`, which reads kept responses. If one is damaged, settle that, and call it again."""
+        while True:
+            try:
+                return work()
+            except LostTokens:
+                if self._writer is None:
+                    raise
+                self._writer.tokens.recover()
+
+    def score_backlog(self, score: ScoreResponses) -> None:
+        """Give responses their first log-probabilities, a part at a time, until one part is left for the step's plan.
+
+        After pre-init, or a stage with no anchors, the whole store lacks them, and it may not fit in memory.
+        """
+        kept = self._memory.kept
+        part = []
+        tokens = 0
+        for key in kept.unscored() if self._memory.settings.anchor_strength else ():
+            if tokens > _TOKENS_SCORED_AT_ONCE:
+                kept.set_log_probs(dict(zip(part, score([kept[each] for each in part]), strict=True)))
+                self.write_out()
+                part = []
+                tokens = 0
+            if key in kept:  # log-probabilities take room, and may have evicted it
+                part.append(key)
+                tokens += kept.entry(key).shape.tokens
 
     def report_evictions(self, step: int) -> dict[str, float]:
         """The step's `evicted_responses` metric, with a warning now and then.
@@ -92,9 +132,13 @@ class RunStorage:
         path = Path(name := model.get("tokenizer_path") or model.path).expanduser()
         tokenizer_path = str(path.absolute()) if path.is_dir() else name
         state = replace(state, tokenizer=self._tokenizer, tokenizer_path=tokenizer_path, scorer=self.scorer)
-        self._writer.save(step, self._memory.bank, state, self._memory.kept, save_verl_checkpoint)
+        assert self._writer is not None, "a run that only validates saves nothing"
+        self._writer.save(step, self._memory.bank, state, save_verl_checkpoint)
 
     def close(self) -> None:
+        """Free the tokens that no checkpoint needs, and unlock the folder."""
+        if self._writer is not None:
+            self._writer.finish()
         if self._lock is not None:
             self._lock.release()
 

@@ -59,6 +59,8 @@ class Media:
 
     def check_carried(self, kept: KeptResponses) -> None:
         """Raise RetainError if a kept response needs the media of a prompt that is in none of the run's files."""
+        if not self.in_use:
+            return
         lost = [key for key in kept if key not in self._data.prompts and self._in_prompt(kept[key])]
         if lost:
             raise RetainError(
