@@ -50,7 +50,7 @@ def test_keys_need_no_plus_and_verl_can_instantiate_them(launch):
 @pytest.mark.parametrize("name", ["retain", "anchor"])
 def test_the_preset_is_the_one_that_the_benchmark_measures(launch, name):
     algorithm = launch(f"+preset={name}", EMA[1]).algorithm
-    measured = {"pre_init_memory_bank": True, **preset(name)}
+    measured = preset(name)
     assert {key: algorithm[key] for key in measured} == measured
     assert set(changed_keys(algorithm)) - set(measured) == {"prompt_memory", "retain_plugin_loaded"}
 
@@ -221,11 +221,23 @@ def test_main_ppo_stops_when_verl_did_not_load_the_plugin(tmp_path):
 
 @pytest.mark.parametrize(
     ("overrides", "pre_init"),
-    [("", False), ("algorithm.pre_init_memory_bank=true", True), ("+preset=retain", True), (EMA[0], True)],
+    [
+        ("algorithm.skip_zero_advantage=true", False),
+        ("algorithm.prompt_memory=true algorithm.rescue=true algorithm.review_max_interval=4", False),
+        ("algorithm.anchor_weight=1", False),
+        ("algorithm.anchor_weight=1 algorithm.pre_init_memory_bank=true", True),
+        ("algorithm.prompt_memory=true algorithm.degradation_gamma=2", True),
+        ("+preset=retain", True),
+        (EMA[0], True),
+        (f"{EMA[0]} algorithm.pre_init_memory_bank=false", False),
+    ],
 )
-def test_skipping_alone_turns_the_memory_on_and_costs_no_pre_init(launch, overrides, pre_init):
-    config = launch("algorithm.adv_estimator=grpo", EMA[1], "algorithm.skip_zero_advantage=true", *overrides.split())
-    assert (uses_memory(config), config.algorithm.pre_init_memory_bank) == (True, pre_init)
+def test_pre_init_is_on_where_something_reads_it_or_it_is_asked_for(launch, overrides, pre_init):
+    config = launch("algorithm.adv_estimator=grpo", EMA[1], *overrides.split())
+    assert (uses_memory(config), Options.from_config(config).pre_inits) == (True, pre_init)
+
+
+def test_skipping_that_is_off_leaves_the_memory_off(launch):
     assert not uses_memory(launch("algorithm.adv_estimator=grpo", "algorithm.skip_zero_advantage=false"))
 
 

@@ -83,6 +83,7 @@ def assert_trains_as_specified(run, estimator):
 # top_k makes the sampler's probabilities differ from the actor's, so that real rows get weights other than 1.
 RECIPE = [
     *REVIEW_AND_REPLAY,
+    "algorithm.pre_init_memory_bank=true",
     "algorithm.rescue_max_uses=1",
     "algorithm.keep_key=sound",
     "algorithm.rollout_correction.rollout_is=token",
@@ -119,6 +120,7 @@ def test_dapo_filtering_with_its_overlong_penalty_and_replay(new_run, estimator)
         truths,
         f"algorithm.adv_estimator={estimator}",
         *REVIEW_AND_REPLAY,
+        "algorithm.pre_init_memory_bank=true",
         "algorithm.filter_groups.enable=true",
         "algorithm.filter_groups.metric=acc",
         "reward.reward_manager.name=dapo",

@@ -51,7 +51,7 @@ def test_a_watched_run_has_the_stock_runs_batches_order_metrics_and_weights(stoc
 @pytest.fixture(scope="module")
 def switched(stock):
     own = ["algorithm.adv_estimator=reinforce_plus_plus", "algorithm.skip_zero_advantage=true"]
-    own += ["algorithm.reward_range=[0,1]", "trainer.total_training_steps=6"]
+    own += ["algorithm.reward_range=[0,1]", "algorithm.pre_init_memory_bank=true", "trainer.total_training_steps=6"]
     return stock.resumed_at(2, *REVIEW_AND_REPLAY, *own)
 
 
@@ -103,6 +103,7 @@ def test_ppo_with_a_critic_one_rollout_a_prompt_and_a_pre_init_chunk_that_fails(
         "data.shuffle=false",
         "algorithm.adv_estimator=gae",
         "algorithm.prompt_memory=true",
+        "algorithm.pre_init_memory_bank=true",
         "actor_rollout_ref.rollout.n=1",
         "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=4",
         "trainer.critic_warmup=2",

@@ -104,7 +104,7 @@ def _features(options: Options, skipping: Skipping) -> dict[str, str]:
     """Whether each feature would be on, and why skipping is off if it was asked for."""
     memory = options.memory
     switches = {
-        "pre-init": options.start.pre_init_memory_bank,
+        "pre-init": options.pre_inits,
         "degradation sampler": memory.degradation_gamma,
         "review": memory.review_max_interval,
         "rescue": memory.rescue,

@@ -18,7 +18,6 @@ from retain_grpo.training.config.options import (
     PLUGIN_MODULE,
     PRESENCE_RESOLVER,
     changed_keys,
-    reasons_for_memory,
     uses_memory,
 )
 from retain_grpo.training.config.resumed import note_settings_of_0_2
@@ -80,11 +79,6 @@ def _follow_the_command(config: DictConfig, named: set[str]) -> None:
     implying = {key for key in KEYS_THAT_IMPLY_MEMORY if f"algorithm.{key}" in named} - of_skipping
     if algorithm.get("prompt_memory") is None and implying:
         algorithm.prompt_memory = True
-    # Whoever asks for nothing but a cheaper step does not want an epoch of generation first.
-    reasons = set(reasons_for_memory(algorithm))
-    only_skips = not algorithm.get("prompt_memory") and reasons and reasons <= of_skipping
-    if only_skips and "algorithm.pre_init_memory_bank" not in named:
-        algorithm.pre_init_memory_bank = False
 
 
 def _check_backend(config: DictConfig) -> None:

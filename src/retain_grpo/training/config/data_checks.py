@@ -44,7 +44,7 @@ def single_visit_warning(config: DictConfig, options: Options, training: PromptT
     With an empty `training` table, which stands for data that is not at hand, only the epochs are judged.
     """
     rows = len(training.row_keys)
-    starts_with_a_visit = options.start.pre_init_memory_bank or options.start.memory_bank_init_path
+    starts_with_a_visit = options.pre_inits or options.start.memory_bank_init_path
     # Our sampler draws with replacement, and group filtering takes more prompts than its steps show.
     may_repeat = rows > len(training.keys) or options.memory.degradation_gamma or filters_groups(config)
     if starts_with_a_visit or may_repeat:

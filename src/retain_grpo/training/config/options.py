@@ -27,7 +27,7 @@ class StartSettings:
     """Whether a run has a memory, and what that starts from."""
 
     prompt_memory: bool | None = None  # None: on if the estimator or another key needs it
-    pre_init_memory_bank: bool = True
+    pre_init_memory_bank: bool | None = None  # None: see `Options.pre_inits`
     memory_bank_init_path: str | None = None
     on_reward_change: Literal["rescore", "drop", "keep"] = "rescore"  # for responses that another reward kept
     # Passed by the authors' scripts, and ignored with a warning.
@@ -121,6 +121,16 @@ class Options:
             skip=_read(config, SkipSettings),
             uses_ema=config.algorithm.adv_estimator == ESTIMATOR,
         )
+
+    @property
+    def pre_inits(self) -> bool:
+        """Whether the training prompts are sampled before step 1.
+
+        That costs an epoch of generation. So by default it is done only for the features that read a prompt's mean at
+        its first visit. Review and replay learn all that they need from that visit itself.
+        """
+        asked = self.start.pre_init_memory_bank
+        return (self.uses_ema or self.memory.degradation_gamma > 0) if asked is None else asked
 
     @property
     def only_watches(self) -> bool:

@@ -26,6 +26,7 @@ _PRESETS_OF_0_2: dict[str, dict[str, Any]] = {
     "retain": {
         "prompt_memory": True,
         "adv_estimator": "ema_grpo",
+        "pre_init_memory_bank": True,
         "review_max_interval": 32,
         "rescue": True,
         "rescue_weight": 3.0,

@@ -28,7 +28,7 @@ class PreInit:
         self._observer = observer
         self._chunk_size = config.data.train_batch_size
         self._reuses_journal = config.trainer.resume_mode != "disable"
-        self._fills_bank = options.start.pre_init_memory_bank and start.origin.needs_pre_init
+        self._fills_bank = options.pre_inits and start.origin.needs_pre_init
         self._journal = PreInitJournal(start.folder, start.memory, options.success, start.origin.resumed)
 
     def run(self, generate: Generate) -> bool:
