@@ -37,6 +37,26 @@ def test_samples_do_not_depend_on_order_or_batching(tiny):
     assert tokens(REQUESTS, 256) == tokens(REQUESTS[::-1], 1)[::-1]
 
 
+def test_a_long_limit_neither_shrinks_the_batches_nor_changes_the_samples(tiny, monkeypatch):
+    def tokens():
+        engine = TransformersEngine(tiny.model, STOPS, max_cached_tokens=64)
+        (samples,) = engine.generate([Request((30,), tuple(range(16)), 60)], Sampling())
+        return [(sample.token_ids, sample.truncated) for sample in samples]
+
+    one_by_one = tokens()
+    sizes = []
+    sample = TransformersEngine._sample
+
+    def noting_the_size(self, rows, sampling):
+        sizes.append(len(rows))
+        return sample(self, rows, sampling)
+
+    monkeypatch.setattr(TransformersEngine, "_sample", noting_the_size)
+    monkeypatch.setattr("retain_grpo.generation.transformers_engine._FIRST_BUDGET", 3)
+    assert tokens() == one_by_one and max(len(ids) for ids, _ in one_by_one) > 12
+    assert sizes[0] == 16
+
+
 @pytest.mark.parametrize("top_k", [-1, 3])
 def test_tokens_follow_the_models_distribution(tiny, top_k):
     (samples,) = TransformersEngine(tiny.model, STOPS, 8000).generate(

@@ -1,6 +1,7 @@
 """Batched sampling with transformers. A prompt is run once, and its samples share the result."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,9 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from retain_grpo.generation.interface import Request, Sample, Sampling
+
+_FIRST_BUDGET = 2048
+_BUDGET_GROWTH = 4
 
 
 def stop_token_ids(model: Any, tokenizer: Any) -> set[int]:
@@ -31,25 +35,38 @@ class TransformersEngine:
         self._max_cached_tokens = max_cached_tokens
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
-        """For each request, one sample for each of its seeds."""
-        samples: list[list[Sample]] = [[] for _ in requests]
-        for rows in self._batches(requests):
-            drawn = self._sample([(requests[owner], seed) for owner, seed in rows], sampling)
-            for (owner, _), sample in zip(rows, drawn, strict=True):
-                samples[owner].append(sample)
-        return samples
+        """For each request, one sample for each of its seeds.
 
-    def _batches(self, requests: Sequence[Request]) -> Iterator[list[tuple[int, int]]]:
-        """Batches of (request's position, seed) rows, sorted so that equal prompts meet and little is padded."""
-        batch: list[tuple[int, int]] = []
-        for owner in sorted(range(len(requests)), key=lambda i: (len(requests[i].prompt_ids), requests[i].prompt_ids)):
-            request = requests[owner]
+        A batch must have room for its longest sample, and most end far short of a long limit. So rows start with a
+        small budget, and one that uses it up is drawn again, from the same seed, with a larger one.
+        """
+        rows = [(request, seed) for request in requests for seed in request.seeds]
+        samples: dict[int, Sample] = {}
+        budget = _FIRST_BUDGET
+        while len(samples) < len(rows):
+            waiting = {}
+            for place, (request, seed) in enumerate(rows):
+                if place not in samples:
+                    waiting[place] = (replace(request, max_tokens=min(request.max_tokens, budget)), seed)
+            for places in self._batches(waiting):
+                drawn = self._sample([waiting[place] for place in places], sampling)
+                for place, sample in zip(places, drawn, strict=True):
+                    if not sample.truncated or rows[place][0].max_tokens <= budget:
+                        samples[place] = sample
+            budget *= _BUDGET_GROWTH
+        in_order = (samples[place] for place in range(len(rows)))
+        return [[next(in_order) for _ in request.seeds] for request in requests]
+
+    def _batches(self, rows: dict[int, tuple[Request, int]]) -> Iterator[list[int]]:
+        """The keys of (request, seed) rows in batches, sorted so that equal prompts meet and little is padded."""
+        batch: list[int] = []
+        for place in sorted(rows, key=lambda place: (len(rows[place][0].prompt_ids), rows[place][0].prompt_ids)):
+            request = rows[place][0]
             length = len(request.prompt_ids) + request.max_tokens
-            for seed in request.seeds:
-                if batch and (len(batch) >= self._max_rows or (len(batch) + 1) * length > self._max_cached_tokens):
-                    yield batch
-                    batch = []
-                batch.append((owner, seed))
+            if batch and (len(batch) >= self._max_rows or (len(batch) + 1) * length > self._max_cached_tokens):
+                yield batch
+                batch = []
+            batch.append(place)
         if batch:
             yield batch
 
