@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,13 +18,15 @@ MAX_JSON_BYTES = 1 << 30
 
 @contextmanager
 def atomic_writer(path: PathLike) -> Iterator[IO[bytes]]:
-    """Yield a stream that replaces `path` only once all of it is on disk."""
+    """Yield a stream that replaces `path` only once all of it is on disk. A replaced file keeps its mode."""
     target = Path(path)
     # The leading dot keeps pandas from reading a leftover as part of a parquet folder.
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         with draft.open("wb") as stream:
+            with suppress(OSError):  # there may be no earlier file, or no modes on this file system
+                shutil.copymode(target, draft)
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
