@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from retain_grpo import PromptMemoryBank
 from retain_grpo.demo.tiny_model import TinyModel
 from retain_grpo.evaluation.rollouts import Response, RolloutGenerator
 from retain_grpo.runs.evaluation_file import read_evaluation
@@ -93,6 +94,45 @@ def test_a_result_of_other_settings_problems_or_weights_is_neither_used_nor_lost
     TinyModel(seed=1).save(run / "global_step_100/actor/huggingface")
     assert "a different model." in evaluate()[2]
     assert len(sampled) == 2 and (run / "eval/step_100.json").read_bytes() == stored
+
+
+def test_what_was_cut_off_shows_in_every_table_and_is_not_called_forgotten(evaluate, run, monkeypatch, tiny_model):
+    def generate(self, problems):
+        late = "global_step_100" in self.settings.model_dir
+        texts = {"a": Response("<think>So", 9, True), "b": Response("Adding them up gives us 0 here.", 8, False)}
+        return [[texts[problem.text] if late else Response("7", 1, False)] * N for problem in problems]
+
+    monkeypatch.setattr(RolloutGenerator, "generate", generate)
+    _, output, error = evaluate("--base_model", tiny_model)
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in output.splitlines()]
+    assert ["100", "2", "0.000", "50.0%", "50.0%", "50.0%", "0"] in rows
+    assert ["cut off", "0.0%", "50.0%", "", ""] in rows
+    assert ["step_100", "-1.000", "0", "1", "1", "50.0%", "50.0%", "50.0%"] in rows
+    assert "50% of the responses were cut off" in error and "50% of the responses mark no answer" in error
+    change = json.loads(evaluate("--base_model", tiny_model, "--json")[1])["comparison"]["datasets"]["sums"]
+    assert [[each["problem"] for each in change[f"{kind}_problems"]] for kind in ("forgotten", "cut_off")] == [
+        ["b"],
+        ["a"],
+    ]
+
+
+def test_responses_are_as_long_as_in_the_runs_training(evaluate, run, tiny_model, tmp_path):
+    for step, length in ((20, 5), (100, 7)):
+        bank = PromptMemoryBank()
+        bank.measured_with = {"response_length": length}
+        bank.save(run / f"global_step_{step}/prompt_memory_bank.json")
+    evaluate("--base_model", tiny_model)
+    assert {read_evaluation(path)["settings"]["max_tokens"] for path in (run / "eval").glob("*.json")} == {7}
+    _, output, _ = evaluate("--json", "--output", tmp_path / "one.json", folder=run / "global_step_20/actor")
+    assert json.loads(output)["settings"]["max_tokens"] == 5
+
+
+def test_overwrite_replaces_only_the_steps_that_differ(evaluate, run, sampled):
+    evaluate("--steps", 20)
+    evaluate("--steps", 100, "--temperature", 0.5)
+    assert evaluate("--overwrite")[0] == 0
+    assert [seed for seed, text in sampled if text == "a"] == [20, 100, 100]
+    assert read_evaluation(run / "eval/step_100.json")["settings"]["temperature"] == 1
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ import torch
 from retain_grpo import PromptMemoryBank, ema_advantages
 from retain_grpo.data.keys import identify
 from retain_grpo.evaluation.rollouts import GenerationSettings, Response, RolloutGenerator
+from retain_grpo.generation.interface import Sample
+from retain_grpo.generation.transformers_engine import TransformersEngine
 from retain_grpo.grading.workers import GradingPool
 from retain_grpo.tables.problem_reader import read_problems
 from support import scripted
@@ -54,6 +56,7 @@ def evaluate(cli, tiny_model, data, tmp_path):
             "--output",
             output,
             "--skip_gold_check",
+            "--overwrite",
             *SCRIPTED,
             *flags,
         )
@@ -309,3 +312,44 @@ def test_a_second_eval_with_the_same_output_is_refused_whatever_its_settings(cli
         status, _, error = cli("eval", *flags, "--skip_gold_check", "--output", tmp_path / "out.json")
     assert status == 2 and f"out.responses.jsonl is in use by process {first.pid}" in error
     assert not list(tmp_path.glob("out*"))
+
+
+@pytest.mark.parametrize(("command", "data_flag"), [("eval", "--datasets"), ("precompute", "--train_file")])
+def test_a_second_command_replaces_nothing_by_accident(
+    cli, tiny_model, data, tmp_path, monkeypatch, command, data_flag
+):
+    def run(*more):
+        flags = ["--model_dir", tiny_model, data_flag, data, "--output", tmp_path / "out.json", "--max_tokens", 3]
+        return cli(command, *flags, *SCRIPTED, *["--skip_gold_check"] * (command == "eval"), *more)
+
+    def files():
+        return {path.name: path.read_text() for path in tmp_path.glob("out.*")}
+
+    assert run()[0] == 0
+    first = files()
+    assert len(first) >= 2 and not any(str(tmp_path.parent) in text for text in first.values())
+    status, _, error = run("--temperature", 0.5)
+    assert (status, files()) == (2, first) and "a different temperature" in error and "--overwrite" in error
+    with monkeypatch.context() as patch:
+        patch.setattr(RolloutGenerator, "running", lambda _: pytest.fail("it was sampled again"))
+        assert (run()[0], files()) == (0, first)
+    (tmp_path / "out.json").unlink()
+    assert run("--temperature", 0.5)[0] == 2
+    assert run("--temperature", 0.5, "--overwrite")[0] == 0 and files() != first
+
+
+@pytest.mark.parametrize(("command", "data_flag"), [("eval", "--datasets"), ("precompute", "--train_file")])
+def test_by_default_a_response_gets_all_that_the_context_leaves(
+    cli, tiny_model, tmp_path, monkeypatch, command, data_flag
+):
+    budgets = []
+
+    def generate(self, requests, sampling):
+        budgets.extend(request.max_tokens for request in requests)
+        return [[Sample([1], False)] * len(request.seeds) for request in requests]
+
+    monkeypatch.setattr(TransformersEngine, "generate", generate)
+    data = write_rows(tmp_path / "a.parquet", [row("x" * 20, text="x")])
+    flags = ["--model_dir", tiny_model, data_flag, data, "--output", tmp_path / "out.json", "--max_model_len", 5000]
+    status, _, error = cli(command, *flags, *SCRIPTED, *["--skip_gold_check"] * (command == "eval"))
+    assert (status, budgets) == (0, [4980]) and "leaves some responses" not in error

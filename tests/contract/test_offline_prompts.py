@@ -72,8 +72,10 @@ def test_a_context_that_shortens_responses_is_named_and_recorded(sample):
     longest, output, error = sample("precompute")
     assert longest == 13 and "as few as 13 of the 64 tokens" in error
     assert PromptMemoryBank.load(output).measured_with["context"] == 32
-    assert json.loads(sample("eval")[1].read_text())["settings"]["context"] == 32
-    assert "context" not in PromptMemoryBank.load(sample("precompute", "--max_tokens", 13)[1]).measured_with
+    assert json.loads(sample("eval", "--overwrite")[1].read_text())["settings"]["context"] == 32
+    assert (
+        "context" not in PromptMemoryBank.load(sample("precompute", "--max_tokens", 13, "--overwrite")[1]).measured_with
+    )
 
 
 def test_two_contexts_that_disagree_are_refused(sample):

@@ -75,6 +75,7 @@ def test_precompute_banks_the_reward_and_counts_successes(cli, model_says, tmp_p
     flags = [*model_says("2", "77"), "--train_file", data, "--output", tmp_path / "bank.json"]
     assert "mean 0.245, 0 mastered, 1 never solved" in cli("precompute", *flags, *SHAPED)[1]
     assert "mean 0.245, 0 mastered, 2 never solved" in cli("precompute", *flags, *SHAPED, "--success_key", "null")[1]
+    flags.append("--overwrite")
     cli("precompute", *flags, "--reward_fn", INPUTS / "reward_kwargs.py", "--reward_kwargs", '{"tolerance": 1}')
     bank = PromptMemoryBank.load(tmp_path / "bank.json")
     assert [bank.mean(key) for key in bank] == [0.5, 0.5]
@@ -94,7 +95,7 @@ def test_verdicts_survive_resuming_and_saving_and_follow_a_changed_rule(cli, gra
         assert "    0+2=" in cli(*flags)[2]
         patch.setattr(RolloutGenerator, "running", lambda _: pytest.fail("the model was loaded again"))
         assert "Responses: 1 right" in cli(*flags)[1]
-    assert "Responses: 6 right" in cli(*flags, "--success_key", "null", "--success_threshold", 0)[1]
+    assert "Responses: 6 right" in cli(*flags, "--success_key", "null", "--success_threshold", 0, "--overwrite")[1]
     right, shown = grade(tmp_path / "e.responses.jsonl", *SHAPED)
     assert right == [1, 0, 0] and "success_key was None and is acc" in shown
 

@@ -12,12 +12,27 @@ from support.paths import SAMPLES
 pytestmark = pytest.mark.usefixtures("no_workers")
 
 
+def regraded(cli, tmp_path, version):
+    """A sample's stored dataset, and the one that its responses give today."""
+    responses = SAMPLES / f"v{version}/evaluation.responses.jsonl"
+    flags = ["--reward_fn", "pkg://retain_grpo.demo.reward", "--output", tmp_path / "again.json"]
+    cli("eval", "--generations", responses, *flags)
+    paths = (SAMPLES / f"v{version}/evaluation.json", tmp_path / "again.json")
+    return [read_evaluation(path)["datasets"]["sums"] for path in paths]
+
+
 def test_version_2_opens_and_its_responses_grade_to_the_same_result(cli, tmp_path):
-    flags = ["--generations", SAMPLES / "v2/evaluation.responses.jsonl", "--reward_fn", "pkg://retain_grpo.demo.reward"]
-    cli("eval", *flags, "--output", tmp_path / "again.json")
-    stored = read_evaluation(SAMPLES / "v2/evaluation.json")["datasets"]
-    assert stored["sums"]["pass_at_k"]["pass@1"] == 0.75
-    assert stored == read_evaluation(tmp_path / "again.json")["datasets"]
+    stored, again = regraded(cli, tmp_path, 2)
+    assert stored["pass_at_k"]["pass@1"] == 0.75
+    del again["responses"]["guessed"], again["responses"]["guessed_right"]
+    for row in again["per_problem"]:
+        del row["truncated"]
+    assert stored == again
+
+
+def test_version_3_opens_and_its_responses_grade_to_the_same_result(cli, tmp_path):
+    stored, again = regraded(cli, tmp_path, 3)
+    assert stored == again and [(row["c"], row["truncated"]) for row in stored["per_problem"]] == [(3, 1), (0, 1)]
 
 
 def test_a_journal_of_version_1_is_found_and_resumed(cli, tiny_model, tmp_path, monkeypatch):
@@ -36,6 +51,7 @@ def test_a_journal_of_version_1_is_found_and_resumed(cli, tiny_model, tmp_path, 
     (tmp_path / "sums.jsonl").write_text('{"problem": "3+4=", "answer": 7}')
     monkeypatch.setattr(RolloutGenerator, "running", lambda _: pytest.fail("the model was loaded"))
     flags = ["--datasets", tmp_path / "sums.jsonl", "--n", 4, "--instruction", "", "--output", tmp_path / "e.json"]
+    flags += ["--max_tokens", 2048]
     assert (
         "Responses: 3 right, 1 wrong" in cli("eval", "--model_dir", tiny_model, "--backend", "transformers", *flags)[1]
     )

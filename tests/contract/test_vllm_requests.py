@@ -62,9 +62,9 @@ def test_samples_have_seeds_only_if_repeatability_is_asked_for(asked, evaluate, 
 def test_the_fast_sampler_follows_the_seed_and_is_never_passed_off_as_repeatable(asked, evaluate, monkeypatch):
     evaluate("--seed", 1, "--no-repeatable")
     monkeypatch.setattr(Run, "finish", lambda _: None)  # as a kill at the very end leaves it
-    evaluate()
+    evaluate("--overwrite")
     assert len(set(asked.engines)) == 2
-    status, _, error = evaluate("--repeatable")
+    status, _, error = evaluate("--repeatable", "--overwrite")
     assert status == 2 and "not repeatable" in error
 
 

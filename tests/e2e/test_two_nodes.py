@@ -69,7 +69,7 @@ def test_the_adapter_is_trained_served_and_evaluated(run, cli, tmp_path):
     def responses(model):
         flags = ["--datasets", run.data, "--output", tmp_path / "e.json", "--max_tokens", 3, "--skip_gold_check"]
         grading = ["--reward_fn", "pkg://support.scripted", "--reward_range", -2, 2, "--grader_workers", 1]
-        status, _, error = cli("eval", "--model_dir", model, *flags, *grading)
+        status, _, error = cli("eval", "--model_dir", model, "--overwrite", *flags, *grading)
         assert status == 0, error
         rows = map(json.loads, (tmp_path / "e.responses.jsonl").read_text().splitlines()[1:])
         return [text for row in rows for text in row["responses"]]

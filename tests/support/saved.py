@@ -11,7 +11,9 @@ def grade_saved(cli, tmp_path, source, *flags):
     if isinstance(source, list):
         path = tmp_path / "rows.jsonl"
         path.write_text("\n".join(map(json.dumps, source)))
-    status, output, error = cli("eval", "--generations", path, "--output", tmp_path / "graded.json", *flags)
+    status, output, error = cli(
+        "eval", "--generations", path, "--output", tmp_path / "graded.json", "--overwrite", *flags
+    )
     if status == 2:
         return None, error
     (dataset,) = json.loads((tmp_path / "graded.json").read_text())["datasets"].values()

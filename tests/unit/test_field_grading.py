@@ -108,7 +108,7 @@ def test_unanswered_responses_and_unreadable_golds_are_counted_apart(grade):
     ]
     right, shown = grade(rows)
     assert right == [1, 0]
-    assert "No answer to extract: 25.0% of responses. Gold answers compared as text: 1." in shown
+    assert "Cut off: unknown. Guessed: 0.0%. Unanswered: 25.0%. Gold answers compared as text: 1." in shown
     assert "25% of the responses have no answer" in shown and "They include \\frac{1}{" in shown
 
 

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from retain_grpo.util.table import printable
+from retain_grpo.util.console import printable
 
 
 def add_to(commands: Any) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from retain_grpo.core.settings import parse_reward_range
 from retain_grpo.core.success import SuccessRule
-from retain_grpo.util.console import warn
+from retain_grpo.util.console import tell, warn
 from retain_grpo.util.validation import validated
 
 if TYPE_CHECKING:
@@ -31,11 +31,11 @@ def split_commas(values: Sequence[str]) -> list[str]:
     return [part for value in values for part in ([value] if Path(value).is_file() else value.split(",")) if part]
 
 
-def add_generation_flags(parser: argparse.ArgumentParser, max_tokens: int, model_required: bool) -> None:
+def add_generation_flags(parser: argparse.ArgumentParser, model_required: bool) -> None:
     add = parser.add_argument
     add("--model_dir", required=model_required, help="a hub name, a folder, a LoRA adapter or a verl checkpoint")
     add("--n", type=int, help="samples of each prompt (default 8)")
-    add("--max_tokens", type=int, default=max_tokens, help=f"the longest response (default {max_tokens})")
+    add("--max_tokens", type=int, help="the longest response (default: the run's own, or all that the context leaves)")
     add("--temperature", type=float, help="default 1")
     add("--top_p", type=float, help="default 1")
     add("--top_k", type=int, help="default -1, which is off")
@@ -55,6 +55,7 @@ def add_generation_flags(parser: argparse.ArgumentParser, max_tokens: int, model
     add("--chat_template_kwargs", type=_json_object, metavar="JSON", help="as data.apply_chat_template_kwargs")
     add("--engine_kwargs", type=_json_object, metavar="JSON", help="for vllm.LLM, or for from_pretrained")
     add("--trust_remote_code", action="store_true")
+    add("--overwrite", action="store_true", help="replace results and responses that were made with other settings")
 
 
 def add_grading_flags(parser: argparse.ArgumentParser, grader: str) -> None:
@@ -95,9 +96,14 @@ def success_rule(args: argparse.Namespace) -> SuccessRule:
 
 
 def generation_settings(args: argparse.Namespace) -> "GenerationSettings":
+    from retain_grpo.evaluation.checkpoints import trained_response_length
     from retain_grpo.evaluation.rollouts import GenerationSettings
 
     given = {field.name: getattr(args, field.name, None) for field in fields(GenerationSettings)}
+    if args.max_tokens is None:
+        length = given["max_tokens"] = trained_response_length(args.model_dir)
+        limit = f"{length} tokens, as in the run's training" if length else "all that the context leaves"
+        tell(f"A response may take {limit}. --max_tokens sets another length.")
     if args.repeatable is None:
         given["repeatable"] = args.seed is not None
     return GenerationSettings(**{name: value for name, value in given.items() if value is not None})

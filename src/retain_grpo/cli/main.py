@@ -5,9 +5,12 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 from retain_grpo import RetainError, __version__
+from retain_grpo.cli.help import help_for
+from retain_grpo.util.console import printable, tell
 
 # The modules of this package that define commands. Each has `add_to(commands)`.
 _MODULES = ("demo", "doctor", "precompute", "eval", "report", "kept", "bank", "bench")
@@ -18,6 +21,14 @@ class _Parser(argparse.ArgumentParser):
         """Every flag takes both spellings: --model_dir and --model-dir."""
         dashed = [name.replace("_", "-") for name in names if name.startswith("--") and "_" in name]
         return super().add_argument(*names, *dashed, **options)
+
+    def format_help(self) -> str:
+        self.description, self.epilog = help_for(self.prog, self.description)
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
+        return super().format_help()
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 def _exit_on_signal(number: int, _frame: Any) -> None:
@@ -38,9 +49,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _exit_on_signal)
     try:
+        if dashes := [name for name, value in vars(args).items() if isinstance(value, Path) and str(value) == "-"]:
+            raise RetainError(f"{dashes[0]} must be the path of a file or a folder. `-` is not a standard stream here.")
         return args.run(args) or 0
     except (RetainError, OSError) as error:
-        print(f"retain-grpo: {error}", file=sys.stderr)
+        tell(f"retain-grpo: {error}")
+        return 2
+    except MemoryError:
+        tell("retain-grpo: out of memory. Use a machine with more, or give it fewer or smaller files.")
         return 2
     except ModuleNotFoundError as error:
         print(

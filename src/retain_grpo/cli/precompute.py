@@ -9,6 +9,7 @@ from typing import Any
 
 from retain_grpo.cli import flags
 from retain_grpo.core.bank import PromptMemoryBank, is_mastered
+from retain_grpo.util.console import printable
 from retain_grpo.util.files import check_writable
 
 
@@ -25,7 +26,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--output", required=True, type=Path, metavar="FILE")
     parser.add_argument("--shard", type=_shard, default=(0, 1), metavar="I/N", help="do part I of N, counted from 0")
     parser.add_argument("--prompt_key", default="prompt", help="as data.prompt_key")
-    flags.add_generation_flags(parser, max_tokens=512, model_required=True)
+    flags.add_generation_flags(parser, model_required=True)
     flags.add_grading_flags(parser, grader="verl")
     parser.set_defaults(run=_precompute)
 
@@ -52,13 +53,14 @@ def _precompute(args: argparse.Namespace) -> None:
     settings = flags.generation_settings(args)
     problems = training_problems(args.train_file, args.prompt_key)
     with redirect_stdout(sys.stderr), flags.grading_pool(args) as pool:
-        bank, never_solved = precompute(settings, problems, args.shard, pool, args.output)
+        bank, never_solved = precompute(settings, problems, args.shard, pool, args.output, args.overwrite)
     print(f"{_summary(bank, args.output)}, {never_solved} never solved")
 
 
 def _merge(args: argparse.Namespace) -> None:
     from retain_grpo.evaluation.precompute import merge_shards
 
+    check_writable(args.output, inputs=args.shards)
     bank = merge_shards(args.shards)
     bank.save(args.output)
     # A bank holds rewards and not successes.
@@ -72,11 +74,11 @@ def _convert(args: argparse.Namespace) -> None:
     columns = flags.column_settings(args)
     with redirect_stdout(sys.stderr):  # some of verl's scorers print
         count = convert(args.input, args.output, args.data_source, args.instruction, columns, args.leading_zeros)
-    print(f"{args.output}: {count} problems")
+    print(f"{printable(str(args.output))}: {count} problems")
 
 
 def _summary(bank: PromptMemoryBank, path: Path) -> str:
     means = bank.entries(list(bank)).mean
     mastered = is_mastered(means, bank.settings.rollout_n).sum()
     mean = means.sum() / max(len(bank), 1)
-    return f"{path}: {len(bank)} prompts, mean {mean:.3f}, {mastered} mastered"
+    return f"{printable(str(path))}: {len(bank)} prompts, mean {mean:.3f}, {mastered} mastered"

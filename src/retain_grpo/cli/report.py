@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from retain_grpo.cli.flags import add_success_flags, success_rule
 from retain_grpo.core.settings import parse_reward_range
+from retain_grpo.util.console import printable
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_writable
-from retain_grpo.util.table import printable
 
 if TYPE_CHECKING:
     from retain_grpo.runs.run import RunFiles

@@ -1,28 +1,23 @@
 """Evaluates a run's checkpoints one after another, into `step_<N>.json` files that `compare` and `report` read."""
 
 import gc
-import json
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from retain_grpo.evaluation.evaluate import Evaluator
-from retain_grpo.evaluation.models import ModelSource, locate_model
-from retain_grpo.evaluation.pipeline import SPEED_SETTINGS
+from retain_grpo.evaluation.models import locate_model
 from retain_grpo.evaluation.rollouts import GenerationSettings
 from retain_grpo.runs.evaluation_file import read_evaluation
-from retain_grpo.store.checkpoint import marked_step
+from retain_grpo.store import bank_file
+from retain_grpo.store.checkpoint import BANK_FILE, marked_step
 from retain_grpo.store.provenance import describe_model
 from retain_grpo.tables.datasets import Datasets
-from retain_grpo.util.console import warn
+from retain_grpo.util.console import tell, warn
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_writable
-
-# A stored result still answers the same question when these differ. The model is compared by its weights.
-_MAY_DIFFER = (*SPEED_SETTINGS, "model_dir", "backend", "trust_remote_code")
 
 
 @dataclass(frozen=True)
@@ -40,6 +35,19 @@ def is_run(model_dir: str) -> bool:
     return not (folder / "config.json").exists() and bool(_step_folders(folder))
 
 
+def trained_response_length(model_dir: str) -> int | None:
+    """The response length that a checkpoint was trained with, or a run's latest. None if no bank of ours records it."""
+    folder = Path(model_dir).expanduser()
+    if is_run(model_dir):
+        checkpoints = [path for _, path in sorted(_step_folders(folder).items(), reverse=True)]
+    else:
+        checkpoints = [path for path in (folder, *folder.parents) if path.name.startswith("global_step_")]
+    for checkpoint in checkpoints:
+        if (checkpoint / BANK_FILE).is_file():
+            return bank_file.read(checkpoint / BANK_FILE).measured_with.get("response_length")
+    return None
+
+
 def choose_checkpoints(
     run: Path, steps: Sequence[str], base_model: str | None, output: Path | None
 ) -> list[Checkpoint]:
@@ -48,8 +56,6 @@ def choose_checkpoints(
     `base_model` is added as step 0. `output` is the folder for their results.
     """
     output = output or run / "eval"
-    if output.suffix == ".json" or output.is_file():
-        raise RetainError(f"A run gives one result for each checkpoint, so --output must be a folder, not {output}.")
     folders = _step_folders(run)
     # verl deletes only the weights of an old checkpoint.
     models = {step: str(folder) for step, folder in folders.items() if (folder / "actor").is_dir()}
@@ -83,46 +89,30 @@ def evaluate_checkpoints(
 
     All the checkpoints are checked before any is sampled.
     """
-    ks = evaluator.ks_for(settings.n, f"--n is {settings.n}")
-    judging = {"k": ks, "grader": evaluator.pool.grader.describe(), **evaluator.pool.judged_by()}
+    judging = evaluator.judging(evaluator.ks_for(settings.n, f"--n is {settings.n}"))
     waiting = []
     for checkpoint in checkpoints:
         # The test that compares two checkpoints takes their samples to be independent.
         own = replace(settings, model_dir=checkpoint.model or "", seed=settings.seed + checkpoint.step)
-        source = locate_model(own.model_dir, own.trust_remote_code) if checkpoint.model else None
-        if checkpoint.result.exists():
-            wanted = {name: value for name, value in asdict(own).items() if name not in _MAY_DIFFER}
-            _check_stored(checkpoint.result, wanted | judging, datasets, source)
-        else:
-            check_writable(checkpoint.result)
-            waiting.append((checkpoint, own))
+        wanted = asdict(own) | judging
+        if checkpoint.model:  # a run that resumes from an earlier step writes the later checkpoints again
+            wanted["model"] = describe_model(locate_model(own.model_dir, own.trust_remote_code).identity)
+        if evaluator.check_stored(checkpoint.result, wanted, datasets.problems):
+            continue
+        if checkpoint.model is None:
+            raise RetainError(
+                f"{checkpoint.result} cannot be made again, since its weights are gone. Leave it out with --steps."
+            )
+        check_writable(checkpoint.result)
+        waiting.append((checkpoint, own))
     if done := len(checkpoints) - len(waiting):
-        print(f"Resuming: {done} of {len(checkpoints)} checkpoints are done.", file=sys.stderr)
+        tell(f"Resuming: {done} of {len(checkpoints)} checkpoints are done.")
     for checkpoint, own in waiting:
-        print(f"Step {checkpoint.step}: {checkpoint.model}, with seed {own.seed}.", file=sys.stderr)
+        tell(f"Step {checkpoint.step}: {checkpoint.model}, with seed {own.seed}.")
         evaluator.of_model(own, datasets, checkpoint.result)
         evaluator = replace(evaluator, checks_golds=False)  # once is enough
         gc.collect()  # an engine holds its GPU memory until it is collected
     return {checkpoint.step: read_evaluation(checkpoint.result) for checkpoint in checkpoints}
-
-
-def _check_stored(path: Path, wanted: dict[str, Any], datasets: Datasets, source: ModelSource | None) -> None:
-    """Refuse the result at `path` unless it has the `wanted` settings, these problems and these weights."""
-    stored = read_evaluation(path)
-    settings = stored["settings"]
-    changed = [name for name, value in json.loads(json.dumps(wanted)).items() if settings.get(name) != value]
-    stored_ids = {name: {row["id"] for row in each["per_problem"]} for name, each in stored["datasets"].items()}
-    if stored_ids != {name: {problem.id for problem in problems} for name, problems in datasets.problems.items()}:
-        changed.append("set of problems")
-    # A run that resumes from an earlier step writes the later checkpoints again. Only the path may differ.
-    stored_weights = str(settings.get("model")).rpartition(" (weights ")[2]
-    if source is not None and describe_model(source.identity).rpartition(" (weights ")[2] != stored_weights:
-        changed.append("model")
-    if changed:
-        raise RetainError(
-            f"{path} was made with a different {', '.join(changed)}. "
-            "Use the same settings, give another folder with --output, or delete the file."
-        )
 
 
 def _step_named(name: str, available: set[int], finished: set[int]) -> int:

@@ -2,33 +2,31 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from retain_grpo.core.passk import pass_at_k
-from retain_grpo.runs.evaluation_file import read_evaluation
+from retain_grpo.evaluation.metrics import doubtful_shares
 from retain_grpo.runs.forgetting import find_falls
 from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.intervals import margin_of_error
 
 FORMAT = "retain-grpo-comparison"
-VERSION = 1
+VERSION = 2
 _MUST_MATCH = ("temperature", "top_p", "top_k", "max_tokens", "grader", "instruction")
 _MATCH_IF_RECORDED = ("success_key", "success_threshold", "full_reward", "context")
 Problems = list[dict[str, Any]]
 
 
-def compare(paths: Sequence[Path], fdr: float) -> dict[str, Any]:
-    """Compare evaluation files, earliest first, and return what `compare --json` prints.
+def compare(labels: Sequence[str], evaluations: Sequence[dict[str, Any]], fdr: float) -> dict[str, Any]:
+    """Compare evaluations, earliest first and with a label for each, and return what `compare --json` prints.
 
     A problem counts as forgotten or learned at the false discovery rate `fdr`.
     """
-    if len(paths) < 2 or not 0 < fdr < 1:
+    if len(evaluations) < 2 or not 0 < fdr < 1:
         raise RetainError("Give two or more evaluations, earliest first, and an --fdr between 0 and 1.")
-    evaluations = [read_evaluation(path) for path in paths]
     _warn_of_differences([evaluation["settings"] for evaluation in evaluations])
     series = [evaluation["datasets"] for evaluation in evaluations]
     if all(len(datasets) == 1 for datasets in series):  # saved generations are named after their files
@@ -38,9 +36,18 @@ def compare(paths: Sequence[Path], fdr: float) -> dict[str, Any]:
         raise RetainError("The evaluations have no dataset in common.")
     if others := {name for datasets in series for name in datasets} - set(shared):
         warn(f"Left out, since not every evaluation has them: {', '.join(sorted(others))}.")
+    for label, datasets in list(zip(labels, series, strict=True))[1:]:
+        if any(_hides_what_was_cut_off(datasets[name]) for name in shared):
+            warn(
+                f"{label} does not say which of its responses were cut off, so those count as failures. "
+                "Grade its responses again with `retain-grpo eval --generations`."
+            )
     ks = sorted({1, *(k for evaluation in evaluations for k in evaluation["settings"].get("k", []))})
-    results = {name: _compare_dataset(name, [each[name]["per_problem"] for each in series], ks, fdr) for name in shared}
-    return {"format": FORMAT, "version": VERSION, "evaluations": list(map(str, paths)), "fdr": fdr, "datasets": results}
+    results = {}
+    for name in shared:
+        results[name] = _compare_dataset(name, [each[name]["per_problem"] for each in series], ks, fdr)
+        results[name]["shares"] = [doubtful_shares(each[name]) for each in series]
+    return {"format": FORMAT, "version": VERSION, "evaluations": list(labels), "fdr": fdr, "datasets": results}
 
 
 def _warn_of_differences(settings: list[dict[str, Any]]) -> None:
@@ -54,6 +61,11 @@ def _warn_of_differences(settings: list[dict[str, Any]]) -> None:
             "The evaluations were graded by releases with different rules, which alone can change pass rates. "
             "Grade the older one's responses again with `retain-grpo eval --generations`."
         )
+
+
+def _hides_what_was_cut_off(dataset: dict[str, Any]) -> bool:
+    """Whether responses were cut off, in a file of version 1 or 2, which does not count them for each problem."""
+    return bool(dataset.get("responses", {}).get("truncated")) and "truncated" not in dataset["per_problem"][0]
 
 
 def _compare_dataset(name: str, evaluations: list[Problems], ks: list[int], fdr: float) -> dict[str, Any]:
@@ -82,9 +94,18 @@ def _change(before: Problems, after: Problems, ks: list[int], fdr: float) -> dic
         interval = None if margin is None else [max(-1.0, mean - margin), min(1.0, mean + margin)]
         figures = {"before": first.mean(), "after": last.mean(), "change": mean, "interval": interval}
         change["pass_at_k"][f"pass@{k}"] = figures
-    for name, falls in (("forgotten", find_falls(n0, c0, n1, c1, fdr)), ("learned", find_falls(n1, c1, n0, c0, fdr))):
-        found = sorted(np.flatnonzero(falls.significant), key=falls.p_value.__getitem__)
-        change |= {name: len(found), f"raw_{name}": falls.raw, f"raw_{name}_by_noise": falls.raw_by_noise}
+    forgotten = find_falls(n0, c0, n1, c1, fdr)
+    learned = find_falls(n1, c1, n0, c0, fdr)
+    # A response that was cut off might have ended right. A problem is forgotten only if it fell even so.
+    truncated = np.array([problem.get("truncated") or 0 for problem in after])
+    fell_even_so = find_falls(n0, c0, n1, c1 + truncated, fdr).significant | (truncated == 0)
+    for name, falls, counted in (
+        ("forgotten", forgotten, forgotten.significant & fell_even_so),
+        ("cut_off", forgotten, forgotten.significant & ~fell_even_so),
+        ("learned", learned, learned.significant),
+    ):
+        found = sorted(np.flatnonzero(counted), key=falls.p_value.__getitem__)
+        change[name] = len(found)
         change[f"{name}_problems"] = [
             {
                 "id": before[row]["id"],
@@ -95,4 +116,6 @@ def _change(before: Problems, after: Problems, ks: list[int], fdr: float) -> dic
             }
             for row in found
         ]
+    for name, falls in (("forgotten", forgotten), ("learned", learned)):
+        change |= {f"raw_{name}": falls.raw, f"raw_{name}_by_noise": falls.raw_by_noise}
     return change

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from retain_grpo.store.checkpoint import MARKER_FILE
+from retain_grpo.util.console import tell
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import read_json
 
@@ -37,7 +38,7 @@ class ModelSource:
         if self.shards is None:
             yield self
             return
-        print(f"Merging the FSDP checkpoint {self.shards}.", file=sys.stderr)
+        tell(f"Merging the FSDP checkpoint {self.shards}.")
         with tempfile.TemporaryDirectory(prefix="retain-grpo-") as folder:
             command = [sys.executable, *_merger("fsdp", self.shards, trust_remote_code), folder]
             merge = subprocess.run(command, capture_output=True, text=True)

@@ -1,8 +1,10 @@
 """Generate, grade, and stream to disk. One batch is graded while the next is generated, and no more are in memory."""
 
-import sys
+import json
+import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,18 +13,20 @@ from pebble.concurrent import thread
 from pydantic import BaseModel
 from tqdm import tqdm
 
+from retain_grpo.evaluation.outputs import SPEED_SETTINGS, changed_settings, refuse_to_replace, shareable
 from retain_grpo.evaluation.rollouts import Response, RolloutGenerator
 from retain_grpo.grading.problem import Problem
 from retain_grpo.grading.workers import GradingPool
 from retain_grpo.store.journal import Journal, Record
 from retain_grpo.store.provenance import digest
+from retain_grpo.util.console import tell
 from retain_grpo.util.errors import RetainError
+from retain_grpo.util.files import atomic_writer
 from retain_grpo.util.lock import Lock
+from retain_grpo.util.progress import progress
 
 FORMAT = "retain-grpo-responses"
-VERSION = 2
-# These change how fast samples come, and not their distribution, so a run may resume with other values.
-SPEED_SETTINGS = ("batch_size", "tp", "gpu_mem", "repeatable")
+VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Group:
     dataset: str
     problem: Problem
     responses: list[Response]
+    prompt_ids: tuple[int, ...] = ()  # only of responses that were just sampled
 
 
 def graded_records(pool: GradingPool, groups: Sequence[Group]) -> Iterator[Record]:
@@ -51,6 +56,7 @@ def graded_records(pool: GradingPool, groups: Sequence[Group]) -> Iterator[Recor
             "truncated": [response.truncated for response in group.responses],
             "scores": [grade.score for grade in own],
             "answers": [grade.answer for grade in own],
+            "guessed": [grade.is_guess for grade in own],
             "failures": [grade.failure for grade in own],
             "verdicts": [grade.verdict for grade in own],
             "successes": [grade.success for grade in own],
@@ -87,14 +93,23 @@ class Run:
     """The sampling and grading for one output file. Read `records` to the end, write the output, and call `finish`.
 
     Records go to a journal as they are made. It is named after the settings, so only the same command resumes it.
+    That command also takes up the responses of a run that has finished. Any other needs `overwrite` to replace them.
+    `saves_token_ids` adds the tokens of each prompt and response to the records.
     """
 
     def __init__(
-        self, output: Path, generator: RolloutGenerator, pool: GradingPool, datasets: dict[str, list[Problem]]
+        self,
+        output: Path,
+        generator: RolloutGenerator,
+        pool: GradingPool,
+        datasets: dict[str, list[Problem]],
+        overwrite: bool,
+        saves_token_ids: bool = False,
     ) -> None:
         self._generator = generator
         self._pool = pool
         self._datasets = datasets
+        self._saves_token_ids = saves_token_ids
         self._responses_path = output.with_name(f"{output.stem}.responses.jsonl")
         self._lock = Lock.of_file(self._responses_path)  # a command with other settings has another journal
         settings = {name: value for name, value in asdict(generator.settings).items() if name not in SPEED_SETTINGS}
@@ -103,9 +118,26 @@ class Run:
             "measured_with": generator.measured_with(pool.grader.describe(), None),
             "problems": digest({name: [problem.id for problem in problems] for name, problems in datasets.items()}),
         }
-        self._journal = Journal(
-            output.with_name(f"{output.stem}.{digest(settings)}.partial.jsonl"), FORMAT, VERSION, settings
-        )
+        self._settings = settings
+        journal_path = output.with_name(f"{output.stem}.{digest(settings)}.partial.jsonl")
+        try:
+            self._take_up_finished(output, journal_path, overwrite)
+        except RetainError:
+            self._lock.release()
+            raise
+        self._journal = Journal(journal_path, FORMAT, VERSION, settings)
+
+    def _take_up_finished(self, output: Path, journal_path: Path, overwrite: bool) -> None:
+        """Start the journal from the responses that the same command saved. Refuse to replace any other's files."""
+        if self._responses_path.exists():
+            changed = changed_settings(_header_of(self._responses_path).get("settings", {}), self._settings)
+            if not overwrite:
+                refuse_to_replace(self._responses_path, changed)
+            if not changed and not journal_path.exists():
+                _copy_records(self._responses_path, journal_path, self._settings)
+                shutil.copymode(self._responses_path, journal_path)
+        elif output.exists() and not journal_path.exists() and not overwrite:
+            raise RetainError(f"{output} exists. Give another --output, or replace it with --overwrite.")
 
     def records(self) -> Iterator[Record]:
         """One graded record for each problem: those of an earlier attempt, and then new ones as they are made."""
@@ -122,9 +154,9 @@ class Run:
             if waiting.pop((record["dataset"], record["id"]), None) is not None:
                 yield record
         if len(waiting) < total:
-            print(f"Resuming: {total - len(waiting)} of {total} problems are done.", file=sys.stderr)
+            tell(f"Resuming: {total - len(waiting)} of {total} problems are done.")
         if waiting:
-            bar = tqdm(total=total, initial=total - len(waiting), desc="Sampling", unit="problem")
+            bar = progress(None, "Sampling", "problem", total, done=total - len(waiting))
             with bar, self._generator.running():
                 yield from self._sampled([(name, problem) for (name, _), problem in waiting.items()], bar)
 
@@ -138,7 +170,7 @@ class Run:
                 names, problems = zip(*queue[start : start + size], strict=True)
                 tags = map(self._generator.tag_left_open, problems)
                 responses = map(with_opening_tag, tags, self._generator.generate(problems))
-                groups = list(map(Group, names, problems, responses))
+                groups = list(map(Group, names, problems, responses, map(self._generator.prompt_ids, problems)))
                 bar.update(len(groups))
                 earlier = grading.result()
                 grading = thread(self._grade_and_save)(groups)
@@ -151,6 +183,10 @@ class Run:
 
     def _grade_and_save(self, groups: list[Group]) -> list[Record]:
         records = [each | {"repeatable": self._generator.repeatable} for each in graded_records(self._pool, groups)]
+        if self._saves_token_ids:
+            for record, group in zip(records, groups, strict=True):
+                record["prompt_ids"] = group.prompt_ids
+                record["response_ids"] = [response.token_ids for response in group.responses]
         self._journal.append(records)
         return records
 
@@ -165,6 +201,25 @@ class Run:
 
     def finish(self) -> None:
         """Turn the journal into the responses file. Call this once the output is written."""
-        self._journal.path.replace(self._responses_path)
+        _copy_records(self._journal.path, self._responses_path, shareable(self._settings))
+        self._journal.path.unlink()
         self._journal.close()
         self._lock.release()
+
+
+def _header_of(path: Path) -> dict[str, Any]:
+    """The first line of a file of responses. Empty if it is damaged, or is not one of ours."""
+    with path.open("rb") as stream, suppress(ValueError):
+        header = json.loads(stream.readline())
+        if isinstance(header, dict) and header.get("format") == FORMAT:
+            return header
+    return {}
+
+
+def _copy_records(source: Path, target: Path, settings: dict[str, Any]) -> None:
+    """Copy a file of responses, atomically, with these `settings` in its header."""
+    header = _header_of(source) | {"settings": settings}
+    with source.open("rb") as old, atomic_writer(target) as new:
+        old.readline()
+        new.write(json.dumps(header).encode() + b"\n")
+        shutil.copyfileobj(old, new)

@@ -9,6 +9,7 @@ from retain_grpo.bank import PromptMemoryBank
 from retain_grpo.core.groups import update_bank
 from retain_grpo.core.rewards import Rewards, RewardScale
 from retain_grpo.data.keys import Columns
+from retain_grpo.evaluation.outputs import shareable
 from retain_grpo.evaluation.pipeline import Run
 from retain_grpo.evaluation.rollouts import GenerationSettings, RolloutGenerator
 from retain_grpo.grading.gold_check import describe_failing, failing_golds
@@ -27,7 +28,12 @@ _LONGEST_GOLD = 200
 
 
 def precompute(
-    settings: GenerationSettings, everything: list[Problem], shard: tuple[int, int], pool: GradingPool, output: Path
+    settings: GenerationSettings,
+    everything: list[Problem],
+    shard: tuple[int, int],
+    pool: GradingPool,
+    output: Path,
+    overwrite: bool,
 ) -> tuple[PromptMemoryBank, int]:
     """Sample and score the training prompts in part `shard[0]` of `shard[1]`, and save the bank at `output`.
 
@@ -41,8 +47,8 @@ def precompute(
     if overlong := {problem.id for problem in generator.overlong(problems)}:
         warn(f"{len(overlong)} prompts fill the context of {generator.context} tokens, and are left out.")
         problems = [problem for problem in problems if problem.id not in overlong]
-    bank.measured_with = generator.measured_with(pool.grader.describe(), bank.settings.reward_range)
-    if generator.limiting_context:
+    bank.measured_with = shareable(generator.measured_with(pool.grader.describe(), bank.settings.reward_range))
+    if settings.max_tokens and generator.limiting_context:
         bank.measured_with["context"] = generator.limiting_context
     if shard[1] > 1:
         bank.measured_with |= {"shard": list(shard), "data": digest([problem.id for problem in everything])}
@@ -50,7 +56,7 @@ def precompute(
     scale = RewardScale(bank.settings.reward_range, pool.grader.source == VERL)
     failures: Counter[str] = Counter()
     solved = 0
-    run = Run(output, generator, pool, {"train": problems})
+    run = Run(output, generator, pool, {"train": problems}, overwrite)
     for done, record in enumerate(with_success_check(run.records(), pool), start=1):
         rewards = Rewards.of([record["id"]] * settings.n, record["scores"], scale.range_of(record["data_source"]))
         if scale.declared is None:

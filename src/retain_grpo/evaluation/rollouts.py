@@ -13,13 +13,16 @@ from typing import Any
 
 from retain_grpo.core.settings import non_negative, whole_number
 from retain_grpo.evaluation.models import ModelSource, locate_model
-from retain_grpo.generation.interface import Engine, Request, Sampling, derive_seed
+from retain_grpo.generation.interface import Engine, Request, Sample, Sampling, derive_seed
 from retain_grpo.grading.answers import BOXED_INSTRUCTION
 from retain_grpo.grading.problem import Problem
 from retain_grpo.grading.reasoning import marks_reasoning, tag_left_open
 from retain_grpo.store import provenance
 from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
+from retain_grpo.util.progress import progress
+
+_NO_LIMIT = 2**31
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class GenerationSettings:
 
     model_dir: str
     n: int = 8
-    max_tokens: int = 512
+    max_tokens: int | None = None  # None for all that the context leaves
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = -1
@@ -67,6 +70,7 @@ class Response:
     text: str
     tokens: int | None = None
     truncated: bool | None = None
+    token_ids: list[int] | None = None
 
 
 class RolloutGenerator:
@@ -95,8 +99,11 @@ class RolloutGenerator:
             raise RetainError(f"Cannot load the model {settings.model_dir}: {str(error).splitlines()[0]}") from None
         if template := settings.chat_template:
             self._tokenizer.chat_template = template if "{" in template else Path(template).read_text(encoding="utf-8")
-        self._own_context = getattr(self._config.get_text_config(), "max_position_embeddings", None) or 2**31
+        self._own_context = getattr(self._config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
         self.context = _context_asked_for(settings) or self._own_context
+        self.max_tokens = settings.max_tokens or self.context
+        if self.max_tokens == _NO_LIMIT:
+            raise RetainError(f"{settings.model_dir} does not say how long its context is. Give --max_tokens.")
         self._render = self._renderer()
         self._longest_prompt = 1
 
@@ -147,10 +154,10 @@ class RolloutGenerator:
 
     def overlong(self, problems: Sequence[Problem]) -> list[Problem]:
         """The problems whose prompts leave no room for a response. This also notes how long a context is needed."""
-        lengths = [len(self.prompt_ids(problem)) for problem in problems]
+        lengths = [len(self.prompt_ids(problem)) for problem in progress(problems, "Encoding", "prompt")]
         self._longest_prompt = max([self._longest_prompt, *lengths])
         room = self.context - max((length for length in lengths if length < self.context), default=0)
-        if room < self.settings.max_tokens:
+        if room < (self.settings.max_tokens or 0):
             warn(
                 f"The context of {self.context} tokens leaves some responses as few as {room} of the "
                 f"{self.settings.max_tokens} tokens of --max_tokens. If training raises it, give --max_model_len."
@@ -160,7 +167,7 @@ class RolloutGenerator:
     @property
     def limiting_context(self) -> int | None:
         """The context, if it leaves some prompt less than `max_tokens`. Results then depend on it."""
-        return self.context if self._longest_prompt + self.settings.max_tokens > self.context else None
+        return self.context if self._longest_prompt + self.max_tokens > self.context else None
 
     def measured_with(self, reward_function: str, reward_range: tuple[float, float] | None) -> dict[str, Any]:
         """The model, template and sampling, as a bank records them and as training describes its own."""
@@ -169,7 +176,7 @@ class RolloutGenerator:
             chat_template=[self._tokenizer.chat_template, self.settings.chat_template_kwargs],
             n=self.settings.n,
             sampling=self.settings.sampling,
-            response_length=self.settings.max_tokens,
+            response_length=self.max_tokens,
             reward_function=reward_function,
             reward_range=reward_range,
         )
@@ -192,11 +199,11 @@ class RolloutGenerator:
         for problem in problems:
             ids = self.prompt_ids(problem)
             seeds = tuple(derive_seed(self.settings.seed, problem.id, sample) for sample in range(self.settings.n))
-            requests.append(Request(ids, seeds, min(self.settings.max_tokens, self.context - len(ids))))
-        return [
-            [Response(self.decode(sample.token_ids), len(sample.token_ids), sample.truncated) for sample in group]
-            for group in self._engine.generate(requests, self.settings.sampling)
-        ]
+            requests.append(Request(ids, seeds, min(self.max_tokens, self.context - len(ids))))
+        return [list(map(self._response, group)) for group in self._engine.generate(requests, self.settings.sampling)]
+
+    def _response(self, sample: Sample) -> Response:
+        return Response(self.decode(sample.token_ids), len(sample.token_ids), sample.truncated, sample.token_ids)
 
     def decode(self, token_ids: list[int]) -> str:
         """A response as its grader gets it."""
@@ -226,7 +233,7 @@ class RolloutGenerator:
             "tokenizer": source.tokenizer,
             "tensor_parallel_size": self.settings.tp,
             "gpu_memory_utilization": self.settings.gpu_mem,
-            "max_model_len": min(self.context, self._longest_prompt + self.settings.max_tokens),
+            "max_model_len": min(self.context, self._longest_prompt + self.max_tokens),
             "trust_remote_code": self.settings.trust_remote_code,
             # The fast sampler draws from this one, and vLLM's default would give every evaluation the same noise.
             "seed": derive_seed(self.settings.seed) % 2**31,

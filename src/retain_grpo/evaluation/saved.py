@@ -1,5 +1,6 @@
 """Responses that were generated earlier: by `eval`, by verl, or by another tool."""
 
+import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,16 +25,20 @@ from retain_grpo.util.files import check_format
 class SavedResponses:
     """A file of responses, as groups. Each iteration reads it again, so that its texts are never all in memory.
 
-    Of more than `n` responses to a problem, the first `n` count. `data_source` is for rows that have none.
+    `name` is the dataset's, unless the file is one of ours. Of more than `n` responses to a problem, the first `n`
+    count. `data_source` is for rows that have none.
     With `for_our_grader`, a reasoning tag that a prompt left open is put at the start of its responses, and an
     option may be named by its letter or its text. A reward function gets the responses as they were saved.
     """
 
     def __init__(
-        self, path: Path, columns: ColumnSettings, n: int | None, data_source: str, for_our_grader: bool
+        self, path: Path, name: str, columns: ColumnSettings, n: int | None, data_source: str, for_our_grader: bool
     ) -> None:
         self.path = path
         self.n = n
+        self.rows = 0  # this and the digest of the responses are set by `survey`
+        self.digest = ""
+        self._name = name
         self._reader = ProblemReader(path, columns, has_responses=True, for_our_grader=for_our_grader)
         self._judged_by: dict[str, Any] = {}  # in a file of ours, once it has been read
         self._columns = columns
@@ -55,9 +60,13 @@ class SavedResponses:
         """
         datasets: dict[str, dict[str, Problem]] = defaultdict(dict)
         counts: Counter[tuple[str, str]] = Counter()
+        texts = hashlib.blake2b(digest_size=6)
         for group in self:
+            self.rows += 1
+            texts.update(ascii([response.text for response in group.responses]).encode())
             datasets[group.dataset][group.problem.id] = group.problem
             counts[group.dataset, group.problem.id] += len(group.responses)
+        self.digest = texts.hexdigest()
         if not counts:
             raise RetainError(f"{self.path} holds no responses.")
         self._reader.warn()
@@ -106,4 +115,4 @@ class SavedResponses:
             # A file may hold the bare question in one column, and the prompt that the model saw in another.
             prompts = [problem.text, *(row[name] for name in QUESTION_COLUMNS if isinstance(row.get(name), str))]
             responses = with_opening_tag(max(map(tag_left_open, prompts)), responses)
-        return Group(self.path.stem, problem, responses)
+        return Group(self._name, problem, responses)

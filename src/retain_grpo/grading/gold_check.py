@@ -8,15 +8,27 @@ from retain_grpo.grading.problem import Problem
 from retain_grpo.grading.workers import GradingPool
 from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
+from retain_grpo.util.progress import progress
 
 # Many reward functions also ask for reasoning in tags.
 _FORMS = (*ANSWER_FORMS, "<think>So.</think>\n<answer>{}</answer>", "<think>So.</think>\n\\boxed{{{}}}")
 _MOST_CANDIDATES = 4
 _EXAMPLES = 3
+_CHECKED_AT_ONCE = 512
 
 
 def failing_golds(pool: GradingPool, problems: Sequence[Problem]) -> dict[str, str]:
     """The problems whose own answer is no success in any of the usual ways to state it: a description for each id."""
+    failing: dict[str, str] = {}
+    with progress(None, "Checking gold answers", "problem", len(problems)) as bar:
+        for start in range(0, len(problems), _CHECKED_AT_ONCE):
+            some = problems[start : start + _CHECKED_AT_ONCE]
+            failing |= _failing_among(pool, some)
+            bar.update(len(some))
+    return failing
+
+
+def _failing_among(pool: GradingPool, problems: Sequence[Problem]) -> dict[str, str]:
     failing: dict[str, str] = {}
     untried = {problem.id: _attempts(pool, problem) for problem in problems}
     while trying := [(problem, untried[problem.id].pop(0)) for problem in problems if untried[problem.id]]:

@@ -14,8 +14,9 @@ from retain_grpo.core.bank import PromptMemoryBank, is_mastered
 from retain_grpo.data.keys import source_of
 from retain_grpo.store import bank_file, checkpoint, history, state_file
 from retain_grpo.store.edits import find_checkpoint
+from retain_grpo.util.console import printable
 from retain_grpo.util.errors import RetainError
-from retain_grpo.util.table import Table, printable
+from retain_grpo.util.table import Table
 from retain_grpo.util.types import PromptKey
 
 

@@ -14,9 +14,9 @@ from retain_grpo.core.kept import UNKNOWN_STEP, KeptResponses
 from retain_grpo.data.keys import source_of
 from retain_grpo.store.checkpoint import Opened
 from retain_grpo.store.provenance import describe_tokenizer
-from retain_grpo.util.console import shortened
+from retain_grpo.util.console import printable, shortened
 from retain_grpo.util.errors import RetainError
-from retain_grpo.util.table import Table, printable
+from retain_grpo.util.table import Table
 from retain_grpo.util.types import PromptKey
 
 if TYPE_CHECKING:

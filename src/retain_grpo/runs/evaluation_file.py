@@ -10,7 +10,7 @@ from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_format, read_json
 
 FORMAT = "retain-grpo-evaluation"
-VERSION = 2
+VERSION = 3
 
 
 def read_evaluation(path: Path) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def read_evaluation(path: Path) -> dict[str, Any]:
     check_format(document, FORMAT, VERSION, path)
     try:
         rows = [row for dataset in document["datasets"].values() for row in dataset["per_problem"]]
-        whole = all(0 <= row["c"] <= row["n"] > 0 and isinstance(row["id"] + row["problem"], str) for row in rows)
+        whole = all(map(_is_possible, rows))
     except (KeyError, TypeError, AttributeError):
         whole = False
     if not whole or not rows or not isinstance(document.get("settings"), dict):
@@ -29,6 +29,11 @@ def read_evaluation(path: Path) -> dict[str, Any]:
     if document.get("sha256") not in (None, checksum(document)):
         raise RetainError(f'{path} does not match its checksum. If you edited it on purpose, set "sha256" to null.')
     return document
+
+
+def _is_possible(row: dict[str, Any]) -> bool:
+    counts_fit = 0 <= row["c"] <= row["c"] + (row.get("truncated") or 0) <= row["n"] > 0
+    return counts_fit and isinstance(row["id"] + row["problem"], str)
 
 
 def _from_mempo(results: dict[str, Any], path: Path) -> dict[str, Any]:

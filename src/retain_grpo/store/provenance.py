@@ -50,6 +50,11 @@ def describe_model(model: str) -> str:
     return f"{folder.resolve()} (weights {weights.hexdigest()})"
 
 
+def weights_in(model: Any) -> str:
+    """The part of `describe_model`'s text that stays the same when the folder moves."""
+    return str(model).rpartition(" (weights ")[2]
+
+
 def describe_tokenizer(tokenizer: Any) -> str:
     """A digest of a tokenizer's vocabulary, which is what gives stored token ids their meaning."""
     return digest(tokenizer.get_vocab())
@@ -76,11 +81,12 @@ def describe_arguments(function_kwargs: dict[str, Any], manager_kwargs: dict[str
 
 def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
     """One phrase for each field in which two `measured_with` records differ. One that either lacks is passed over."""
-    return [
-        f"{name}: the bank has {stored[name]!r}, this run {value!r}"
-        for name, value in current.items()
-        if name in stored and stored[name] != value
-    ]
+    phrases = []
+    for name, value in current.items():
+        earlier = stored.get(name, value)
+        if earlier != value and not (name == "model" and weights_in(earlier) == weights_in(value)):
+            phrases.append(f"{name}: the bank has {earlier!r}, this run {value!r}")
+    return phrases
 
 
 def digest(value: Any, size: int = 6) -> str:

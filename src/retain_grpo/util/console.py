@@ -1,15 +1,29 @@
-"""What the offline tools tell the user on stderr."""
+"""Text that is safe for a terminal, and what the offline tools tell the user on stderr."""
 
 import sys
 from typing import Any
 
-from retain_grpo.util.table import printable
-
 _SHOWN_CHARACTERS = 1200
 
 
+def printable(text: str) -> str:
+    """The text on one line, and with no control characters for a terminal to obey."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def printable_lines(text: str) -> str:
+    """The text with its lines, and with no other control characters."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def tell(message: str) -> None:
+    print(printable_lines(message), file=sys.stderr)
+
+
 def warn(message: str) -> None:
-    print(f"retain-grpo: warning: {printable(message)}", file=sys.stderr)
+    tell(f"retain-grpo: warning: {printable(message)}")
 
 
 def show_first_problem(name: str, prompt: str, ground_truth: Any) -> None:

@@ -5,10 +5,7 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
-
-def printable(text: str) -> str:
-    """The text on one line, and with no control characters for a terminal to obey."""
-    return "".join(character if character.isprintable() else " " for character in text)
+from retain_grpo.util.console import printable
 
 
 @dataclass(frozen=True)

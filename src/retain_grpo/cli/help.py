@@ -1,0 +1,54 @@
+"""The description and the example in each command's `--help`."""
+
+import textwrap
+
+_WIDTH = 100
+_CHECKPOINT = "runs/mine/global_step_100"
+# By the words after `retain-grpo`. An action or a benchmark is described where it is defined.
+_DESCRIPTIONS = {
+    "demo": "Train a tiny model through verl on the CPU, with the memory on, and write its report.",
+    "doctor": "Check the installation, and what a training command would do with its data and its bank. The command "
+    "follows `--`, and is not run.",
+    "precompute": "Sample and score each training prompt once, outside training. The bank that this writes, with the "
+    "right responses beside it, takes the place of pre-init in any run that names it as "
+    "algorithm.memory_bank_init_path.",
+    "merge": "Join the banks that `precompute --shard` wrote, and their right responses.",
+    "convert": "Turn a file of problems into verl parquet, with an instruction that suits verl's scorer.",
+    "eval": "Measure pass@k of a model, of each checkpoint of a run, or of saved responses, with the shares that were "
+    "cut off, guessed and unanswered. The same command resumes.",
+    "compare": "Show the change in pass@k between evaluations, and the problems that were learned or forgotten by more "
+    "than sampling noise explains.",
+    "report": "Write one HTML page of what runs learned and forgot, from verl's dumps or from the memory's history.",
+    "kept": "Count, read, edit or export the right responses that a run has kept.",
+    "bank": "Show a summary of a bank, or the record of some of its prompts.",
+    "bench": "Run one of the benchmarks that the docs' figures come from.",
+}
+_EXAMPLES = {
+    "": "eval --help",
+    "demo": "demo --output runs/demo",
+    "doctor": "doctor --train_file train.parquet --bank bank.json",
+    "precompute": "precompute --model_dir Qwen/Qwen3-1.7B --train_file train.parquet --output bank.json",
+    "merge": "merge bank_0.json bank_1.json --output bank.json",
+    "convert": "convert problems.csv --data_source openai/gsm8k --output train.parquet",
+    "eval": "eval --model_dir runs/mine --datasets math500.jsonl --n 32",
+    "compare": "compare runs/mine/eval/step_0.json runs/mine/eval/step_100.json",
+    "report": "report runs/mine --output report.html",
+    "bank": f"bank {_CHECKPOINT} --search triangle",
+    "kept": "kept runs/mine list",
+    "kept list": "kept runs/mine list --sort slip --limit 5",
+    "kept regrade": "kept runs/mine regrade --train_file train.parquet --reward_fn reward.py --dry_run",
+    "kept delete": "kept runs/mine delete --pattern 'sys.exit' --dry_run",
+    "kept export": "kept runs/mine export --output kept.jsonl",
+    "kept undo": "kept runs/mine undo",
+    "kept pack": f"kept {_CHECKPOINT} pack",
+    "kept repair": f"kept {_CHECKPOINT} repair",
+    "kept prune": "kept runs/mine prune",
+    "bench": "bench baseline",
+}
+
+
+def help_for(prog: str, description: str | None) -> tuple[str, str]:
+    """The description and the closing example of the parser `prog`, which may have a `description` of its own."""
+    command = " ".join(word for word in prog.split()[1:] if word.islower())  # without placeholders, such as PATH
+    example = _EXAMPLES.get(command, f"{command} --output results.json")  # every benchmark takes that
+    return textwrap.fill(description or _DESCRIPTIONS[command], _WIDTH), f"example:\n  retain-grpo {example}"
