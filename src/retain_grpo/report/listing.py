@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from retain_grpo.report.findings import Findings
 from retain_grpo.runs.evaluations import encodable
+from retain_grpo.runs.findings import Findings
 from retain_grpo.runs.prompt_set import PromptSet
 
 MAX_PROMPTS = 20_000

@@ -13,10 +13,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from retain_grpo.report import curves, listing
-from retain_grpo.report.findings import Findings, judge
 from retain_grpo.report.listing import Listing
 from retain_grpo.report.summary import Figures, summarise
 from retain_grpo.runs.evaluations import encodable
+from retain_grpo.runs.findings import Findings, judge
 from retain_grpo.runs.forgetting import FALSE_DISCOVERY_RATE
 from retain_grpo.runs.prompt_set import UNKNOWN_SOURCE
 from retain_grpo.runs.run import Run, RunFiles, read_runs

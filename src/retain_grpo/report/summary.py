@@ -7,7 +7,7 @@ import pandas as pd
 from scipy import stats
 
 from retain_grpo.report import curves
-from retain_grpo.report.findings import Findings
+from retain_grpo.runs.findings import Findings
 from retain_grpo.runs.forgetting import find_falls
 from retain_grpo.runs.prompt_set import TRAINING, PromptSet
 from retain_grpo.runs.recorded import Recorded
