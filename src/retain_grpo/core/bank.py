@@ -97,6 +97,7 @@ class PromptMemoryBank:
         return int(self._visits[self._slots.get(key, 0)])
 
     def is_mastered(self, key: PromptKey) -> bool:
+        """Whether the mean is above (n-1)/n. False for an unseen prompt, where `mean` raises KeyError."""
         return bool(is_mastered(self.entries([key]).mean, self.settings.rollout_n)[0])
 
     def entries(self, keys: Sequence[PromptKey]) -> Entries:
