@@ -1,11 +1,12 @@
 """Drives the report in headless Chromium, as its reader would."""
 
 import csv
+import re
 
 import pytest
 
-from retain_grpo.bench.report.browser import chromium
 from retain_grpo.cli.main import main
+from support.pages import clear_filters, column, export, legend, opened
 from support.reports import (
     FORMULA,
     HOSTILE_SOURCE,
@@ -35,45 +36,22 @@ def tab(tmp_path_factory):
     output = folder / "report.html"
     assert main(list(map(str, ["report", plain, folder / "anchored", "--data", data, "--output", output]))) == 0
 
-    with chromium() as browser:
-        page = browser.new_page(viewport={"width": 1280, "height": 800})
-        page.set_default_timeout(120_000)
-        faults = []
-        page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
-        page.on("pageerror", faults.append)
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda request: request.url.startswith(("data:", output.as_uri())) or faults.append(request))
-        page.goto(output.as_uri())
-        page.wait_for_selector("body.drawn")
-        yield page, faults
+    with opened(output) as tab:
+        yield tab
 
 
 @pytest.fixture
 def page(tab):
     page, faults = tab
-    page.fill("#search", "")
+    clear_filters(page)
     page.select_option("#run", "0")
     yield page
     assert not faults
     assert page.locator("img, svg a, b:text-is('right')").count() == 0, "a user's text became markup"
 
 
-def column(page, number):
-    return page.locator(f"#prompts td:nth-child({number})").all_text_contents()
-
-
-def legend(page, chart):
-    return page.locator(f"[data-chart={chart}] .legendtext").all_text_contents()
-
-
-def download(page, button):
-    with page.expect_download() as started:
-        page.click(button)
-    return started.value.path()
-
-
 def test_the_verdict_comes_first_and_the_charts_follow(page):
-    assert page.text_content("h1 + p").startswith(f"{HOSTILE_NAME} Forgot 2 of 5 training prompts")
+    assert page.text_content("h1 + .verdict p").startswith(f"{HOSTILE_NAME} Forgot at least 2 of 5 training prompts")
     assert legend(page, "training") == [HOSTILE_NAME, "anchored"]
     assert legend(page, "sources") == ["sums", HOSTILE_SOURCE]
     assert page.is_hidden("[data-chart=slip]")
@@ -105,15 +83,15 @@ def test_a_prompt_opens_to_its_history_and_responses(page):
     page.select_option("#tag", "late")
     page.press("#prompts td button", "Enter")
     assert page.text_content("#prompt-title").startswith("40 of 40 right at steps 1 to 5, then 0 of 8 right at step 6")
-    assert page.locator("#prompt pre").all_text_contents() == [rendered(SCRIPT), "<b>right at 5", "-wrong at 6"]
+    assert page.locator("#prompt pre").all_text_contents() == [rendered(SCRIPT), "7", "<b>right at 5", "-wrong at 6"]
     assert page.eval_on_selector("#prompt .plot", "plot => plot.data[0].y") == [1, 1, 1, 1, 1, 0]
     page.keyboard.press("Escape")
     assert page.is_hidden("#prompt")
 
 
-def test_exports(page):
+def test_exports(page, tmp_path):
     page.select_option("#tag", "forgotten")
-    with download(page, "#csv").open(encoding="utf-8-sig", newline="") as stream:
+    with export(page, tmp_path / "prompts.csv").open(encoding="utf-8-sig", newline="") as stream:
         rows = list(csv.DictReader(stream))
     assert [row["prompt"] for row in rows] == [rendered(FORMULA), rendered(SCRIPT)]
     assert [row["response_after"] for row in rows] == ["'-wrong at 6"] * 2
@@ -131,3 +109,32 @@ def test_protected_prompts_on_a_phone(page):
     assert column(page, 1) == [SCRIPT]
     page.wait_for_function("() => document.documentElement.scrollWidth <= 375")
     page.set_viewport_size({"width": 1280, "height": 800})
+
+
+def test_a_table_that_is_wider_than_the_screen_says_so(page):
+    hint = "() => getComputedStyle(document.querySelector('#overview').parentElement, '::before').content"
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.wait_for_function(f"() => ({hint})().includes('Scroll sideways')")
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.wait_for_function(f"() => ({hint})() === 'none'")
+
+
+def test_the_dark_theme_reaches_the_page_and_its_charts(page):
+    page.emulate_media(color_scheme="dark")
+    page.wait_for_function("() => document.querySelector('[data-chart=map] .plot').layout.plot_bgcolor !== 'white'")
+    style = page.evaluate("() => ({ ...getComputedStyle(document.body) })")
+    paper, text = (list(map(int, re.findall(r"\d+", style[name]))) for name in ("backgroundColor", "color"))
+    assert max(paper) < 50 and min(text) > 200
+    page.emulate_media(color_scheme="light")
+
+
+def test_a_protected_prompt_that_was_not_sampled_again_shows_no_later_rate(page):
+    assert "were not sampled again" in page.locator(".protection").first.text_content()
+    page.select_option("#run", "1")
+    assert "100.0%not sampled again" in page.text_content("[data-run='1'] .sources")
+    page.fill("#search", "kept")
+    assert (column(page, 5), column(page, 6)) == (["100%"], [""])
+    page.click("#prompts td button")
+    assert page.text_content("#prompt-title").startswith("8 of 8 right at step 1, then not sampled again")
+    assert "These files hold no responses" in page.text_content("#prompt-runs")
+    page.keyboard.press("Escape")

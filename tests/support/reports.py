@@ -1,6 +1,7 @@
 """Files for the report to read: verl's dumps, a history, and the data that both came from."""
 
 import json
+import re
 
 import numpy as np
 
@@ -81,3 +82,8 @@ def write_history(folder, right, rows=None, protected=(), slips=None, intervals=
         history.record_slip(step, {keys[text]: slip for text, slip in (slips or {}).get(step, {}).items()})
         history.flush(step)
     return keys
+
+
+def data_in(path):
+    """What a page holds of each run."""
+    return json.loads(re.search(r'id="data">(.*?)</script>', path.read_text(encoding="utf-8"), re.DOTALL)[1])

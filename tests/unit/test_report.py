@@ -1,7 +1,6 @@
 """The report of a run with a memory, and what the page holds."""
 
 import json
-import re
 import shutil
 
 import pyarrow.parquet as pq
@@ -12,14 +11,10 @@ from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.report import listing, page
 from retain_grpo.store import checkpoint
 from support.paths import SAMPLES
-from support.reports import RIGHT, SCRIPT, data_row, rendered, write_dump, write_dumps, write_history
+from support.reports import RIGHT, SCRIPT, data_in, data_row, rendered, write_dump, write_dumps, write_history
 from support.scripted import write_rows
 
 V1 = SAMPLES / "v1"
-
-
-def data_in(path):
-    return json.loads(re.search(r'id="data">(.*?)</script>', path.read_text(encoding="utf-8"), re.DOTALL)[1])
 
 
 def test_figures(report, tmp_path):
@@ -52,7 +47,8 @@ def test_protected_prompts_stand_apart_from_training(report, tmp_path):
         "pass_rate": [0.66667, None, 0.66667],
         "slip": [None, 0.5, 0.25],
     }
-    assert run["protected"] == [{"source": "stage 1", "prompts": 3, "never_solved": 1, "slip": 0.25}]
+    (source,) = run["protected"]
+    assert [source[name] for name in ("source", "prompts", "never_solved", "slip")] == ["stage 1", 3, 1, 0.25]
 
     # Only the checkpoint knows that a prompt's successes all hit the length limit.
     kept = KeptResponses(1)

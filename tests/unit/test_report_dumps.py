@@ -29,8 +29,8 @@ def test_figures(report, tmp_path):
     write_dumps(tmp_path / "run" / "elsewhere", {"held out": [8, 8, 0]}, validation=True)
     (run,) = report(tmp_path / "run")
     assert (
-        run["verdict"]
-        == "Forgot 2 of 5 training prompts (40.0%); 1 more fell and recovered. It also forgot 1 of 1 validation prompt."
+        run["verdict"] == "Forgot at least 2 of 5 training prompts (40.0%); 1 more fell and recovered. "
+        "It also forgot at least 1 of 1 validation prompt."
     )
     assert [run[name] for name in ("forgotten", "recovered", "never_solved", "rollouts", "steps")] == [2, 1, 1, 240, 6]
     assert run["forgotten_by_shape"] == {"late": 1, "gradual": 0, "sudden": 1}
@@ -183,6 +183,15 @@ def test_a_text_is_found_in_any_template_and_never_in_a_longer_one():
         (["runs/a", "--export_forgotten", "f.parquet"], "Name those in --data"),
         (["runs/a", "--data", "d.parquet", "--export_forgotten", "d.parquet"], "also an input"),
         (["runs/a", "--data", "d.parquet", "--export_forgotten", "f.parquet"], "no training prompt was forgotten"),
+        (["runs/a", "--data", "d.parquet", "--export", "f.parquet"], "Give both parts"),
+        (["runs/a", "--data", "d.parquet", "--pass_rate", 0, 1], "Give both parts"),
+        (["runs/a", "--data", "d.parquet", "--export", "f.parquet", "--pass_rate", 10, 90], "from 0 to 1"),
+        (["runs/a", "runs/b", "--data", "d.parquet", "--export", "f.parquet", "--pass_rate", 0, 1], "one RUN_DIR"),
+        (
+            ["runs/a", "--data", "d.parquet", "--export", "f.parquet", "--pass_rate", 0, 0.5],
+            "no training prompt was chosen",
+        ),
+        (["runs/a", "--data", "d.parquet", "--export", "f.parquet", "--selection", "d.parquet"], "has no `key`"),
         (["long"], "longer than the limit"),
         (["other"], "holds no rollout with a score"),
     ],

@@ -65,7 +65,7 @@ def test_a_format_penalty_is_not_forgetting(report, tmp_path):
     assert (run["forgotten"], run["forgotten_prompts"]) == (0, [])
     assert run["verdict"].startswith("No verdict") and "0.1, 0.9, 1" in run["verdict"]
     assert "--success_threshold" in run["verdict"]
-    assert "<td>3</td><td>?</td>" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "<td>3</td><td></td><td>?</td>" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
     (run,) = report(INPUTS / "partial_credit_dump", "--success_threshold", 0.5)
     assert run["verdict"].startswith("None of the 3") and run["last_pass_rate"] == 20 / 24
@@ -82,7 +82,7 @@ def test_a_format_reward_does_not_hide_collapses(report, tmp_path, flags):
 @pytest.mark.parametrize(("right", "wrong"), [(1, 0), (1, -1), (1, 0.1), (5, 0), (1.1, 0.1)])
 def test_scores_that_show_which_are_right_get_a_verdict(report, tmp_path, right, wrong):
     (run,) = report(write_scores(tmp_path / "run", {"sum": [[right] * 8, [right] * 8, [wrong] * 8]}))
-    assert run["verdict"].startswith("Forgot 1 of 1")
+    assert run["verdict"].startswith("Forgot at least 1 of 1")
 
 
 def test_a_growing_length_penalty_is_no_broad_fall_and_exports_nothing(report, cli, tmp_path):
@@ -109,7 +109,7 @@ def test_doubtful_validation_scores_leave_the_verdict_on_training(report, tmp_pa
     for step, score in enumerate([1, 1, 0.9], start=1):
         write_dump(tmp_path / "run" / "val", step, [rollout("a", step, score, reward=score, acc=score)] * 8)
     (run,) = report(tmp_path / "run")
-    assert run["verdict"].startswith("Forgot 2 of 5") and "No verdict on validation" in run["verdict"]
+    assert run["verdict"].startswith("Forgot at least 2 of 5") and "No verdict on validation" in run["verdict"]
     assert run["held_out"][0]["forgotten"] == 0
 
 

@@ -13,6 +13,7 @@ from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_writable
 
 if TYPE_CHECKING:
+    from retain_grpo.runs.export import Choice
     from retain_grpo.runs.run import RunFiles
 
 FORMAT = "retain-grpo-report"
@@ -29,46 +30,46 @@ def add_to(commands: Any) -> None:
         add(f"--{name}", nargs="+", type=Path, metavar="DIR", help=f"trainer.{name}, one for each run, if elsewhere")
     add("--data", nargs="+", type=Path, default=[], metavar="FILE", help="the runs' verl files, for sources and export")
     add("--prompt_key", default="prompt", help="as data.prompt_key")
-    add(
-        "--export_forgotten", type=Path, metavar="FILE", help="write their rows in --data as parquet, for protect_files"
-    )
+    add("--export_forgotten", type=Path, metavar="FILE", help="write their rows in --data, for protect_files")
+    add("--export", type=Path, metavar="FILE", help="write the rows in --data that the next two flags choose")
+    add("--selection", type=Path, metavar="CSV", help="choose the prompts in a file that the page exported")
+    add("--pass_rate", nargs=2, type=float, metavar=("LO", "HI"), help="choose by the latest visit's, from 0 to 1")
     add_success_flags(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> None:
     from retain_grpo.report.page import write_page
-    from retain_grpo.runs.data_files import DataFiles, write_rows
+    from retain_grpo.runs.data_files import DataFiles
     from retain_grpo.runs.dumps import Judging
+    from retain_grpo.runs.export import export
+    from retain_grpo.runs.findings import judge
     from retain_grpo.runs.forgetting import FALSE_DISCOVERY_RATE
-    from retain_grpo.runs.prompt_set import TRAINING
     from retain_grpo.runs.run import read_runs
 
     judging = Judging(success_rule(args), parse_reward_range(args.reward_range))
     found = _find_runs(args)
-    _check_outputs(args, [*args.data, *(path for run in found for path in run.paths())])
+    inputs = [*args.data, args.selection, *(path for run in found for path in run.paths())]
+    check_writable(args.output, inputs)
+    exports = _exports(args, [*inputs, args.output], len(found))
     data = DataFiles(args.data, args.prompt_key)
 
-    runs = write_page(read_runs(found, judging, data), args.output)
-    for run in runs:
-        for line in (*run["notes"], run["verdict"]):
+    runs = read_runs(found, judging, data)
+    findings = list(map(judge, runs))
+    figures = write_page(runs, findings, args.output)
+    for run in figures:
+        protection = [source["verdict"] for source in run.get("protected", [])]
+        for line in (*run["notes"], run["verdict"], *protection):
             print(printable(f"{run['name']}: {line}"), file=sys.stderr)
-    summary = {"format": FORMAT, "version": VERSION, "false_discovery_rate": FALSE_DISCOVERY_RATE, "runs": runs}
+        for advice in run["advice"]:
+            for line in (f"  - {advice['text']}", *([f"      {advice['flags']}"] if advice["flags"] else [])):
+                print(printable(line), file=sys.stderr)
+    summary = {"format": FORMAT, "version": VERSION, "false_discovery_rate": FALSE_DISCOVERY_RATE, "runs": figures}
     print(json.dumps(summary, allow_nan=False) if args.json else args.output)
 
-    if args.export_forgotten:
-        # Training prompts only: to protect a held-out prompt is to train on it.
-        forgotten = {prompt["key"] for run in runs if run["set"] == TRAINING for prompt in run["forgotten_prompts"]}
-        rows = data.rows(forgotten)
-        if not rows:
-            cause = "no forgotten prompt is in the --data files" if forgotten else "no training prompt was forgotten"
-            if not forgotten and any(run["no_verdict"] for run in runs):
-                cause = "there is no verdict"
-            raise RetainError(f"{args.export_forgotten} was not written: {cause}.")
-        write_rows(args.export_forgotten, rows.values())
-        print(
-            f"Wrote {len(rows):,} of {len(forgotten):,} forgotten prompts to {args.export_forgotten}", file=sys.stderr
-        )
+    for path, choice in exports.items():
+        for line in export(findings, choice, data, path):
+            print(printable(line), file=sys.stderr)
 
 
 def _find_runs(args: argparse.Namespace) -> list["RunFiles"]:
@@ -83,11 +84,29 @@ def _find_runs(args: argparse.Namespace) -> list["RunFiles"]:
     return list(map(RunFiles.find, folders, *named))
 
 
-def _check_outputs(args: argparse.Namespace, inputs: list[Path]) -> None:
-    check_writable(args.output, inputs)
-    if args.export_forgotten:
+def _exports(args: argparse.Namespace, taken: list[Path], runs: int) -> dict[Path, "Choice"]:
+    """Each file to export, with its choice of prompts. None of them may be among the `taken` files."""
+    from retain_grpo.runs.export import Choice, selected_keys
+
+    if bool(args.export) != bool(args.selection or args.pass_rate):
+        raise RetainError("--export FILE writes the prompts that --selection or --pass_rate chooses. Give both parts.")
+    if args.pass_rate and not 0 <= args.pass_rate[0] <= args.pass_rate[1] <= 1:
+        raise RetainError("--pass_rate takes the least and the most, from 0 to 1, as in --pass_rate 0.1 0.9.")
+    if args.pass_rate and runs > 1:
+        raise RetainError(f"--pass_rate goes by one run's rates, and there are {runs}. Give one RUN_DIR.")
+    keys = selected_keys(args.selection) if args.selection else None
+    asked = (
+        ("--export_forgotten", args.export_forgotten, Choice(forgotten=True)),
+        ("--export", args.export, Choice(keys=keys, pass_rate=args.pass_rate)),
+    )
+    exports: dict[Path, Choice] = {}
+    for flag, path, choice in asked:
+        if path is None:
+            continue
         if not args.data:
-            raise RetainError("--export_forgotten copies rows from the run's data.train_files. Name those in --data.")
-        if args.export_forgotten.suffix != ".parquet":
-            raise RetainError("--export_forgotten writes parquet, which verl knows by its name. End it in .parquet.")
-        check_writable(args.export_forgotten, [*inputs, args.output])
+            raise RetainError(f"{flag} copies rows from the run's data.train_files. Name those in --data.")
+        if path.suffix != ".parquet":
+            raise RetainError(f"{flag} writes parquet, which verl knows by its name. End it in .parquet.")
+        check_writable(path, [*taken, *exports])
+        exports[path] = choice
+    return exports

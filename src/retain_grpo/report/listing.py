@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,17 +17,38 @@ MAX_PROMPTS = 20_000
 MAX_PROMPT_CHARACTERS = 20_000
 MAX_RESPONSE_CHARACTERS = 8_000
 MAX_SLIPS = 100
-# A share of the room. Responses are long, and must not crowd out the prompts themselves.
-_RESPONSES_SHARE = 0.3
-_TAGS = ("recovered", "protected", "unanchored", "pooled", "never_solved", "too_few_samples")  # beside a fall's
+# Where the responses of the forgotten prompts do not all fit, they are cut shorter before any is left out.
+_SHORTER_RESPONSES = (4_000, 2_000, 1_000, 500, 250)
+# Each part of the table leaves this share of the room that it finds to the parts that follow.
+_RESERVED = 0.3
+_TAGS = (
+    "recovered",
+    "cut_off",
+    "protected",
+    "unanchored",
+    "pooled",
+    "never_solved",
+    "too_few_samples",
+)  # beside a fall's
+
+Row = dict[str, Any]
 
 
 @dataclass
 class Listing:
-    """One run's part of the table, and what had no room in it."""
+    """One run's part of the table, and the length to which its forgotten prompts' responses were cut."""
 
-    rows: list[dict[str, Any]] = field(default_factory=list)
-    without_responses: int = 0
+    rows: list[Row] = field(default_factory=list)
+    response_characters: int = MAX_RESPONSE_CHARACTERS
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A row of the table, with where it came from."""
+
+    prompts: PromptSet
+    prompt: int
+    row: Row
 
 
 def script_json(value: Any) -> str:
@@ -39,28 +60,24 @@ def script_json(value: Any) -> str:
 def list_prompts(runs: Sequence[list[Findings]], size: int) -> list[Listing]:
     """A listing for each run's findings, of `size` bytes in all.
 
-    Nothing follows the first row or response that does not fit, so that what is left out is always the least telling.
+    The prompts that any run forgot come first, each with its rows in all runs, and then their responses. The other
+    prompts and their responses take what is left. A row whose responses had no room has `responses` of None.
     """
-    listings = [Listing() for _ in runs]
-    sets = [(findings, listing) for run, listing in zip(runs, listings, strict=True) for findings in run]
-    ranked = pd.concat(_ranked(findings.table).assign(set_number=number) for number, (findings, _) in enumerate(sets))
-    in_turn = ranked.sort_values(["tier", "place"]).head(MAX_PROMPTS)  # the sets take turns within a tier
-    room_for_prompts = size * (1 - _RESPONSES_SHARE)
-    room_for_responses = size * _RESPONSES_SHARE
-    for prompt in in_turn.itertuples():
-        findings, listing = sets[prompt.set_number]
-        row = _row(findings, prompt)
-        room_for_prompts -= _size(row)
-        if room_for_prompts < 0:
-            break
-        listing.rows.append(row)
-        if room_for_responses >= 0 and (responses := _responses(findings.prompts, prompt.Index, row)):
-            room_for_responses -= _size(responses)
-            if room_for_responses >= 0:
-                row |= responses
-        if findings.prompts.find_response and "responses" not in row:
-            listing.without_responses += 1
-    return listings
+    table = _Table(runs, size)
+    in_turn = _in_turn([findings for findings, _ in table.sets])
+    leading = in_turn[in_turn.tier == 0].groupby("together", sort=False).indices
+    prompts = list(in_turn.itertuples())
+    first = table.add_prompts([prompts[place] for place in places] for places in leading.values())
+    limit = table.add_responses(first, (MAX_RESPONSE_CHARACTERS, *_SHORTER_RESPONSES), _RESERVED)
+    for listing in table.listings:  # a run's own come before those that other runs forgot
+        listing.rows.sort(key=lambda row: ("forgotten" not in row["tags"], row["p"]))
+    listed = sum(len(listing.rows) for listing in table.listings)
+    if listed == (in_turn.tier == 0).sum():
+        others = table.add_prompts([prompt] for prompt in prompts[listed:])
+        table.add_responses(others, [MAX_RESPONSE_CHARACTERS], 0)
+    for listing in table.listings:
+        listing.response_characters = limit
+    return table.listings
 
 
 def listable(table: pd.DataFrame) -> pd.DataFrame:
@@ -68,15 +85,79 @@ def listable(table: pd.DataFrame) -> pd.DataFrame:
     return table[(table.visits > 0) | table.protected]
 
 
-def _ranked(table: pd.DataFrame) -> pd.DataFrame:
-    """A set's most telling prompts, each with its `tier` and its `place` in that tier."""
-    tier = np.select([table.forgotten | table.unanchored, table.recovered], [0, 1], 2)
-    order = np.lexsort(((table.after - table.before).fillna(0), -table.slip.fillna(0), table.p_value, tier))
-    ranked = listable(table.assign(tier=tier).iloc[order]).head(MAX_PROMPTS)
-    return ranked.assign(place=ranked.groupby("tier").cumcount())
+class _Table:
+    """The listings as they fill. Nothing follows what does not fit, so what is left out is always the least telling."""
+
+    def __init__(self, runs: Sequence[list[Findings]], size: int) -> None:
+        self.listings = [Listing() for _ in runs]
+        self.sets = [(findings, listing) for run, listing in zip(runs, self.listings, strict=True) for findings in run]
+        self._room = size
+        self._rows_left = MAX_PROMPTS
+
+    def add_prompts(self, groups: Iterable[list[Any]]) -> list[_Entry]:
+        """Add groups of prompts from `_in_turn`, each whole. Returns the rows that have responses to fetch."""
+        has_responses = any(findings.prompts.find_response for findings, _ in self.sets)
+        reserved = self._room * _RESERVED if has_responses else 0
+        entries = []
+        for group in groups:
+            rows = [_row(self.sets[prompt.set_number][0], prompt) for prompt in group]
+            size = sum(map(_size, rows))
+            if len(rows) > self._rows_left or self._room - size < reserved:
+                break
+            self._room -= size
+            self._rows_left -= len(rows)
+            for prompt, row in zip(group, rows, strict=True):
+                findings, listing = self.sets[prompt.set_number]
+                listing.rows.append(row)
+                if findings.prompts.find_response:
+                    entries.append(_Entry(findings.prompts, prompt.Index, row))
+        return entries
+
+    def add_responses(self, entries: list[_Entry], limits: Sequence[int], reserved_share: float) -> int:
+        """Add the rows' responses, cut to the first of `limits` at which all fit, or else the last. Returns that."""
+        reserved = self._room * reserved_share
+        for limit in limits:
+            fitting = []
+            room = self._room
+            for entry in entries:
+                responses = _responses(entry, limit)
+                if (size := _size(responses)) > room - reserved:
+                    break
+                room -= size
+                fitting.append(responses)
+            if len(fitting) == len(entries):
+                break
+        self._room = room
+        for entry, responses in zip(entries, fitting, strict=False):
+            entry.row["responses"] = responses
+        return limit
 
 
-def _row(findings: Findings, prompt: Any) -> dict[str, Any]:
+def _in_turn(sets: list[Findings]) -> pd.DataFrame:
+    """The most telling prompts of all sets, in order. The sets take turns within a `tier`.
+
+    Tier 0 is the forgotten and the unanchored, with the same prompts in other runs. Those share a number in `together`.
+    """
+    leading: dict[str, set[str]] = {}
+    for each in sets:
+        leading.setdefault(each.prompts.name, set()).update(
+            each.table.key[each.table.forgotten | each.table.unanchored]
+        )
+    ranked = []
+    for number, each in enumerate(sets):
+        table = listable(each.table)
+        tier = np.select([table.key.isin(leading[each.prompts.name]), table.recovered | table.cut_off], [0, 1], 2)
+        order = np.lexsort(
+            ((table.after - table.before).fillna(0), -table.slip.fillna(0), table.p_value, ~table.forgotten, tier)
+        )
+        best = table.assign(tier=tier, set_number=number, set_name=each.prompts.name).iloc[order]
+        best = best.head(max(MAX_PROMPTS, (tier == 0).sum()))
+        ranked.append(best.assign(place=best.groupby("tier").cumcount()))
+    in_turn = pd.concat(ranked).sort_values(["tier", "forgotten", "place"], ascending=[True, False, True])
+    return in_turn.assign(together=in_turn.groupby(["set_name", "key"], sort=False).ngroup().to_numpy())
+
+
+def _row(findings: Findings, prompt: Any) -> Row:
     """What the page knows of one prompt, which is given as a named tuple of its findings."""
     prompts = findings.prompts
     fall = ["forgotten", prompt.shape] if prompt.forgotten else []
@@ -93,6 +174,10 @@ def _row(findings: Findings, prompt: Any) -> dict[str, Any]:
         "low": [prompt.low_start, prompt.low_stop],
         **{name: prompts.of_prompt(prompt.Index, name).tolist() for name in ("step", "count", "successes")},
     }
+    if (gold := prompts.gold_of(prompt.Index)) is not None:
+        row["gold"] = gold
+    if prompts.find_response:
+        row["responses"] = None
     if findings.recorded and math.isfinite(prompt.slip):
         start, stop = findings.recorded.slips.prompt.searchsorted(np.array([prompt.Index, prompt.Index + 1], np.int32))
         latest = findings.recorded.slips.iloc[max(start, stop - MAX_SLIPS) : stop]
@@ -100,16 +185,24 @@ def _row(findings: Findings, prompt: Any) -> dict[str, Any]:
     return row
 
 
-def _responses(prompts: PromptSet, prompt: int, row: dict[str, Any]) -> dict[str, Any]:
-    """A row's `responses`: a right one from the high window and a wrong one from the low, where there are such."""
-    if prompts.find_response is None:
-        return {}
+def _responses(entry: _Entry, limit: int) -> dict[str, Any]:
+    """A row's `responses`: a right one from the high window, and from the low one a wrong one if the prompt fell.
+
+    If it did not, the second is of the kind that most were, so that a stray wrong one does not suggest a fall.
+    """
+    assert entry.prompts.find_response is not None
+    row = entry.row
+    fell = not {"forgotten", "recovered", "cut off"}.isdisjoint(row["tags"])
+    ends_right = not fell and (row["after"] or 0) >= 0.5
     found = {}
-    for name, window, right in (("Before", row["high"], True), ("After", row["low"], False)):
+    for name, window, right in (("Before", row["high"], True), ("After", row["low"], ends_right)):
         steps = row["step"][slice(*window)]
-        if steps and (response := prompts.find_response(prompt, steps[0], steps[-1], right)):
-            found[name] = response._asdict() | {"text": _shortened(response.text, MAX_RESPONSE_CHARACTERS)}
-    return {"responses": found}
+        if steps and (response := entry.prompts.find_response(entry.prompt, steps[0], steps[-1], right)):
+            found[name] = response._asdict() | {
+                "score": _number(response.score),
+                "text": _shortened(response.text, limit),
+            }
+    return found
 
 
 def _size(value: Any) -> int:

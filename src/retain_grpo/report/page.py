@@ -12,9 +12,13 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
+from retain_grpo.core.mixture import FALL
 from retain_grpo.report import curves, listing
 from retain_grpo.report.listing import Listing
-from retain_grpo.report.summary import Figures, summarise
+from retain_grpo.report.protection import HIGH_SLIP
+from retain_grpo.report.summary import LISTED_SOURCES, summarise
+from retain_grpo.report.verdict import Figures
+from retain_grpo.runs.data_files import DataFiles
 from retain_grpo.runs.evaluations import encodable
 from retain_grpo.runs.findings import Findings, judge
 from retain_grpo.runs.forgetting import FALSE_DISCOVERY_RATE
@@ -23,19 +27,18 @@ from retain_grpo.runs.run import Run, RunFiles, read_runs
 from retain_grpo.util.files import write_text
 
 MAX_BYTES = 19_000_000
-_LISTED_SOURCES = 30
 _ASSETS = files("retain_grpo.report") / "assets"
-_OWN_SCRIPTS = ("charts.js", "export.js", "prompts.js", "main.js")
+_OWN_SCRIPTS = ("charts.js", "export.js", "prompts.js", "dialog.js", "main.js")
 
 
-def write_report(folders: Sequence[Path], output: Path) -> None:
-    """Write the page of some run folders, with every option at its default."""
-    write_page(read_runs([RunFiles.find(folder) for folder in folders]), output)
+def write_report(folders: Sequence[Path], output: Path, data: Sequence[Path] = ()) -> list[Figures]:
+    """Write the page of some run folders and their `data` files, with every other option at its default."""
+    runs = read_runs([RunFiles.find(folder) for folder in folders], data=DataFiles(data))
+    return write_page(runs, list(map(judge, runs)), output)
 
 
-def write_page(runs: Sequence[Run], output: Path) -> list[Figures]:
-    """Judge some runs, and write their page. Returns each run's figures."""
-    findings = list(map(judge, runs))
+def write_page(runs: Sequence[Run], findings: Sequence[list[Findings]], output: Path) -> list[Figures]:
+    """Write the page of some runs, given the findings of each. Returns each run's figures."""
     figures = list(map(summarise, runs, findings))
     drawn = list(map(_drawn, runs, figures))
     scripts = [library_script(), "\n".join((_ASSETS / name).read_text(encoding="utf-8") for name in _OWN_SCRIPTS)]
@@ -81,7 +84,8 @@ def _template() -> Template:
     templates.filters["count"] = lambda value: "" if value is None else f"{value:,.0f}"
     templates.filters["percent"] = lambda value: "" if value is None else f"{value:.1%}"
     templates.globals.update(false_discovery_rate=FALSE_DISCOVERY_RATE, unknown_source=UNKNOWN_SOURCE)
-    return templates.get_template("report.html.j2", globals={"listed_sources": _LISTED_SOURCES})
+    templates.globals.update(fall=FALL, high_slip=HIGH_SLIP)
+    return templates.get_template("report.html.j2", globals={"listed_sources": LISTED_SOURCES})
 
 
 def _without_folders(note: str, run: RunFiles) -> str:
@@ -104,18 +108,22 @@ def _left_out(findings: list[Findings], figures: Figures, table: Listing) -> dic
         )
         said["table"].append(
             f"To keep the page small, the table, its search and its CSV hold {len(table.rows):,} of {prompts:,} "
-            f"prompts: {shown}, then those nearest to a fall. Every figure above counts them all, and --json lists "
-            "every forgotten one."
+            f"prompts: {shown}, any that another run forgot, then those nearest to a fall. Every figure above "
+            "counts them all, and --json lists every forgotten one."
         )
-    if table.without_responses:
-        said["table"].append(f"The responses of {table.without_responses:,} of these prompts are left out.")
+    if without := sum(row.get("responses", {}) is None for row in table.rows):
+        said["table"].append(f"The page is full, so the responses of {without:,} of these prompts are left out.")
+    if table.response_characters < listing.MAX_RESPONSE_CHARACTERS:
+        said["table"].append(
+            f"To fit, forgotten prompts' responses are cut to {table.response_characters:,} characters."
+        )
     if any(len(row.get("slip", ())) == listing.MAX_SLIPS for row in table.rows):
         said["table"].append(f"A prompt shows its latest {listing.MAX_SLIPS} slips at most.")
     if any(len(each["curves"]["steps"]) == curves.MAX_POINTS for each in sets):
         said["charts"].append(f"A curve has at most {curves.MAX_POINTS} points, each for the steps up to it.")
     if (sources := max(len(each["sources"]) for each in sets)) > curves.MAX_SOURCES:
         said["charts"].append(
-            f"Of {sources:,} sources, the charts show {curves.MAX_SOURCES} and the tables up to {_LISTED_SOURCES}: "
+            f"Of {sources:,} sources, the charts show {curves.MAX_SOURCES} and the tables up to {LISTED_SOURCES}: "
             "the protected, then the largest. --json has the figures of all."
         )
     return said

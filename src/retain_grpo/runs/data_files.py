@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from retain_grpo.data.keys import Columns, text_of
 from retain_grpo.runs.matching import TextIndex
-from retain_grpo.runs.prompt_set import UNKNOWN_SOURCE
+from retain_grpo.runs.prompt_set import UNKNOWN_SOURCE, gold_text
 from retain_grpo.tables.cells import Row
 from retain_grpo.tables.training_data import training_rows
 from retain_grpo.util.errors import RetainError
@@ -17,21 +17,23 @@ from retain_grpo.util.files import atomic_writer
 
 
 class DataFiles:
-    """The distinct prompts of some verl files. `sources` and `texts` are by prompt key."""
+    """The distinct prompts of some verl files. `sources`, `texts` and `golds` are by prompt key."""
 
     def __init__(self, paths: Sequence[Path], prompt_key: str = "prompt") -> None:
         self._paths = paths
         self._prompt_key = prompt_key
         self.sources: dict[str, str] = {}
         self.texts: dict[str, str] = {}
+        self.golds: dict[str, str | None] = {}
         self._keys: dict[tuple[str, int], str] = {}  # by text and digest of the ground truth
         self.pooled: set[str] = set()  # the keys that `match` gives for rows that differ in their media
         contents: dict[str, str] = {}
         for _, row, prompt in training_rows(paths, prompt_key):
             self.sources[prompt.key] = prompt.data_source or UNKNOWN_SOURCE
             text = self.texts.setdefault(prompt.key, text_of(row[prompt_key]))
-            truth = _digest((row.get("reward_model") or {}).get("ground_truth"))
-            first = self._keys.setdefault((text, truth), prompt.key)
+            truth = (row.get("reward_model") or {}).get("ground_truth")
+            self.golds[prompt.key] = gold_text(truth)
+            first = self._keys.setdefault((text, _digest(truth)), prompt.key)
             if any(map(row.get, Columns.media)):
                 content = (prompt.key_with_media or prompt.key).rpartition("|")[2]  # the digest, which covers media
                 if contents.setdefault(first, content) != content:
@@ -61,7 +63,7 @@ def write_rows(path: Path, rows: Collection[Row]) -> None:
     try:
         table = pa.table({name: [row.get(name) for row in rows] for name in names})
     except pa.ArrowException as error:
-        raise RetainError(f"The forgotten rows mix types, which one parquet file cannot hold: {error}") from None
+        raise RetainError(f"The chosen rows mix types, which one parquet file cannot hold: {error}") from None
     with atomic_writer(path) as stream:
         pq.write_table(table, stream)
 

@@ -20,7 +20,15 @@ from tqdm import tqdm
 from retain_grpo.core.rewards import REWARD_TOLERANCE, UNIT_RANGE
 from retain_grpo.core.success import SuccessRule
 from retain_grpo.runs.dump_file import dump_files, group_in, read_dump, row_at, unpacked
-from retain_grpo.runs.prompt_set import TRAINING, UNKNOWN_SOURCE, PromptSet, Response, by_prompt, prompt_table
+from retain_grpo.runs.prompt_set import (
+    TRAINING,
+    UNKNOWN_SOURCE,
+    PromptSet,
+    Response,
+    by_prompt,
+    gold_text,
+    prompt_table,
+)
 from retain_grpo.tables.cells import Row
 from retain_grpo.util.errors import RetainError
 
@@ -29,7 +37,7 @@ _VERL_FIELDS = frozenset(("input", "output", "gts", "score", "step", "reward", "
 _GROUPS_THAT_SHOW_FILTERING = 200
 _VISIT_TYPE = np.dtype(
     [
-        *((name, np.int32) for name in ("prompt", "step", "count", "successes")),
+        *((name, np.int32) for name in ("prompt", "step", "count", "successes", "cut_off", "characters")),
         ("right_at", np.int64),  # the byte offset of a right rollout, or _NO_ROW
         ("wrong_at", np.int64),
         ("equal_rewards", np.bool_),
@@ -62,6 +70,8 @@ class _Visit:
     last_uid: object = None
     count: int = 0
     successes: int = 0
+    cut_off: int = 0
+    characters: int = 0
     right_at: int = _NO_ROW
     wrong_at: int = _NO_ROW
     equal_rewards: bool = True
@@ -69,7 +79,8 @@ class _Visit:
     def record(self, prompt: int, step: int) -> tuple:
         """The fields of _VISIT_TYPE."""
         pooled = group_in(self.first_uid) != group_in(self.last_uid)  # verl sorts a dump by uid
-        return prompt, step, self.count, self.successes, self.right_at, self.wrong_at, self.equal_rewards, pooled
+        counts = (self.count, self.successes, self.cut_off, self.characters)
+        return prompt, step, *counts, self.right_at, self.wrong_at, self.equal_rewards, pooled
 
 
 class Dumps:
@@ -102,6 +113,7 @@ class Dumps:
             raise RetainError(" ".join([f"{folder} holds no rollout with a score.", *self._omissions()]))
         table = prompt_table(list(self._numbers), self._sources)
         self.prompts = PromptSet(name, table, visits, lambda prompt: self.row_of(prompt)["input"], self._find_response)
+        self.prompts.gold_of = lambda prompt: gold_text(self.row_of(prompt).get("gts"))
         if judging.has_default_threshold:
             self.prompts.doubt = _doubt_about(sorted(self._scores))
         if name == TRAINING:  # validation pools the same rows at every step, so its visits stay comparable
@@ -183,7 +195,11 @@ class Dumps:
                 visit.right_at = offset
             else:
                 visit.wrong_at = offset
+                if row.get("overlong"):  # the one sign in a dump that a response ran out of room, and only under DAPO
+                    visit.cut_off += 1
             visit.count += 1
+            if type(output := row.get("output")) is str:
+                visit.characters += len(output)
             visit.last_uid = row.get("uid")
             if score != visit.first_score and abs(score - visit.first_score) > REWARD_TOLERANCE:
                 visit.equal_rewards = False
@@ -225,7 +241,8 @@ class Dumps:
             offsets = self.prompts.of_prompt(prompt, "right_at" if wanted else "wrong_at")
             if len(found := np.flatnonzero((start <= steps) & (steps <= end) & (offsets != _NO_ROW))):
                 step = int(steps[found[-1]])
-                return Response(step, wanted, str(self._row_at(step, offsets[found[-1]]).get("output", "")))
+                row = self._row_at(step, offsets[found[-1]])
+                return Response(step, wanted, float(row["score"]), str(row.get("output", "")))
         return None
 
 

@@ -34,7 +34,9 @@ def read_evaluations(run_dir: Path, notes: list[str]) -> tuple[list[dict[str, An
             continue
         place = path.relative_to(run_dir)
         for name, dataset in datasets.items():
-            problems = pd.DataFrame(dataset["per_problem"], columns=["id", "problem", "n", "c"], dtype=object)
+            problems = pd.DataFrame(
+                dataset["per_problem"], columns=["id", "problem", "n", "c", "truncated"], dtype=object
+            )
             rates = {key: dataset.get(key, {}) for key in ("pass_at_k", "pass_at_k_interval")}
             results.append({"file": str(place), "dataset": name, "problems": len(problems), **rates})
             if step := re.fullmatch(r"step_([0-9]{1,9})", path.stem):
@@ -60,5 +62,6 @@ def _prompt_set(name: str, steps: list[pd.DataFrame]) -> PromptSet:
     rows["prompt"] = rows.groupby(["dataset", "id"], sort=False).ngroup()
     problems = rows.drop_duplicates("prompt", ignore_index=True)
     visits = rows[["prompt", "step", "n", "c"]].rename(columns={"n": "count", "c": "successes"}).astype("int32")
+    visits["cut_off"] = rows.truncated.astype(float).fillna(0).astype("int32")  # files before version 3 have none
     visits["equal_rewards"] = visits.successes % visits["count"] == 0  # eval counts only right and wrong
     return PromptSet(name, prompt_table(problems["id"], problems.dataset), by_prompt(visits), problems.problem.get)

@@ -66,6 +66,7 @@ class Falls:
     p_value: Floats  # charged for the comparisons tried, and not for the other prompts
     high: Window
     low: Window
+    bar: float  # the p-value that one more forgotten prompt would have had to reach
 
 
 class _Block:
@@ -137,7 +138,7 @@ def search_falls(visits: pd.DataFrame, prompts: int, fdr: float = FALSE_DISCOVER
     dip_p = dips.p_values()
     forgotten = _discoveries(ending_p, tested, fdr)
     recovered = _discoveries(dip_p, tested & ~forgotten, fdr)
-    bar = fdr * min(1, (forgotten.sum() + 1) / max(1, tested.sum()))  # what one more discovery would have to reach
+    bar = fdr * min(1, (forgotten.sum() + 1) / max(1, tested.sum()))
 
     last = np.maximum(length - 1, 0)
     windows = np.select(
@@ -157,6 +158,7 @@ def search_falls(visits: pd.DataFrame, prompts: int, fdr: float = FALSE_DISCOVER
         p_value=np.where(recovered, dip_p, ending_p),
         high=Window(*windows[:2]),
         low=Window(*windows[2:]),
+        bar=bar,
     )
 
 

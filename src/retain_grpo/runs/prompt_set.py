@@ -12,13 +12,15 @@ from retain_grpo.util.types import Ints
 TRAINING = "training"
 VALIDATION = "validation"
 UNKNOWN_SOURCE = "(unknown)"
+_GOLD_CHARACTERS = 300
 
 
 class Response(NamedTuple):
-    """One rollout's text, with when it was drawn and whether it was right."""
+    """One rollout's text, with when it was drawn and how it was judged."""
 
     step: int
     right: bool
+    score: float
     text: str
 
 
@@ -28,7 +30,8 @@ class PromptSet:
 
     A prompt is the number of its row in `prompts`, whose columns are those of `prompt_table`. A visit is one step's
     rollouts of a prompt. `visits` has `prompt`, `step`, `count` (1 or more) and `successes`, ordered by prompt and then
-    by step. Where the files show it, `equal_rewards` says whether a visit's rollouts all got one reward.
+    by step. Where the files show them, it also has `equal_rewards` (whether all rollouts got one reward), `cut_off`
+    (the wrong ones that ran out of room), and the responses' summed `tokens` or `characters`.
 
     `find_response` takes (prompt, first step, last step, whether a right one is preferred). It is None where the files
     hold no responses. `doubt` says why the counts can support no verdict, where that is so.
@@ -39,6 +42,7 @@ class PromptSet:
     visits: pd.DataFrame
     text_of: Callable[[int], str]
     find_response: Callable[[int, int, int, bool], Response | None] | None = None
+    gold_of: Callable[[int], str | None] = lambda _prompt: None
     doubt: str | None = None
 
     def __post_init__(self) -> None:
@@ -65,7 +69,18 @@ def prompt_table(keys: Iterable[str], sources: Iterable[str]) -> pd.DataFrame:
     """`PromptSet.prompts`, with what only some files know at its defaults.
 
     `unanchored` marks a protected prompt that has no kept response, and `slip` is that of a prompt's latest anchor.
-    `pooled` marks a dumped text that may stand for several prompts.
+    `pooled` marks a dumped text that may stand for several prompts. A dumped prompt's `key` becomes that of its row in
+    the data, or in a history, where one is found. `own_key` stays as it is. A held-out prompt that the run protects has
+    its key in the history under `protected_as`.
     """
     defaults = {"trained": True, "protected": False, "unanchored": False, "slip": np.nan, "pooled": False}
-    return pd.DataFrame({"key": keys, "source": sources, **defaults})
+    table = pd.DataFrame({"key": keys, "source": sources, **defaults})
+    return table.assign(own_key=table.key, protected_as=None)
+
+
+def gold_text(truth: object) -> str | None:
+    """A ground truth as a reader is shown it. A long one, such as a program's unit tests, is cut."""
+    if truth is None:
+        return None
+    text = str(truth)
+    return text if len(text) <= _GOLD_CHARACTERS else f"{text[:_GOLD_CHARACTERS]}…"

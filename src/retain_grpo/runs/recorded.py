@@ -4,6 +4,7 @@ import fnmatch
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,12 +14,12 @@ from retain_grpo.core.rewards import REWARD_TOLERANCE
 from retain_grpo.data.keys import source_of
 from retain_grpo.runs.data_files import DataFiles
 from retain_grpo.runs.prompt_set import TRAINING, UNKNOWN_SOURCE, PromptSet, by_prompt, prompt_table
-from retain_grpo.store import checkpoint, history
+from retain_grpo.store import checkpoint, history, state_file
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.types import Bools
 
 _VISIT_TYPES = {
-    **dict.fromkeys(("step", "count", "successes", "review_interval"), "i4"),
+    **dict.fromkeys(("step", "count", "successes", "review_interval", "tokens", "cut_off"), "i4"),
     **dict.fromkeys(("group_mean", "mu"), "f4"),
     "mastered": "?",
 }
@@ -34,6 +35,7 @@ class Recorded:
     bank: pd.DataFrame  # prompt, step, mu and mastered: after each visit, and as a starting bank gave them
     slips: pd.DataFrame  # prompt, step and slip
     rests: pd.DataFrame  # the step at which a prompt came back, and the rollouts that it had sat out
+    settings: dict[str, Any]  # the keys under `algorithm.`, if a checkpoint records them
 
 
 def find_history(run_dir: Path, notes: list[str]) -> Path | None:
@@ -99,13 +101,26 @@ def _read_tables(folder: Path, data: DataFiles, notes: list[str]) -> Recorded:
         protected=listed.protected.eq(True),
         slip=slips.groupby("prompt").slip.last().astype(float),
     )
-    visits = rows.loc[rows["count"] > 0, ["prompt", "step", "count", "successes"]].reset_index(drop=True)
+    lengths = ["tokens", "cut_off"] if rows.tokens.any() else []
+    visits = rows.loc[rows["count"] > 0, ["prompt", "step", "count", "successes", *lengths]].reset_index(drop=True)
     if _has_two_rewards(rows):
         visits["equal_rewards"] = (visits.successes == 0) | (visits.successes == visits["count"])
     prompts["unanchored"] = prompts.protected & _lacks_kept_response(prompts, visits, folder.parent, notes)
     texts = [data.texts.get(key, preview) for key, preview in zip(keys, listed.text.fillna(""), strict=True)]
-    prompt_set = PromptSet(TRAINING, prompts, visits, texts.__getitem__)
-    return Recorded(prompt_set, rows[["prompt", "step", "mu", "mastered"]], slips, _rests(rows))
+    prompt_set = PromptSet(
+        TRAINING, prompts, visits, texts.__getitem__, gold_of=lambda prompt: data.golds.get(keys[prompt])
+    )
+    bank = rows[["prompt", "step", "mu", "mastered"]]
+    return Recorded(prompt_set, bank, slips, _rests(rows), _settings(folder.parent, notes))
+
+
+def _settings(run_dir: Path, notes: list[str]) -> dict[str, Any]:
+    latest = checkpoint.latest_with_state(run_dir, None)
+    try:
+        return (state_file.read_header(latest / checkpoint.STATE_FILE).get("settings") if latest else None) or {}
+    except RetainError as error:
+        notes.append(f"The advice does not know the run's settings: {error}")
+        return {}
 
 
 def _listed_prompts(folder: Path, notes: list[str]) -> pd.DataFrame:
@@ -125,7 +140,10 @@ def _read_rows(segments: Iterator[pa.Table], types: Mapping[str, str], numbers: 
             prompts = [numbers.setdefault(key, len(numbers)) for key in batch["key"].to_numpy(zero_copy_only=False)]
             parts["prompt"].append(np.array(prompts, dtype=np.int32))
             for name, kind in types.items():
-                parts[name].append(batch[name].to_numpy(zero_copy_only=False).astype(kind))
+                if name in batch.column_names:
+                    parts[name].append(batch[name].to_numpy(zero_copy_only=False).astype(kind))
+                else:  # the lengths, before version 3
+                    parts[name].append(np.zeros(len(batch), kind))
     return by_prompt(pd.DataFrame({name: np.concatenate(parts.pop(name)) for name in list(parts)}, copy=False))
 
 

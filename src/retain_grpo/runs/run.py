@@ -1,11 +1,11 @@
 """Finds a run's files, and joins what each of them knows."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, permutations
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,11 @@ from retain_grpo.runs.data_files import DataFiles
 from retain_grpo.runs.dump_file import dump_files, read_dump
 from retain_grpo.runs.dumps import Dumps, Judging
 from retain_grpo.runs.evaluations import evaluation_files, read_evaluations
-from retain_grpo.runs.matching import TextIndex
-from retain_grpo.runs.prompt_set import TRAINING, VALIDATION, PromptSet, Response
+from retain_grpo.runs.prompt_set import TRAINING, VALIDATION, PromptSet
 from retain_grpo.runs.recorded import Recorded, find_history, read_recorded
+from retain_grpo.runs.twins import borrow_keys, borrow_responses, mark_protected
 from retain_grpo.store.checkpoint import STATE_FILE
+from retain_grpo.store.history import FOLDER as HISTORY_FOLDER
 from retain_grpo.store.history import copies_by_name
 from retain_grpo.tables.cells import Row
 from retain_grpo.util.errors import RetainError
@@ -66,6 +67,16 @@ class RunFiles:
             )
         return files
 
+    def inner_runs(self) -> list[Path]:
+        """The folders, up to two levels down, that hold a history or dumps of their own, as a later stage's may."""
+        own = {self.folder / "checkpoints", self.folder / HISTORY_FOLDER, *self.dumps.values()}
+        inner: list[Path] = []
+        for folder in sorted([*self.folder.glob("*/"), *self.folder.glob("*/*/")]):
+            is_part_of_a_run = any(folder.is_relative_to(taken) for taken in (*own, *inner))
+            if not is_part_of_a_run and (find_history(folder, []) or _holds_dumps(folder)):
+                inner.append(folder)
+        return inner
+
     def paths(self) -> list[Path]:
         """The files that reading the run opens, which no output may replace."""
         paths = [path for folder in self.dumps.values() for path in dump_files(folder).values()]
@@ -73,6 +84,12 @@ class RunFiles:
             paths += chain.from_iterable(copies_by_name([self.history]).values())
             paths += [*self.history.iterdir(), *self.history.parent.glob(f"*/{STATE_FILE}")]
         return paths + evaluation_files(self.folder)
+
+
+def _holds_dumps(folder: Path) -> bool:
+    """Whether a folder's subfolders are those of one run's dumps: of training, of validation, or one of each."""
+    kinds = [_kind_of(place) for place in folder.glob("*/") if dump_files(place)]
+    return len(set(kinds)) == len(kinds) > 0
 
 
 def _kind_of(folder: Path) -> str:
@@ -100,6 +117,7 @@ class Run:
     files: RunFiles
     sets: list[PromptSet]  # training first, if the run's files show it
     recorded: Recorded | None  # with a history, whose prompts are then the first set
+    dumped: PromptSet | None  # the training dumps, even where a history gives the counts
     evaluations: list[dict[str, Any]]  # the pass@k of each result of `eval`
     notes: list[str]  # what a reader should know about the files
 
@@ -107,10 +125,20 @@ class Run:
 def read_runs(runs: Sequence[RunFiles], judging: Judging | None = None, data: DataFiles | None = None) -> list[Run]:
     """Read each run's files. `judging` tells right from wrong in dumps, and `data` is the runs' training data."""
     names = _names([run.folder for run in runs])
-    return [
+    read = [
         _read_run(files, name, judging or Judging(), data or DataFiles([]))
         for files, name in zip(runs, names, strict=True)
     ]
+    named = {run.folder.resolve() for run in runs}
+    for run in read:
+        if unnamed := [str(folder) for folder in run.files.inner_runs() if folder.resolve() not in named]:
+            run.notes.append(
+                f"This folder holds more runs, which are left out. Add each as a RUN_DIR: {' '.join(unnamed)}"
+            )
+    for plain, other in permutations(read, 2):
+        if plain.dumped and other.recorded and not plain.recorded:
+            borrow_keys(plain.dumped, other.recorded.prompts)
+    return read
 
 
 def _names(folders: list[Path]) -> list[str]:
@@ -129,6 +157,7 @@ def _read_run(files: RunFiles, name: str, judging: Judging, data: DataFiles) -> 
     sets = {TRAINING: recorded.prompts} if recorded else {}
     if recorded and judging != Judging():
         notes.append("The history holds the run's own verdicts. The flags for success apply only to verl's dumps.")
+    dumped = None
     for kind, folder in sorted(files.dumps.items()):
         try:
             dumps = Dumps(folder, kind, judging)
@@ -137,8 +166,10 @@ def _read_run(files: RunFiles, name: str, judging: Judging, data: DataFiles) -> 
                 raise
             notes.append(f"The {kind} dumps are left out: {error}")
             continue
+        if kind == TRAINING:
+            dumped = dumps.prompts
         if kind in sets:  # the history counts, since it has also seen pre-init and the groups that verl dropped
-            _borrow_responses(sets[kind], dumps.prompts)
+            borrow_responses(sets[kind], dumps.prompts)
             continue
         notes += dumps.notes()
         if data.texts:
@@ -157,7 +188,11 @@ def _read_run(files: RunFiles, name: str, judging: Judging, data: DataFiles) -> 
     evaluations, evaluated = read_evaluations(files.folder, notes)
     if not (sets or evaluated):
         raise RetainError(" ".join([f"{files.folder} has no history, no dumps and no step_<N>.json of eval.", *notes]))
-    return Run(name, files, [*sets.values(), *evaluated], recorded, evaluations, notes)
+    all_sets = [*sets.values(), *evaluated]
+    if recorded:
+        for held_out in all_sets[1:]:
+            mark_protected(held_out, recorded.prompts)
+    return Run(name, files, all_sets, recorded, dumped, evaluations, notes)
 
 
 def _identify(dumps: Dumps, data: DataFiles) -> None:
@@ -166,25 +201,3 @@ def _identify(dumps: Dumps, data: DataFiles) -> None:
     table["key"] = [data.match(dumps.row_of(prompt)) or key for prompt, key in table.key.items()]
     table["source"] = table.key.map(data.sources).fillna(table.source)
     table["pooled"] |= table.key.isin(data.pooled)
-
-
-def _borrow_responses(recorded: PromptSet, dumped: PromptSet) -> None:
-    """Let a history's prompts show the whole texts and responses of the dumps, where a text leaves no doubt."""
-    texts = list(map(recorded.text_of, recorded.prompts.index))
-    copies = Counter(texts)
-    index = TextIndex(texts)
-    twins: dict[str, int | None] = {}  # the one dumped prompt that holds a text
-    for prompt in dumped.prompts.index:
-        if (found := index.find(dumped.text_of(prompt))) and copies[found[0]] == 1:
-            twins[found[0]] = None if found[0] in twins else prompt
-
-    def text_of(prompt: int) -> str:
-        twin = twins.get(texts[prompt])
-        return texts[prompt] if twin is None else dumped.text_of(twin)
-
-    def find_response(prompt: int, start: int, end: int, right: bool) -> Response | None:
-        twin = twins.get(texts[prompt])
-        return None if twin is None or not dumped.find_response else dumped.find_response(twin, start, end, right)
-
-    recorded.text_of = text_of
-    recorded.find_response = find_response

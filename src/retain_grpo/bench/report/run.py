@@ -20,7 +20,6 @@ from retain_grpo.core.groups import update_bank
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.data.keys import PromptIdentity
 from retain_grpo.report import page
-from retain_grpo.runs.run import RunFiles, read_runs
 from retain_grpo.store.history_writer import History, PromptList
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.table import Table
@@ -129,8 +128,7 @@ def _cost(source: str, scenario: report_falls.Scenario) -> dict[str, Any]:
 
 
 def _measured_report(run: Path, output: Path) -> dict[str, Any]:
-    runs = read_runs([RunFiles.find(run)])
-    (summary,) = page.write_page(runs, output)
+    (summary,) = page.write_report([run], output)
     # getrusage would count the peak of the process that started this one.
     (peak_kib,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     figures = {name: summary[name] for name in ("prompts", "rollouts", "forgotten")}
@@ -182,9 +180,7 @@ def _write_history(run: Path, successes: Ints) -> None:
         rewards = (np.arange(_ROLLOUTS) < right[:, None]).ravel()
         groups = update_bank(bank, Rewards.of([keys[prompt] for prompt in batch for _ in range(_ROLLOUTS)], rewards))
         history.record(step, groups, _ROLLOUTS, np.zeros(len(batch), dtype=np.int64))
-        if step % 100 == 0:
-            history.flush(step)
-    history.flush(step)
+        history.flush(step)
 
 
 def _write_dumps(run: Path, successes: Ints) -> None:

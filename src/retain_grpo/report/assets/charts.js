@@ -3,7 +3,7 @@
 
 const COLOURS = [
   "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9",
-  "#6f4bb2", "#6b6b6b", "#8c564b", "#a3a314", "#17becf", "#000000",
+  "#8f6bd2", "#858585", "#a8705f", "#a3a314", "#17becf", "#e0457b",
 ];
 const DASHES = ["solid", "dash", "dot"];
 const PERCENT = { tickformat: ".0%", hoverformat: ".1%", range: [-0.03, 1.03] };
@@ -17,6 +17,7 @@ const CONFIG = {
 };
 
 const colour = (number) => COLOURS[number % COLOURS.length];
+const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 const trainingOf = (run) => run.sets.find((set) => set.name === "training");
 const heldOutOf = (run) => run.sets.filter((set) => set.name !== "training");
 
@@ -33,10 +34,12 @@ function line(name, x, y, style, more = {}) {
 }
 
 function plot(box, traces, { x = "step", yaxis = PERCENT, shapes = [] } = {}) {
-  const grid = { gridcolor: "#e9edf2", zeroline: false, automargin: true };
+  const grid = { gridcolor: themed("line"), zeroline: false, automargin: true };
   const layout = {
     margin: { l: 40, r: 8, t: 12, b: 30 },
-    font: { family: "system-ui, sans-serif", size: 11, color: "#4b5665" },
+    font: { family: "system-ui, sans-serif", size: 11, color: themed("faint") },
+    paper_bgcolor: themed("paper"),
+    plot_bgcolor: themed("paper"),
     xaxis: { ...grid, title: { text: x, standoff: 4 } },
     yaxis: { ...grid, ...yaxis },
     showlegend: true,
@@ -114,9 +117,10 @@ function heldOutLines(run) {
   if (sets.every((set) => set.sources.length < 2)) return [];
   const names = [...new Set(sets.flatMap((set) => set.sources.map((source) => source.source)))];
   return sets.flatMap((set, place) =>
-    set.sources.map(({ source, pass_rate }) => {
+    set.sources.map(({ source, protected: isProtected, pass_rate }) => {
       const style = { color: colour(names.indexOf(source)), dash: DASHES[place % DASHES.length] };
-      return line(sets.length > 1 ? `${set.name}: ${source}` : source, set.steps, pass_rate, style);
+      const name = isProtected ? `${source} (protected)` : source;
+      return line(sets.length > 1 ? `${set.name}: ${name}` : name, set.steps, pass_rate, style);
     }),
   );
 }
@@ -134,7 +138,7 @@ function heatMap(run) {
 function drawDetails(run) {
   const training = trainingOf(run);
   const shapes = run.stage_starts.map((step) => ({
-    type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { color: "#4b5665", width: 1, dash: "dot" },
+    type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { color: themed("faint"), width: 1, dash: "dot" },
   }));
   const area = (name, curve, color) =>
     line(name, training.steps, curve, { color, width: 1 }, { mode: "lines", stackgroup: "all", stackgaps: "interpolate" });
@@ -154,18 +158,20 @@ function drawDetails(run) {
   });
 }
 
-/** One prompt's visits, with the two windows that were compared shaded. */
-function drawPrompt(box, row) {
-  const rates = row.successes.map((right, visit) => right / row.count[visit]);
-  const text = row.successes.map((right, visit) => `${right} of ${row.count[visit]}`);
-  const hovertemplate = "step %{x}: %{text}<extra></extra>";
-  const traces = [line("pass rate", row.step, rates, { color: colour(0) }, { text, hovertemplate, mode: "lines+markers" })];
-  if (row.slip) traces.push(line("slip", row.slip_step, row.slip, { color: colour(4), dash: "dot" }));
+/** One prompt's visits in each run that has it. In `row`, the one that was opened, the compared windows are shaded. */
+function drawPrompt(box, row, twins) {
+  const traces = twins.map(({ number, run, row: twin }) => {
+    const rates = twin.successes.map((right, visit) => right / twin.count[visit]);
+    const text = twin.successes.map((right, visit) => `${right} of ${twin.count[visit]}`);
+    const more = { text, hovertemplate: "step %{x}: %{text}<extra></extra>", mode: "lines+markers" };
+    return line(twins.length > 1 ? run.name : "pass rate", twin.step, rates, { color: colour(number) }, more);
+  });
+  if (row.slip) traces.push(line("slip", row.slip_step, row.slip, { color: colour(7), dash: "dot" }));
   const margin = (row.step.at(-1) - row.step[0]) / Math.max(1, row.step.length - 1) / 3;
   const shade = ([start, stop], fillcolor) => ({
     type: "rect", x0: row.step[start] - margin, x1: row.step[stop - 1] + margin, yref: "paper", y0: 0, y1: 1,
     fillcolor, opacity: 0.13, line: { width: 0 }, layer: "below",
   });
-  const fell = row.tags.includes("forgotten") || row.tags.includes("recovered");
+  const fell = ["forgotten", "recovered", "cut off"].some((tag) => row.tags.includes(tag));
   return plot(box, traces, { shapes: fell ? [shade(row.high, colour(2)), shade(row.low, colour(1))] : [] });
 }

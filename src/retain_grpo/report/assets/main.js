@@ -1,7 +1,7 @@
 // Ties the controls to the charts and the table.
 
 const runs = JSON.parse(byId("data").textContent);
-const table = new PromptTable();
+const table = new PromptTable(runs);
 
 function showRun() {
   const number = byId("run").value;
@@ -15,4 +15,19 @@ const showOverlays = () => drawOverlays(runs, byId("axis").value);
 byId("run").addEventListener("input", showRun);
 byId("axis").addEventListener("input", showOverlays);
 byId("axis").disabled = !runs.some(trainingOf);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
+  showOverlays();
+  drawDetails(runs[byId("run").value]);
+});
+
+// A phone draws no scroll bar, so a table that is wider than the screen says so.
+const widths = new ResizeObserver((entries) => {
+  for (const { target } of entries) {
+    const overflows = target.scrollWidth > target.clientWidth + 1;
+    // The hint changes the box's height, which must not happen while its size is being reported.
+    requestAnimationFrame(() => target.classList.toggle("overflows", overflows));
+  }
+});
+for (const box of document.querySelectorAll(".scroll")) widths.observe(box);
+
 Promise.all([showOverlays(), showRun()]).then(() => document.body.classList.add("drawn"));

@@ -1,4 +1,4 @@
-// The table of prompts, and the dialog of one. A user's text enters the page only as text nodes.
+// The table of prompts. A user's text enters the page only as text nodes.
 
 const PAGE_SIZE = 20;
 const TAGS = {
@@ -7,6 +7,7 @@ const TAGS = {
   gradual: "gradual",
   sudden: "sudden",
   recovered: "recovered",
+  "cut off": "cut off",
   protected: "protected",
   unanchored: "protected, never solved",
   pooled: "pooled",
@@ -29,6 +30,15 @@ function tally(values) {
   const counts = new Map();
   for (const value of values) counts.set(value, (counts.get(value) ?? 0) + 1);
   return counts;
+}
+
+const isForgotten = (row) => row.tags.includes("forgotten");
+
+/** A run's row of the same prompt as `row`. The page holds it in every run if any run forgot it. */
+function twinIn(run, row) {
+  const idOf = (each) => `${each.set}\n${each.key}`;
+  run.rowsById ??= new Map(run.rows.map((each) => [idOf(each), each]));
+  return run.rowsById.get(idOf(row));
 }
 
 function tagsOf(row) {
@@ -64,28 +74,33 @@ const COLUMNS = [
 ];
 
 class PromptTable {
-  constructor() {
-    for (const id of ["search", "tag", "source", "set"]) byId(id).addEventListener("input", () => this.select());
-    byId("previous").addEventListener("click", () => this.turnTo(this.page - 1));
-    byId("next").addEventListener("click", () => this.turnTo(this.page + 1));
+  constructor(runs) {
+    this.runs = runs;
+    for (const id of ["search", "tag", "source", "set", "versus"]) byId(id).addEventListener("input", () => this.select());
+    byId("previous").addEventListener("click", () => this.turnBy(-1));
+    byId("next").addEventListener("click", () => this.turnBy(1));
     byId("csv").addEventListener("click", () => exportCsv(this.run, this.selection));
   }
 
+  /** Shows a run's prompts, under the filters and the order that are already set. */
   show(run) {
+    const previous = this.run;
     this.run = run;
-    this.order = null;
     this.shared = sharedLines(run.rows);
     const hasSlip = run.rows.some((row) => row.slip);
     this.columns = COLUMNS.filter((column) => column.name !== "Slip" || hasSlip);
+    if (!this.columns.includes(this.order?.column)) this.order = null;
     byId("prompts").tHead.rows[0].replaceChildren(...this.columns.map((column) => this.heading(column)));
     this.offer("tag", "Any verdict", (row) => row.tags, (tag) => TAGS[tag]);
     this.offer("source", "Any source", (row) => [row.source]);
     this.offer("set", "Sampled anywhere", (row) => [row.set]);
+    this.offerComparisons(previous);
     this.select();
   }
 
   heading(column) {
     const cell = element("th", column.style, element("button", "", column.name));
+    if (this.order?.column === column) cell.ariaSort = this.order.sign > 0 ? "ascending" : "descending";
     cell.addEventListener("click", () => {
       const ascending = cell.ariaSort !== "ascending";
       for (const each of cell.parentElement.cells) each.ariaSort = null;
@@ -96,22 +111,52 @@ class PromptTable {
     return cell;
   }
 
-  /** Fills a filter with the values that the rows have, and how many have each. */
+  /** Fills a filter with the values that the rows have, and how many have each. Its choice stays, even at none. */
   offer(id, any, valuesOf, nameOf = (value) => value) {
     const counts = tally(this.run.rows.flatMap(valuesOf));
+    const chosen = byId(id).value;
+    if (chosen && !counts.has(chosen)) counts.set(chosen, 0);
     const options = [...counts].map(([value, rows]) => new Option(`${nameOf(value)} (${count(rows)})`, value));
     byId(id).replaceChildren(new Option(any, ""), ...options);
+    byId(id).value = chosen;
+  }
+
+  /** Fills the filter whose values are "here N" and "there N", where N is the number of another run. */
+  offerComparisons(previous) {
+    const own = this.runs.indexOf(this.run);
+    // Having switched to the run that was compared with, the reader is shown the comparison from its side.
+    const [side, other] = byId("versus").value.split(" ");
+    const chosen = side ? `${side} ${Number(other) === own ? this.runs.indexOf(previous) : other}` : "";
+    const options = this.runs.flatMap(({ name }, number) => {
+      if (number === own) return [];
+      const texts = { here: `Forgotten here, not in ${name}`, there: `Forgotten in ${name}, not here` };
+      return Object.entries(texts).map(([where, text]) => {
+        const value = `${where} ${number}`;
+        return new Option(`${text} (${count(this.run.rows.filter((row) => this.differs(row, value)).length)})`, value);
+      });
+    });
+    byId("versus").replaceChildren(new Option("Whatever other runs did", ""), ...options);
+    byId("versus").value = chosen;
+  }
+
+  /** Whether both runs sampled the prompt, and only the one that `versus` names forgot it. */
+  differs(row, versus) {
+    const [side, other] = versus.split(" ");
+    const twin = twinIn(this.runs[other], row);
+    if (!twin) return false;
+    return side === "here" ? isForgotten(row) && !isForgotten(twin) : isForgotten(twin) && !isForgotten(row);
   }
 
   select() {
     const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
-    const [tag, source, set] = ["tag", "source", "set"].map((id) => byId(id).value);
+    const [tag, source, set, versus] = ["tag", "source", "set", "versus"].map((id) => byId(id).value);
     const holds = (row, word) => (row.searched ??= `${row.text}\n${row.source}`.toLowerCase()).includes(word);
     this.selection = this.run.rows.filter(
       (row) =>
         (!tag || row.tags.includes(tag)) &&
         (!source || row.source === source) &&
         (!set || row.set === set) &&
+        (!versus || this.differs(row, versus)) &&
         words.every((word) => holds(row, word) || row.key.toLowerCase() === word),
     );
     if (this.order) {
@@ -124,6 +169,13 @@ class PromptTable {
     }
     byId("csv").disabled = !this.selection.length;
     this.turnTo(0);
+  }
+
+  /** Turns the page, and takes the view and the focus to its first row. */
+  turnBy(pages) {
+    this.turnTo(this.page + pages);
+    byId("prompts").scrollIntoView();
+    byId("prompts").tBodies[0].querySelector("button").focus({ preventScroll: true });
   }
 
   turnTo(page) {
@@ -140,30 +192,7 @@ class PromptTable {
   line(row) {
     const cells = this.columns.map(({ style, value, show }) => element("td", style, ...(show?.(row, this.shared) ?? [value(row)])));
     const made = element("tr", "", ...cells);
-    made.addEventListener("click", () => openPrompt(row));
+    made.addEventListener("click", () => openPrompt(this.runs, this.run, row));
     return made;
   }
-}
-
-function describeWindow(row, [start, stop]) {
-  const sum = (values) => values.slice(start, stop).reduce((total, value) => total + value, 0);
-  const steps = stop - start > 1 ? `steps ${row.step[start]} to ${row.step[stop - 1]}` : `step ${row.step[start]}`;
-  return stop > start ? [`${sum(row.successes)} of ${sum(row.count)} right at ${steps}`] : [];
-}
-
-function openPrompt(row) {
-  const windows = [row.high, row.low].flatMap((each) => describeWindow(row, each));
-  byId("prompt-title").replaceChildren(`${windows.join(", then ") || "Not sampled in this run"} `, ...tagsOf(row));
-  byId("prompt-facts").textContent = `${row.source} · ${row.set} · ${row.key}`;
-  const texts = [element("h3", "", "Prompt"), element("pre", "", row.text)];
-  for (const [when, { step, right, text }] of Object.entries(row.responses ?? {})) {
-    texts.push(element("h3", "", `${when}: a ${right ? "right" : "wrong"} response at step ${step}`), element("pre", "", text));
-  }
-  if (!Object.keys(row.responses ?? {}).length) {
-    const where = "Responses come from verl's dumps (trainer.rollout_data_dir and validation_data_dir).";
-    texts.push(element("p", "fine", `The page holds no response to this prompt. ${where}`));
-  }
-  byId("prompt-texts").replaceChildren(...texts);
-  byId("prompt").showModal();
-  drawPrompt(byId("prompt").querySelector(".plot"), row);
 }

@@ -1,0 +1,79 @@
+"""The public `retain_grpo.load_run`: a run as pandas tables, read and judged as the report does."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from retain_grpo.core.settings import parse_reward_range
+from retain_grpo.core.success import SuccessRule
+from retain_grpo.runs.data_files import DataFiles
+from retain_grpo.runs.dumps import Judging
+from retain_grpo.runs.findings import Findings, judge
+from retain_grpo.runs.run import RunFiles, read_runs
+from retain_grpo.util.types import PathLike
+
+_OF_PROMPTS = [
+    *("key", "source", "protected", "visits", "first_pass_rate", "last_pass_rate"),
+    *("forgotten", "recovered", "cut_off", "too_few_samples", "never_solved", "p_value", "slip"),
+]
+_OF_VISITS = ["step", "count", "successes", "cut_off", "tokens", "characters"]
+
+
+@dataclass(frozen=True)
+class RunTables:
+    """A run's `prompts` and their `visits`. Both tables have `set` and `key`, on which they join.
+
+    `notes` are what the report would say about the run's files, such as lines that were left out.
+    """
+
+    prompts: pd.DataFrame
+    visits: pd.DataFrame
+    notes: list[str]
+
+
+def load_run(
+    path: PathLike,
+    data: PathLike | Sequence[PathLike] = (),
+    *,
+    prompt_key: str = "prompt",
+    success_key: str | None = "acc",
+    success_threshold: float | None = None,
+    reward_range: tuple[float, float] | None = None,
+) -> RunTables:
+    """Read a run's folder, with verl's dumps or a history in it, into tables of its prompts and their visits.
+
+    `data` names the run's verl files, whose columns are then joined to `prompts`. One whose name is taken gets the
+    suffix `_data`. The other arguments are the flags of `retain-grpo report`. Raises RetainError for bad input.
+    """
+    files = DataFiles([Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data)), prompt_key)
+    judging = Judging(SuccessRule(success_key, success_threshold), parse_reward_range(reward_range))
+    (run,) = read_runs([RunFiles.find(Path(path))], judging, files)
+    findings = judge(run)
+    prompts = pd.concat(map(_prompts, findings), ignore_index=True)
+    if rows := files.rows(set(prompts.key)):
+        columns = pd.DataFrame([rows.get(key, {}) for key in prompts.key])
+        prompts = prompts.merge(columns, left_index=True, right_index=True, suffixes=("", "_data"))
+    doubts = [f"No verdict on {each.name}: {each.doubt}." for each in run.sets if each.doubt]
+    return RunTables(
+        prompts,
+        pd.concat(map(_visits, findings), ignore_index=True),
+        [*run.notes, *doubts],
+    )
+
+
+def _prompts(findings: Findings) -> pd.DataFrame:
+    table = findings.table[_OF_PROMPTS].copy()
+    table.insert(0, "set", findings.prompts.name)
+    table.insert(3, "text", list(map(findings.prompts.text_of, table.index)))
+    return table
+
+
+def _visits(findings: Findings) -> pd.DataFrame:
+    visits = findings.prompts.visits
+    table = visits.filter(_OF_VISITS).copy()
+    table.insert(0, "set", findings.prompts.name)
+    table.insert(1, "key", findings.table.key.to_numpy()[visits.prompt])
+    return table

@@ -1,0 +1,43 @@
+"""The report's page in headless Chromium."""
+
+from contextlib import contextmanager
+
+from retain_grpo.bench.report.browser import chromium
+
+
+@contextmanager
+def opened(path):
+    """The page, once it is drawn, and a list of everything that goes wrong in it."""
+    with chromium() as browser:
+        page = browser.new_page(viewport={"width": 1280, "height": 800})
+        page.set_default_timeout(120_000)
+        faults = []
+        page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
+        page.on("pageerror", faults.append)
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.on("request", lambda request: request.url.startswith(("data:", path.as_uri())) or faults.append(request))
+        page.goto(path.as_uri())
+        page.wait_for_selector("body.drawn")
+        yield page, faults
+
+
+def clear_filters(page):
+    page.fill("#search", "")
+    for name in ("tag", "source", "set", "versus"):
+        page.select_option(f"#{name}", "")
+
+
+def column(page, number):
+    return page.locator(f"#prompts td:nth-child({number})").all_text_contents()
+
+
+def legend(page, chart):
+    return page.locator(f"[data-chart={chart}] .legendtext").all_text_contents()
+
+
+def export(page, path):
+    """Click the export button, and save its file at `path`."""
+    with page.expect_download() as started:
+        page.click("#csv")
+    started.value.save_as(path)
+    return path
