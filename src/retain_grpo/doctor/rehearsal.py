@@ -23,6 +23,7 @@ from retain_grpo.training.config.description import describe_run, uses_builtin_s
 from retain_grpo.training.config.options import Options, uses_memory
 from retain_grpo.training.config.run_data import RunData, unreadable_message
 from retain_grpo.training.launch.origin import restore
+from retain_grpo.training.launch.room import check_room
 from retain_grpo.training.launch.storage import check_storage, only_validates
 from retain_grpo.util.errors import RetainError
 
@@ -71,7 +72,9 @@ def rehearse(found: Preview, bank: Path | None, earlier_runs: Sequence[Path]) ->
     with found.listening():
         memory = PromptMemory(PromptMemoryBank.from_settings(options.bank), table.keys, options.memory)
         memory.bank.measured_with = measured_with
-        restore(memory, config, options, data, scale, None)
+        origin = restore(memory, config, options, data, scale, None)
+        if not only_validates(config):
+            check_room(config, options.memory, data, memory.kept, origin.earlier_run)
         if options.memory.keeps_responses:
             check_kept_lengths(config, memory.kept)
 

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Start:
-    """The parts of a run, restored and checked. Its folder is locked, and nothing else has been written there."""
+    """The parts of a run, restored and checked. Its folder is locked, and has gained nothing but kept tokens."""
 
     folder: Path
     data: RunData
@@ -89,7 +89,7 @@ def start_or_resume(
     dropped = rescorer.review(memory.kept, origin.state.scorer)
     _restore_anchors(memory, origin, data, judge)
     queue = _restore_schedule(memory, origin, config.data.train_batch_size)
-    storage.go_on_from(origin)
+    storage.go_on_from(origin, data)
     units = _choose_units(config, options, memory, data, judge)
     if options.memory.keeps_responses:
         check_kept_lengths(config, memory.kept)

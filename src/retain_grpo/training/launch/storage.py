@@ -17,7 +17,9 @@ from retain_grpo.store.run_folder import CheckpointWriter, check_run_folder, loc
 from retain_grpo.store.scorer import describe_scorer
 from retain_grpo.store.state_file import State
 from retain_grpo.training.config.options import Options
+from retain_grpo.training.config.run_data import RunData
 from retain_grpo.training.launch.origin import Origin
+from retain_grpo.training.launch.room import check_room
 from retain_grpo.util.log import logger
 
 if TYPE_CHECKING:
@@ -64,14 +66,17 @@ class RunStorage:
         self._reported = 0  # evictions
         self._warned_at: dict[bool, int] = {}  # the step, by whether protected responses had gone
 
-    def go_on_from(self, origin: Origin) -> None:
-        """Get ready to save, and apply the bound. Call it once the protected prompts are known, as they go last.
+    def go_on_from(self, origin: Origin, data: RunData) -> None:
+        """Check for room, apply the bound, and get ready to save.
 
-        A run that keeps no responses has no bound, and hands on all that it found.
+        Call it once the protected prompts are known, as they go last. A run that keeps no responses has no bound, and
+        hands on all that it found.
         """
         trainer = self._config.trainer
         rotates = bool(trainer.get("max_actor_ckpt_to_keep") or trainer.get("remove_previous_ckpt_in_save"))
         settings = self._memory.settings
+        if self._lock is not None:
+            check_room(self._config, settings, data, self._memory.kept, origin.earlier_run)
         if settings.keeps_responses:
             self._memory.kept.set_bound(settings.kept_responses_max_mb)
             self._warn_of_evictions(origin.step)
