@@ -11,7 +11,7 @@ from typing import Any
 from retain_grpo.cli import flags
 from retain_grpo.core.settings import parse_reward_range, whole_number
 from retain_grpo.inspection import browse
-from retain_grpo.store import checkpoint, edits
+from retain_grpo.store import checkpoint, edits, run_folder
 from retain_grpo.store.scorer import changes, describe_scorer
 from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
@@ -64,6 +64,7 @@ def add_to(commands: Any) -> None:
     action("undo", _undo, "take back the latest regrade, delete or repair")
     action("pack", _pack, "spare the checkpoint from rotation, and copy into it any tokens that it lacks")
     action("repair", _repair, "delete those whose tokens are damaged or missing")
+    action("prune", _prune, "free the tokens that no checkpoint in the run's folder needs")
 
 
 def _add_selection_flags(parser: argparse.ArgumentParser) -> None:
@@ -209,3 +210,8 @@ def _repair(args: argparse.Namespace) -> None:
     folder = edits.find_checkpoint(args.path)
     lost = edits.repair(folder)
     print(f"Deleted {lost} responses that could not be read from {folder}." if lost else f"{folder} is whole.")
+
+
+def _prune(args: argparse.Namespace) -> None:
+    run_dir = edits.find_run(args.path)
+    print(f"Freed {run_folder.prune(run_dir) / 2**20:.1f} MB in {run_dir / checkpoint.POOL_FOLDER}.")

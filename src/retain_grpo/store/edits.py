@@ -32,6 +32,18 @@ def find_checkpoint(path: Path) -> Path:
     raise RetainError(f"{path} is not a checkpoint of a run with a memory, and holds none.")
 
 
+def find_run(path: Path) -> Path:
+    """The folder of the run that a user means by `path`, as in `find_checkpoint`. It need have no checkpoint left."""
+    path = path.expanduser().resolve()
+    candidates = [path.parent] if checkpoint.holds_memory(path) else [path, path / "checkpoints"]
+    for run_dir in candidates:
+        if (run_dir / checkpoint.POOL_FOLDER).is_dir():
+            return run_dir
+    raise RetainError(
+        f"{candidates[0]} has no {checkpoint.POOL_FOLDER} folder. Give a run's trainer.default_local_dir."
+    )
+
+
 def locked(folder: Path) -> Lock:
     """Lock a checkpoint's run, from reading to `commit`. A run that is training would never see the edit."""
     return lock_run(folder.resolve().parent)
