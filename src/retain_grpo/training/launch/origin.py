@@ -1,6 +1,8 @@
 """What a run's memory starts from: nothing, a bank, its own checkpoint, or an earlier stage."""
 
-from dataclasses import dataclass, field
+import math
+import re
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -84,9 +86,34 @@ def _folder_to_resume(trainer: DictConfig) -> Path | None:
         found = trainer.resume_from_path
         if not (found and Path(found).is_dir()):
             raise RetainError(f"trainer.resume_from_path must name a checkpoint folder, not {found!r}.")
+        checkpoint.step_of(Path(found))  # so that a name that verl cannot read is refused now
     elif trainer.resume_mode == "auto":
         found = find_latest_ckpt_path(trainer.default_local_dir)
+        if not found:
+            _check_marker(Path(trainer.default_local_dir).absolute())
     return Path(found).absolute() if found else None
+
+
+def _check_marker(run_dir: Path) -> None:
+    """verl starts from step 0 if the checkpoint that its marker names is gone. Refuse that while there are others."""
+    step = checkpoint.marked_step(run_dir)
+    if step is None:
+        return
+    marker = run_dir / checkpoint.MARKER_FILE
+    gone = f"{marker} names global_step_{step}, which is gone"
+    earlier = checkpoint.latest_with_state(run_dir, up_to=step)
+    choices = []
+    for path in run_dir.glob(f"*/{checkpoint.STATE_FILE}"):
+        if re.search(rf"global_step_{step}(?!\d)", path.parent.name):
+            choices.append(f"To go on from {path.parent.name}, give it its old name back.")
+    if earlier is not None:
+        choices.append(f"To go on from {earlier.name}, write {checkpoint.step_of(earlier)} into that file.")
+    if choices:
+        raise RetainError(
+            f"{gone}, so verl would start again from step 0. {' '.join(choices)} To start again, delete that file, or "
+            "set trainer.resume_mode=disable."
+        )
+    logger.warning("%s, and no earlier checkpoint has a memory. The run starts again from step 0.", gone)
 
 
 def _memory_to_resume(resumed: Path) -> Path | None:
@@ -109,6 +136,7 @@ def _restore_checkpoint(
 ) -> tuple[checkpoint.State, int]:
     """Returns the rest of the checkpoint's state, and how many training prompts its bank holds."""
     stored, state = checkpoint.load(folder, memory.kept)
+    state = replace(state, sampled=_less_the_evicted(state, stored, memory))
     if tokenizer is not None:  # `doctor` has none
         _check_tokenizer(memory, folder, state, tokenizer)
     covered = _absorb(memory.bank, stored, folder / checkpoint.BANK_FILE, data)
@@ -127,6 +155,22 @@ def _restore_checkpoint(
         if anchored and not kept and not data.protected_keys:
             logger.warning("%s kept no response to them, so none is protected. Set algorithm.protect_files.", folder)
     return state, covered
+
+
+def _less_the_evicted(state: checkpoint.State, bank: PromptMemoryBank, memory: PromptMemory) -> list[str]:
+    """The protected prompts that need not be sampled again. Those that a lower bound may have evicted must be.
+
+    No release recorded which it evicted, so they are taken to be those with some reward and no kept response.
+    """
+    earlier_mb = 0 if state.settings is None else state.settings.get("kept_responses_max_mb")
+    if earlier_mb is None or earlier_mb >= (memory.settings.kept_responses_max_mb or math.inf):
+        return state.sampled
+    entries = bank.entries(state.sampled)
+    rewarded = (entries.mean > 0) | (entries.initial_mean > 0)
+    evicted = {key for key, was in zip(state.sampled, rewarded, strict=True) if was and key not in memory.kept}
+    if evicted:
+        logger.info("%d protected prompts earned a reward and have no kept response: they are due again.", len(evicted))
+    return [key for key in state.sampled if key not in evicted]
 
 
 def _check_tokenizer(
