@@ -1,9 +1,11 @@
-"""Kills a piece of work at each of its file operations in turn."""
+"""Kills a piece of work, or fills its disk, at each of its file operations in turn."""
 
+import errno
 import os
 import shutil
 import signal
 import sys
+import traceback
 from itertools import count
 
 
@@ -40,3 +42,39 @@ def after_each_kill(folder, work):
         yield
         shutil.rmtree(folder)
         shutil.copytree(start, folder)
+
+
+def full_at(operation, work, afterwards):
+    """Do `work` in a child whose disk is full from that file operation on. False if it ended before.
+
+    The child then gets its room back, and must pass `afterwards`, which is given the error that `work` raised, or None.
+    """
+    if child := os.fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert status in (0, 2), f"the child failed after a full disk at operation {operation}"
+        return status == 2
+    begun, watching = 0, True
+
+    def watch(event, arguments):
+        nonlocal begun
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        makes = event == "os.mkdir" and not os.path.exists(arguments[0])
+        if watching and (writes or makes or event in ("os.rename", "os.link", "os.fsync")):
+            begun += 1
+            if begun >= operation:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+    status, error = 1, None
+    try:
+        sys.addaudithook(watch)
+        try:
+            work()
+        except OSError as raised:
+            error = raised
+        watching = False
+        afterwards(error)
+        status = 2 if begun >= operation else 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)

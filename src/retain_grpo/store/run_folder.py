@@ -76,7 +76,10 @@ class CheckpointWriter:
         if self._kept.held_bytes < HELD_BYTES:
             return
         self._known_states = None
-        self.tokens.write_out()
+        try:
+            self.tokens.write_out()
+        except OSError as error:  # such as a full disk, which the user has until the next save to clear
+            logger.warning("%.0f MB of kept responses stay in memory for now: %s", self._kept.held_bytes / 2**20, error)
         if self._much_was_written():
             self._free_tokens()
 
