@@ -18,9 +18,9 @@ from verl.trainer.ppo import rollout_corr_helper
 from verl.utils import tensordict_utils
 
 from retain_grpo.data.prompts import KEY_COLUMN
+from retain_grpo.training.adapters.actor_loss import fit_loss_to_replays
 from retain_grpo.training.adapters.hooks import adjusting_updates, data_parallel_ranks, wrapping_function
 from retain_grpo.training.adapters.padded import padded_rows, read_rollouts
-from retain_grpo.training.adapters.replay_loss import fit_loss_to_replays
 from retain_grpo.training.config.checks import checked_options
 from retain_grpo.training.config.run_data import DatasetRow
 from retain_grpo.training.launch.in_flight import CHUNKS_IN_FLIGHT, in_flight

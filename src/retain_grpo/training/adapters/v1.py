@@ -15,8 +15,8 @@ from verl.utils import tensordict_utils
 
 from retain_grpo.data.prompts import columns_of
 from retain_grpo.training.adapters import queue
+from retain_grpo.training.adapters.actor_loss import fit_loss_to_replays
 from retain_grpo.training.adapters.hooks import adjusting_updates, data_parallel_ranks, wrapping_function
-from retain_grpo.training.adapters.replay_loss import fit_loss_to_replays
 from retain_grpo.training.adapters.spared import ForwardPass, SparedRows
 from retain_grpo.training.config.checks import checked_options, filters_groups
 from retain_grpo.training.config.run_data import DatasetRow
