@@ -19,13 +19,13 @@ MTP = "actor_rollout_ref.model.mtp"
 
 # Each with what keeps skipping off under +preset=anchor, if anything does.
 ACCEPTED = [
-    (f"{GRPO} {ACTOR}.use_kl_loss=true data.image_key=images {ACTOR}.strategy=fsdp2", "use_kl_loss"),
+    (f"{GRPO} {ACTOR}.use_kl_loss=true data.image_key=images {ACTOR}.strategy=fsdp2", None),
     (f"--config-path=config --config-name=ppo_megatron_trainer.yaml {GRPO} reward.reward_manager.name=dapo", None),
     (f"--config-path=./config --config-name=ppo_trainer model_engine=veomni {GRPO} {LOSS}=gspo", None),
     (f"model_engine=megatron {GRPO} {MTP}.enable=true {MTP}.enable_train=true", "mtp.enable_train"),
     (f"model_engine=megatron {GRPO} {LOSS}=dppo_tv {ACTOR}.loss_agg_mode=seq-mean-token-sum-norm", "loss_scale_factor"),
     (f"{GRPO} {LOSS}=sapo reward.reward_model.enable=true", None),
-    (f"{GRPO} {LOSS}=cispo {ACTOR}.entropy_coeff=0.001", "entropy_coeff"),
+    (f"{GRPO} {LOSS}=cispo {ACTOR}.entropy_coeff=0.001", None),
     (f"{GRPO} {LOSS}=geo_mean {ACTOR}.use_dynamic_bsz=true", "geo_mean"),
     (f"{GRPO} {CORRECTION}.rollout_is=sequence {CORRECTION}.rollout_rs=token_k1", None),
     (f"{GRPO} {ACTOR}.use_prefix_grouper=true", None),

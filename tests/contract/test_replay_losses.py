@@ -17,6 +17,7 @@ from retain_grpo.core.plan import Replay
 from retain_grpo.training.adapters.ray_trainer import RayTrainerAdapter
 from retain_grpo.training.adapters.v1 import V1Adapter
 from retain_grpo.training.config.options import Options
+from retain_grpo.training.config.skipping import Skipping
 from retain_grpo.training.step.actor_batch import AddedRow
 from support.launches import ANCHORS
 
@@ -48,7 +49,7 @@ def losses(configure):
             config=config,
             global_steps=1,
             actor_rollout_wg=SimpleNamespace(set_loss_fn=lambda fn: on_workers.append(pickle.loads(pickle.dumps(fn)))),
-            _retain=SimpleNamespace(begin=lambda *_: None),
+            _retain=SimpleNamespace(begin=lambda *_: None, skipping=Skipping()),
             _retain_options=Options.from_config(config),
             _retain_engine_awake=False,
         )

@@ -1,7 +1,9 @@
 """Leaving out rows with no advantage, against verl's own loss, and the settings under which that would be wrong."""
 
 import json
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,10 +16,12 @@ from verl.workers.config import ActorConfig, PolicyLossConfig
 from verl.workers.utils.losses import ppo_loss
 
 from retain_grpo import RetainError
+from retain_grpo.core.idle import regulariser_weights
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.plan import Replay, StepPlan
-from retain_grpo.training.config.checks import checked_options
-from retain_grpo.training.config.options import Options
+from retain_grpo.training.adapters.actor_loss import ActorLoss
+from retain_grpo.training.config.checks import advice, checked_options
+from retain_grpo.training.config.options import Options, uses_memory
 from retain_grpo.training.config.skipping import EXACT_LOSSES, LOSS_WITHOUT_MASKED_ROWS, Skipping
 from retain_grpo.training.step.actor_batch import AddedRow, BatchShape, RealRows, lay_out
 from retain_grpo.training.step.micro_batches import Cut
@@ -44,7 +48,9 @@ def real_rows():
     return rows
 
 
-def micro_batch_loss(config, policy, rows, tokens):
+def micro_batch_loss(loss, policy, rows, tokens):
+    """The loss and its metrics. A token's entropy is taken to be the square of its log-probability."""
+
     def column(of):
         return torch.nested.as_nested_tensor([torch.as_tensor(of(row)) for row in rows], layout=torch.jagged)
 
@@ -54,29 +60,43 @@ def micro_batch_loss(config, policy, rows, tokens):
         "response_mask": column(lambda row: row.response_mask),
         "advantages": column(lambda row: row.advantages),
         "old_log_probs": column(lambda row: row.log_probs),
+        "ref_log_prob": column(lambda row: 1.2 * row.log_probs),
+        "loss_mask": column(lambda row: row.loss_mask),
     }
     data = TensorDict(fields, len(rows))
     tensordict_utils.assign_non_tensor(data, dp_size=RANKS, batch_num_tokens=tokens, global_batch_size=SHAPE.mini_batch)
     # Position t holds the log-probability of token t + 1.
     shifted = [policy[[*row.response.prompt_ids[1:], *row.response.response_ids, 0]] for row in rows]
-    return ppo_loss(config, {"log_probs": torch.cat(shifted)}, data)[0]
+    log_probs = torch.cat(shifted)
+    return loss(model_output={"log_probs": log_probs, "entropy": log_probs**2}, data=data)
 
 
-def gradients(config, rows, mini_batch, dynamic):
-    """One for each optimiser step, with the rows cut up and the ranks averaged as verl's engine does."""
+def gradients(loss, rows, mini_batch, dynamic, logged=None):
+    """One for each optimiser step, with the rows cut up and the ranks averaged as verl's engine does.
+
+    The metrics of the KL loss and the entropy, where there are any, are summed into `logged`.
+    """
     found = []
     for cells in np.arange(len(rows)).reshape(RANKS, -1, mini_batch // RANKS).swapaxes(0, 1):
         policy = NOW.clone().requires_grad_()
         tokens = sum(int(rows[row].loss_mask.sum()) for row in cells.ravel())
         for cell in cells:
             for part in np.array_split(cell, 2 if dynamic else len(cell) // 2):
-                (micro_batch_loss(config, policy, [rows[row] for row in part], tokens) / RANKS).backward()
+                value, metrics = micro_batch_loss(loss, policy, [rows[row] for row in part], tokens)
+                (value / RANKS).backward()
+                if logged is not None:
+                    logged.update({name: metrics[name].aggregate() for name in ("kl_loss", "actor/entropy_loss")})
         found.append(policy.grad)
     return torch.stack(found)
 
 
-def actor_config(loss, mode, scale=8):
+def stock_loss(loss, mode, scale=8):
+    return partial(ppo_loss, config=actor_config(loss, mode, scale))
+
+
+def actor_config(loss, mode, scale=8, **regularisers):
     return ActorConfig(
+        **regularisers,
         strategy="fsdp2",
         rollout_n=1,
         ppo_micro_batch_size_per_gpu=2,
@@ -98,11 +118,11 @@ def laid_out(rows, left_out, replays=(), shape=SHAPE):
 
 
 def with_and_without_skipping(loss, mode, dynamic, scale=8):
-    config = actor_config(loss, mode, scale)
+    verls = stock_loss(loss, mode, scale)
     rows = real_rows()
     fewer, mini_batch = laid_out(rows, left_out=[not row.advantages.any() for row in rows])
     assert mini_batch < SHAPE.mini_batch
-    return gradients(config, fewer, mini_batch, dynamic), gradients(config, rows, SHAPE.mini_batch, dynamic)
+    return gradients(verls, fewer, mini_batch, dynamic), gradients(verls, rows, SHAPE.mini_batch, dynamic)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -129,6 +149,33 @@ def test_what_is_refused_would_have_been_wrong(loss, mode, dynamic, scale):
 
 
 @pytest.mark.parametrize(
+    ("loss", "mode", "kl"),
+    [
+        *(("vanilla", mode, "low_var_kl") for mode in MODES),
+        ("gspo", "seq-mean-token-mean", "k1"),
+        ("geo_mean", "token-mean", "k3+"),
+    ],
+)
+def test_over_all_draws_of_a_quarter_the_mean_gradient_and_metrics_are_stock_verls(loss, mode, kl):
+    config = actor_config(loss, mode, use_kl_loss=True, kl_loss_coef=0.3, kl_loss_type=kl, entropy_coeff=0.2)
+    rows = real_rows()
+    stock_metrics = Counter()
+    stock = gradients(partial(ppo_loss, config=config), rows, SHAPE.mini_batch, False, stock_metrics)
+
+    idle = np.array([not row.advantages.any() for row in rows])
+    draws = {tuple(regulariser_weights(idle, 0.25, seed=0, step=step) == 0) for step in range(100)}
+    assert len(draws) == 4  # one for each start, and so equally likely
+    metrics = Counter()
+    drawn = []
+    for left_out in draws:
+        fewer, mini_batch = laid_out(rows, left_out)
+        drawn.append(gradients(ActorLoss(config, 4.0, weighs_tokens=False), fewer, mini_batch, False, metrics))
+        assert mini_batch < SHAPE.mini_batch and (drawn[-1] - stock).abs().max() > 1e-3
+    torch.testing.assert_close(torch.stack(drawn).mean(dim=0), stock, rtol=0, atol=1e-9)
+    assert {name: total / 4 for name, total in metrics.items()} == pytest.approx(stock_metrics)
+
+
+@pytest.mark.parametrize(
     ("loss", "mode"),
     [*(("vanilla", mode) for mode in MODES), *((loss, "token-mean") for loss in EXACT_LOSSES[1:])],
 )
@@ -144,7 +191,7 @@ def test_a_replay_weighs_the_same_in_any_mini_batch(configure, loss, mode):
             rows.append(replace(AddedRow.to_score(KeptResponse.of([1, 2], [3] * length)), counted_tokens=length))
         replay = Replay("anchor", "key", KeptResponse.of([1, 2], [4, 5]), np.ones(2), NOW[4:6].numpy())
         actors_rows, mini_batch = laid_out(rows, [False] * ROWS, [replay] * 3, shape)
-        return gradients(actor_config(loss, mode), actors_rows, mini_batch, dynamic=False)[:, 4:6]
+        return gradients(stock_loss(loss, mode), actors_rows, mini_batch, dynamic=False)[:, 4:6]
 
     due = gradients_of_a_replay_in_each([4, 4, 4])
     assert due.abs().min() > 1e-3
@@ -152,13 +199,13 @@ def test_a_replay_weighs_the_same_in_any_mini_batch(configure, loss, mode):
 
 
 def test_the_loss_that_rejects_masked_rows_takes_a_filler_that_adds_no_gradient():
-    config = actor_config(LOSS_WITHOUT_MASKED_ROWS, "token-mean")
+    loss = stock_loss(LOSS_WITHOUT_MASKED_ROWS, "token-mean")
     policy = NOW.clone().requires_grad_()
     with pytest.raises(ValueError, match="at least one valid token"):
-        micro_batch_loss(config, policy, [AddedRow.filler(1, 3)], 10)
+        micro_batch_loss(loss, policy, [AddedRow.filler(1, 3)], 10)
     row = real_rows()[0]
     plan = StepPlan([Replay("rescue", "key", row.response, row.advantages, row.log_probs)])
-    micro_batch_loss(config, policy, [AddedRow.unmasked_filler(plan)], 10).backward()
+    micro_batch_loss(loss, policy, [AddedRow.unmasked_filler(plan)], 10)[0].backward()
     assert row.advantages.all() and not policy.grad.any()
 
 
@@ -180,9 +227,7 @@ def decide(configure):
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [
-        ("ACTOR.use_kl_loss=true", "use_kl_loss"),
         ("algorithm.use_kl_in_reward=true", "use_kl_in_reward"),
-        ("ACTOR.entropy_coeff=0.001", "entropy_coeff"),
         ("ACTOR.policy_loss.loss_mode=dro", "loss_mode=dro"),
         ("ACTOR.policy_loss.loss_mode=clip_cov", "loss_mode=clip_cov"),
         ("ACTOR.policy_loss.loss_mode=kl_cov", "loss_mode=kl_cov"),
@@ -202,6 +247,28 @@ def test_where_it_is_not_exact_true_is_refused_and_auto_says_why(decide, overrid
         decide("true", overrides)
     automatic = decide("auto", overrides)
     assert not automatic.in_update and reason in automatic.why_off
+
+
+@pytest.mark.parametrize("setting", ["use_kl_loss=true", "entropy_coeff=0.001"])
+def test_under_a_regulariser_true_needs_a_share_and_auto_takes_a_quarter(decide, setting):
+    with pytest.raises(RetainError, match=f"would change the gradient.*{setting.split('=')[0]}.*idle_row_share=0.25"):
+        decide("true", f"ACTOR.{setting}")
+    assert decide("auto", f"ACTOR.{setting}") == Skipping(in_update=True, in_forward_passes=True, idle_share=0.25)
+    for asked in ("true", "auto"):
+        assert decide(asked, f"ACTOR.{setting} algorithm.idle_row_share=0.5").idle_share == 0.5
+
+
+def test_a_share_that_cannot_act_is_refused_or_named(configure, decide):
+    for share in (0, 1.5):
+        with pytest.raises(RetainError, match=f"idle_row_share cannot be {share}"):
+            decide("true", f"algorithm.idle_row_share={share}")
+    assert uses_memory(configure("algorithm.idle_row_share=0.5"))
+    with pytest.raises(RetainError, match="idle_row_share shapes skipping, which is off"):
+        decide("false", "algorithm.idle_row_share=0.5")
+    config = configure("algorithm.skip_zero_advantage=true", "algorithm.idle_row_share=0.5")
+    options = Options.from_config(config)
+    assert Skipping.decide(config, options).idle_share == 0
+    assert any("idle_row_share is ignored" in line for line in advice(config, options))
 
 
 @pytest.mark.parametrize(("model", "reason"), [({"text_config": {"num_experts": 8}}, "experts"), ({"a": 1}, None)])

@@ -1,4 +1,4 @@
-"""Runs that leave out the rows with no advantage end on the weights of runs that do not."""
+"""Runs that leave out rows with no advantage, against runs that do not."""
 
 import pytest
 import torch
@@ -63,3 +63,55 @@ def test_the_weights_are_stock_verls(new_run, own):
     assert skipping.metrics[2]["retain/skipped_token_share"] == 1
     moved = stock.weights(2)["lm_head.weight"] - stock.weights(1)["lm_head.weight"]
     assert moved.abs().max() > 1e-4, "an optimiser step with no gradient still follows its momentum"
+
+
+REGULARISED = [
+    "algorithm.adv_estimator=grpo",
+    "data.shuffle=false",
+    "actor_rollout_ref.actor.use_kl_loss=true",
+    "actor_rollout_ref.actor.kl_loss_coef=0.1",
+    "actor_rollout_ref.actor.entropy_coeff=0.1",
+    "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2",
+    "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=8",
+    "trainer.total_training_steps=2",
+    SAVE_WEIGHTS,
+]
+
+
+@pytest.mark.parametrize("trainer", ["trainer.use_v1=true", "trainer.use_v1=false"])
+def test_under_a_kl_loss_and_an_entropy_bonus_a_share_of_the_idle_rows_stands_in_for_all(new_run, trainer):
+    stock = new_run(TRUTHS, *REGULARISED, trainer, ending=True).train()
+    whole = stock.sibling("whole").train("algorithm.skip_zero_advantage=true", "algorithm.idle_row_share=1")
+    torch.testing.assert_close(whole.weights(2), stock.weights(2), rtol=0, atol=0)
+    assert "Pre-init" not in whole.log
+
+    # The second batch has no advantage, and is sampled from stock's weights after the first.
+    quarter = stock.resumed_at(1, "algorithm.skip_zero_advantage=auto")
+    everything, _ = stock.actor_rows(2)
+    drawn, _ = quarter.actor_rows(2)
+    assert len(drawn) == len(everything) / 4
+    reference = {(row.prompt, row.response): row.ref_log_prob for row in everything}
+    assert all(row.ref_log_prob == pytest.approx(reference[row.prompt, row.response], abs=1e-4) for row in drawn)
+    tokens = sum(row.counted for row in everything)
+    assert sum(row.counted for row in quarter.mini_batches(2)[0]) == tokens
+
+    # The one update starts from those weights, so its loss can be worked out again from the drawn rows.
+    policy = stock.policy(1)
+    divergence = entropy = 0
+    for row in drawn:
+        ids = torch.tensor([*row.prompt_ids, *row.response_ids])
+        log_probs = policy(ids[None]).logits[0, len(row.prompt_ids) - 1 : -1].log_softmax(dim=-1)
+        gap = torch.tensor(row.ref_log_prob) - log_probs.gather(1, ids[len(row.prompt_ids) :, None])[:, 0]
+        divergence += 4 * (gap.exp() - gap - 1).clamp(max=10).sum() / tokens
+        entropy -= 4 * (log_probs.exp() * log_probs).sum() / tokens
+    (0.1 * divergence - 0.1 * entropy).backward()
+    norm = torch.stack([weights.grad.norm() for weights in policy.parameters()]).norm()
+    logged = quarter.metrics[2]
+    assert logged["actor/grad_norm"] == pytest.approx(norm.item(), rel=1e-3)
+    assert logged["actor/kl_loss"] == pytest.approx(divergence.item(), rel=1e-3)
+    assert logged["actor/entropy_loss"] == pytest.approx(entropy.item(), rel=1e-3)
+    # RayPPOTrainer's pass for the old log-probabilities takes every row.
+    from_old_pass = entropy.item() if trainer.endswith("true") else stock.metrics[2]["actor/entropy"]
+    assert logged["actor/entropy"] == pytest.approx(from_old_pass, rel=1e-3)
+    share = 1 - sum(row.tokens for row in drawn) / sum(row.tokens for row in everything)
+    assert logged["retain/skipped_token_share"] == pytest.approx(share)

@@ -13,6 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from retain_grpo.core.anchors import ROUNDING
 from retain_grpo.core.baseline import ema_terms
 from retain_grpo.core.groups import in_tied_group
+from retain_grpo.core.idle import regulariser_weights
 from retain_grpo.core.plan import BatchSize, StepPlan, plan_step
 from retain_grpo.data.prompts import Dataset
 from retain_grpo.store import checkpoint
@@ -31,7 +32,7 @@ from retain_grpo.training.step.protocol import Actor, Generate, RowSummary, Step
 from retain_grpo.training.step.reporter import Reporter
 from retain_grpo.training.step.rollouts import RolloutRows, Rollouts
 from retain_grpo.util.errors import RetainError
-from retain_grpo.util.types import Bools
+from retain_grpo.util.types import Bools, Floats
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
@@ -140,6 +141,12 @@ class MemoryRun:
             return ema_terms(self._options.bank, observation.rewards, observation.groups).advantages() == 0
         return in_tied_group(observation.rewards, observation.groups)
 
+    def row_weights(self, step: Step, idle: Bools) -> Floats:
+        """The weight of each row of verl's batch in the KL and entropy terms, (rows,). Those of 0 are skipped."""
+        if not self.skipping.in_update:
+            return np.ones(len(idle))
+        return regulariser_weights(idle, self.skipping.idle_share, self._config.data.get("seed") or 0, step.number)
+
     def plan(self, step: Step, actor: Actor) -> ActorLayout | None:
         """Choose the step's replays, and lay out the actor's copy of the batch. None means the real batch as it is."""
         with self.reporter.timing():
@@ -155,11 +162,11 @@ class MemoryRun:
             self._history.record_slip(step.number, plan.slips)
             self._history.try_flush(step.number)
 
-            real = RealRows(rows.tokens, rows.loss_tokens, left_out=rows.idle & self.skipping.in_update)
+            real = RealRows(rows.tokens, rows.loss_tokens, left_out=self.row_weights(step, rows.idle) == 0)
             layout = None
             if plan.replays or real.left_out.any():
                 layout = lay_out(plan, real, actor.shape, *self._fillers_of_update(plan, rows, filler))
-        self.reporter.planned(step, plan, rows, self.skipping.in_update, self._storage.report_evictions(step.number))
+        self.reporter.planned(step, plan, rows, real.left_out, self._storage.report_evictions(step.number))
         return layout
 
     def save(self, step: int, save_verl_checkpoint: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""The actor's loss, where verl's own would treat a replay wrongly. Real rows keep exactly verl's gradient."""
+"""The actor's loss, where verl's own would weigh a replay or a drawn idle row wrongly. Other rows keep its gradient."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,10 +12,12 @@ from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
 from retain_grpo.core.settings import MemorySettings
+from retain_grpo.training.config.skipping import Skipping
 from retain_grpo.util.log import logger
 
 if TYPE_CHECKING:
     from verl.single_controller.ray import RayWorkerGroup
+    from verl.utils.metric import Metric
     from verl.workers.config import ActorConfig
 
 # A replay's reference is the current policy, where the other KL losses have no gradient. These have one of full size
@@ -23,45 +25,68 @@ if TYPE_CHECKING:
 _KL_TYPES_THAT_PUSH = ("kl", "k1", "abs")
 
 
-def fit_loss_to_replays(config: DictConfig, settings: MemorySettings, workers: "RayWorkerGroup") -> None:
-    """Give the actor's `workers` a `ReplayLoss` if this run needs one. Any other run keeps the loss that it has."""
+def fit_loss(config: DictConfig, settings: MemorySettings, skipping: Skipping, workers: "RayWorkerGroup") -> None:
+    """Give the actor's `workers` an `ActorLoss` if this run needs one. Any other run keeps the loss that it has."""
     actor = config.actor_rollout_ref.actor
-    drops_kl = settings.keeps_responses and actor.use_kl_loss and actor.kl_loss_type in _KL_TYPES_THAT_PUSH
+    idle_weight = 1 / skipping.idle_share if skipping.idle_share else 1.0
+    pushes_replays = settings.keeps_responses and actor.use_kl_loss and actor.kl_loss_type in _KL_TYPES_THAT_PUSH
     weighs_tokens = settings.anchor_strength > 0 and actor.policy_loss.loss_mode == "geo_mean"
-    if drops_kl or weighs_tokens:
-        logger.info("The actor's loss is verl's ppo_loss, corrected on replayed rows.")
-        workers.set_loss_fn(ReplayLoss(omega_conf_to_dataclass(actor), drops_kl, weighs_tokens))
+    if idle_weight != 1:
+        logger.info(
+            "Of the rows with no advantage, a share of %g is drawn at each step to carry the KL loss and the entropy "
+            "bonus, at %.3g times the weight. The others are skipped. algorithm.idle_row_share=1 keeps them all.",
+            skipping.idle_share,
+            idle_weight,
+        )
+    if idle_weight != 1 or pushes_replays or weighs_tokens:
+        logger.info("The actor's loss is verl's ppo_loss, corrected on replayed and drawn rows.")
+        workers.set_loss_fn(ActorLoss(omega_conf_to_dataclass(actor), idle_weight, weighs_tokens))
 
 
 @dataclass(frozen=True)
-class ReplayLoss:
-    """verl's `ppo_loss`, with corrections to its gradient on replayed rows. It runs on the actor's workers."""
+class ActorLoss:
+    """verl's `ppo_loss`, with corrections on replayed rows and on those with no advantage. It runs on the workers.
+
+    Skipping leaves only the drawn ones among the rows with no advantage. Their KL and entropy terms count `idle_weight`
+    times, in the loss and in verl's metrics of it. A replay has no KL term.
+    """
 
     config: "ActorConfig"
-    drops_kl: bool
+    idle_weight: float
     weighs_tokens: bool
 
     def __call__(
         self, model_output: dict[str, Any], data: TensorDict, dp_group: Any = None
     ) -> tuple[torch.Tensor, dict[str, Any]]:
-        """The loss of one micro-batch, and verl's own metrics of it."""
-        loss, metrics = ppo_loss(self.config, model_output, data, dp_group)
-        # From here on, tensors are (rows, longest response).
+        """The loss of one micro-batch, and verl's metrics of it."""
+        config = self.config
+        loss, metrics = ppo_loss(config, model_output, data, dp_group)
+        # From here on, tensors are (rows, longest response), or (rows, 1).
         log_probs = no_padding_2_padding(model_output["log_probs"], data)
-        fields = data.select("response_mask", "loss_mask", "old_log_probs", "advantages").to_padded_tensor()
+        names = ("response_mask", "loss_mask", "old_log_probs", "ref_log_prob", "advantages")
+        fields = data.select(*names, strict=False).to_padded_tensor()
+        mask = fields["response_mask"].bool()
         # A replay is the one kind of row that has tokens to train on and adds nothing to the loss's denominator.
-        replayed = fields["response_mask"].bool() & (fields["loss_mask"].sum(dim=-1, keepdim=True) == 0)
-        if self.drops_kl:
-            loss = loss - self._kl_term(log_probs, fields["old_log_probs"], replayed)
+        real = fields["loss_mask"].any(dim=-1, keepdim=True)
+        idle = real & ~(fields["advantages"] * fields["loss_mask"]).any(dim=-1, keepdim=True)
+        missing_weight = (self.idle_weight - 1) * idle  # `ppo_loss` has counted each row once
+
+        if config.use_kl_loss:
+            divergence = kl_penalty(log_probs, fields["ref_log_prob"], config.kl_loss_type)
+            weighted = divergence * torch.where(real, missing_weight, -1.0)
+            loss = loss + config.kl_loss_coef * self._aggregate(weighted, mask, metrics["kl_loss"])
+        if model_output.get("entropy") is not None:
+            weighted = no_padding_2_padding(model_output["entropy"], data) * missing_weight
+            loss = loss - config.entropy_coeff * self._aggregate(weighted, mask, metrics["actor/entropy_loss"])
         if self.weighs_tokens:
-            loss = loss + self._token_weighting(log_probs, fields, replayed)
+            loss = loss + self._token_weighting(log_probs, fields, mask & ~real)
         return loss, metrics
 
-    def _kl_term(self, log_probs: torch.Tensor, reference: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        """What the tokens in `mask` add to `ppo_loss` through its KL loss."""
-        config = self.config
-        divergence = kl_penalty(log_probs, reference, config.kl_loss_type)
-        return config.kl_loss_coef * agg_loss(divergence, mask, config.loss_agg_mode, **config.global_batch_info)
+    def _aggregate(self, values: torch.Tensor, mask: torch.Tensor, metric: "Metric") -> torch.Tensor:
+        """Reduce the tokens' `values` to one number as `ppo_loss` does, and add that to its `metric` too."""
+        term = agg_loss(values, mask, self.config.loss_agg_mode, **self.config.global_batch_info)
+        metric.values[-1] += term.item()
+        return term
 
     def _token_weighting(self, log_probs: torch.Tensor, fields: TensorDict, mask: torch.Tensor) -> torch.Tensor:
         """A term of value 0, whose gradient gives each token in `mask` its own advantage under `geo_mean`.

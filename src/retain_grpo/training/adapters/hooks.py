@@ -46,8 +46,8 @@ def adjusting_updates(workers: "RayWorkerGroup", adjust: Callable[[Any], None]) 
         workers.update_actor = update_actor
 
 
-def data_parallel_ranks(workers: "RayWorkerGroup") -> int:
-    """The number of ranks among which verl divides the actor's batch."""
-    if "actor" not in workers._dispatch_info:
-        workers._dispatch_info["actor"] = workers._query_dispatch_info("actor")
-    return int(max(workers._dispatch_info["actor"])) + 1
+def data_parallel_ranks(workers: "RayWorkerGroup", role: str = "actor") -> int:
+    """The number of ranks among which verl divides a batch for this `role`: `actor` or `ref`."""
+    if role not in workers._dispatch_info:
+        workers._dispatch_info[role] = workers._query_dispatch_info(role)
+    return int(max(workers._dispatch_info[role])) + 1

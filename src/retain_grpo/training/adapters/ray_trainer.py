@@ -18,7 +18,7 @@ from verl.trainer.ppo import rollout_corr_helper
 from verl.utils import tensordict_utils
 
 from retain_grpo.data.prompts import KEY_COLUMN
-from retain_grpo.training.adapters.actor_loss import fit_loss_to_replays
+from retain_grpo.training.adapters.actor_loss import fit_loss
 from retain_grpo.training.adapters.hooks import adjusting_updates, data_parallel_ranks, wrapping_function
 from retain_grpo.training.adapters.padded import padded_rows, read_rollouts
 from retain_grpo.training.config.checks import checked_options
@@ -92,7 +92,7 @@ class RayTrainerAdapter(_Trainer):
     def _load_checkpoint(self) -> None:
         super()._load_checkpoint()
         if not self.config.trainer.get("val_only"):
-            fit_loss_to_replays(self.config, self._retain_options.memory, self.actor_rollout_wg)
+            fit_loss(self.config, self._retain_options.memory, self._retain.skipping, self.actor_rollout_wg)
             self._retain.begin(self.global_steps, self._generate)
             if self._retain_engine_awake:  # fit wakes it next
                 self.checkpoint_manager.sleep_replicas()

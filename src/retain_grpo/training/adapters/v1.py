@@ -15,7 +15,7 @@ from verl.utils import tensordict_utils
 
 from retain_grpo.data.prompts import columns_of
 from retain_grpo.training.adapters import queue
-from retain_grpo.training.adapters.actor_loss import fit_loss_to_replays
+from retain_grpo.training.adapters.actor_loss import fit_loss
 from retain_grpo.training.adapters.hooks import adjusting_updates, data_parallel_ranks, wrapping_function
 from retain_grpo.training.adapters.spared import ForwardPass, SparedRows
 from retain_grpo.training.config.checks import checked_options, filters_groups
@@ -24,6 +24,7 @@ from retain_grpo.training.launch.in_flight import CHUNKS_IN_FLIGHT, in_flight
 from retain_grpo.training.run import MemoryRun
 from retain_grpo.training.step.actor_batch import ActorLayout, AddedRow, BatchShape
 from retain_grpo.training.step.metrics import PREFIX
+from retain_grpo.training.step.micro_batches import Cut
 from retain_grpo.training.step.protocol import Metrics, RowSummary, Step
 from retain_grpo.training.step.rollouts import RolloutRows, Rollouts
 from retain_grpo.util.errors import RetainError
@@ -73,7 +74,7 @@ class V1Adapter(_Trainer):
             return super().step(*args, **kwargs)
 
     def on_train_begin(self) -> None:
-        fit_loss_to_replays(self.config, self._retain_options.memory, self.actor_rollout_wg)
+        fit_loss(self.config, self._retain_options.memory, self._retain.skipping, self.actor_rollout_wg)
         # Before verl's own, since the async trainers start to submit training prompts here.
         self._retain.begin(self.global_steps - 1, self._generate)
         super().on_train_begin()
@@ -96,10 +97,20 @@ class V1Adapter(_Trainer):
         return batch
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
-        return self._forward(super()._compute_old_log_prob, "old_log_probs", batch, metrics)
+        spared = self._retain_spared
+        if spared is None:
+            return super()._compute_old_log_prob(batch, metrics)
+        spared.run(ForwardPass(super()._compute_old_log_prob, "old_log_probs", self._retain_shape.scoring), metrics)
+        if self._retain.skipping.idle_share:
+            metrics["actor/entropy"] = spared.entropy(self.config.actor_rollout_ref.actor)
+        return batch
 
     def _compute_ref_log_prob(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
-        return self._forward(super()._compute_ref_log_prob, "ref_log_prob", batch, metrics)
+        spared = self._retain_spared
+        if spared is None:
+            return super()._compute_ref_log_prob(batch, metrics)
+        spared.run(ForwardPass(super()._compute_ref_log_prob, "ref_log_prob", self._retain_reference_cut), metrics)
+        return batch
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         update = self._retain_update
@@ -149,20 +160,26 @@ class V1Adapter(_Trainer):
     def _retain_shape(self) -> BatchShape:
         return BatchShape.of(self.config, data_parallel_ranks(self.actor_rollout_wg))
 
+    @property
+    def _retain_reference_cut(self) -> Cut:
+        """The reference model has ranks and micro-batches of its own, unless it is the actor without its LoRA."""
+        if self.ref_in_actor:
+            return self._retain_shape.scoring
+        ref = self.config.actor_rollout_ref.ref
+        static_rows = None if ref.log_prob_use_dynamic_bsz else ref.log_prob_micro_batch_size_per_gpu
+        return Cut.of(ref, data_parallel_ranks(self.ref_policy_wg, "ref"), static_rows)
+
+    @property
+    def _retain_spared(self) -> SparedRows | None:
+        return None if self._retain_pending is None else self._retain_pending.spared
+
     def _spare_idle_rows(self, batch: KVBatchMeta, step: Step, rollout_rows: RolloutRows) -> SparedRows | None:
         if not self._retain.skipping.in_forward_passes:
             return None
-        needed = np.zeros(len(batch), dtype=bool)
+        idle = np.ones(len(batch), dtype=bool)
         for rows in compress(rollout_rows, ~self._retain.likely_idle(step)):
-            needed[list(rows)] = True
-        return SparedRows(batch, needed, self._retain_shape.scoring)
-
-    def _forward(self, forward: ForwardPass, field: str, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
-        spared = None if self._retain_pending is None else self._retain_pending.spared
-        if spared is None:
-            return forward(batch, metrics)
-        spared.run(forward, field, metrics)
-        return batch
+            idle[list(rows)] = False
+        return SparedRows(batch, self._retain.row_weights(step, idle))
 
     @property
     def _rewards_after_rollout(self) -> bool:

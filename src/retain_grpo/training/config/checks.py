@@ -10,7 +10,13 @@ from omegaconf import DictConfig
 from retain_grpo.core.kept import KeptResponses
 from retain_grpo.training.config import seams
 from retain_grpo.training.config.options import DEFAULTS, EMA_ONLY_KEYS, Options, changed_keys, reasons_for_memory
-from retain_grpo.training.config.skipping import LEGACY_WORKERS_KEY, Skipping, routing_replay_keys, uses_legacy_workers
+from retain_grpo.training.config.skipping import (
+    LEGACY_WORKERS_KEY,
+    Skipping,
+    regularisers,
+    routing_replay_keys,
+    uses_legacy_workers,
+)
 from retain_grpo.training.config.verl_config import value_of
 from retain_grpo.util.errors import RetainError
 
@@ -67,6 +73,8 @@ def advice(config: DictConfig, options: Options) -> Iterator[str]:
         yield f"algorithm.keep_key is ignored: {_REPLAY} are off, so no response is kept."
     if "rescue_max_uses" in changed and not options.memory.rescue:
         yield "algorithm.rescue_max_uses is ignored: algorithm.rescue is off."
+    if "idle_row_share" in changed and not regularisers(config):
+        yield "algorithm.idle_row_share is ignored: with no KL loss and no entropy bonus, every idle row is skipped."
     if options.bank.rollout_n == 2:
         n = config.actor_rollout_ref.rollout.n
         yield f"With rollout.n={n} the mastery threshold is 0.5, so prompts count as mastered very early."

@@ -3,8 +3,7 @@
 Each key is declared once, as a field of a settings class. Hydra's defaults and `AlgoConfig` follow from them.
 """
 
-import dataclasses
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from retain_grpo.core.settings import BankSettings, MemorySettings, whole_number
@@ -44,7 +43,7 @@ class SkipSettings:
     skip_zero_advantage: bool | Literal["auto"] = False
     # The share of them that stays under a KL loss or an entropy bonus. None: `true` is refused there, and `auto` takes
     # `idle.AUTO_SHARE`.
-    idle_row_share: float | None = dataclasses.field(default=None, metadata={"gt": 0, "le": 1})
+    idle_row_share: float | None = field(default=None, metadata={"gt": 0, "le": 1})
 
     def __post_init__(self) -> None:
         if self.idle_row_share is not None and not self.skip_zero_advantage:
@@ -53,20 +52,20 @@ class SkipSettings:
             )
 
 
-def _key_of(field: str) -> str:
+def _key_of(name: str) -> str:
     """The key under `algorithm.` that sets a field."""
-    return "ema_warmup_steps" if field == "warmup_steps" else field
+    return "ema_warmup_steps" if name == "warmup_steps" else name
 
 
 def _defaults_of(settings: type) -> dict[str, Any]:
     """Each field that a key of ours sets, with its default. The bank's `rollout_n` is verl's own `rollout.n`."""
-    return {field.name: field.default for field in fields(settings) if field.name != "rollout_n"}
+    return {each.name: each.default for each in fields(settings) if each.name != "rollout_n"}
 
 
 DEFAULTS: dict[str, Any] = {
-    _key_of(field): default
+    _key_of(name): default
     for settings in (StartSettings, BankSettings, MemorySettings, SuccessRule, SkipSettings)
-    for field, default in _defaults_of(settings).items()
+    for name, default in _defaults_of(settings).items()
 }
 # Setting one of these keys turns the memory on. Our other keys do not: users share them between a baseline and a
 # treatment, so alone they must leave another estimator's run as it is.
@@ -149,6 +148,6 @@ def plain_value(config: "DictConfig", key: str, default: Any) -> Any:
 def _read(config: "DictConfig", settings: type[Settings], **other_fields: Any) -> Settings:
     """One settings class, filled from `algorithm` and validated."""
     values = dict(other_fields)
-    for field, default in _defaults_of(settings).items():
-        values[field] = plain_value(config, _key_of(field), default)
-    return validated(settings, values, as_typed=lambda field: f"algorithm.{_key_of(field)}")
+    for name, default in _defaults_of(settings).items():
+        values[name] = plain_value(config, _key_of(name), default)
+    return validated(settings, values, as_typed=lambda name: f"algorithm.{_key_of(name)}")

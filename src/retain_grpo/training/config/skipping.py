@@ -1,4 +1,4 @@
-"""When rows with no advantage can leave the actor's work, with the gradient staying exactly what it was."""
+"""When rows with no advantage can leave the actor's work: all of them, or all but a share under a regulariser."""
 
 import inspect
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from retain_grpo.core.idle import AUTO_SHARE
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.verl_config import value_of
 from retain_grpo.util.errors import RetainError
@@ -19,7 +20,6 @@ _ACTOR = "actor_rollout_ref.actor"
 # Each gives a row with no advantage a gradient, or a say in other rows' gradients.
 _NEEDS_EVERY_ROW = (
     "algorithm.use_kl_in_reward",
-    f"{_ACTOR}.entropy_coeff",
     "algorithm.rollout_correction.rollout_is_batch_normalize",
     f"{_ACTOR}.policy_loss.rollout_correction.rollout_is_batch_normalize",
     "distillation.enabled",
@@ -32,6 +32,7 @@ class Skipping:
 
     in_update: bool = False  # whether the actor's update leaves them out
     in_forward_passes: bool = False  # whether the passes for the old and the reference log-probabilities do too
+    idle_share: float = 0.0  # the share of them that is drawn to stay. 0 with no KL loss and no entropy bonus
     why_off: str | None = None  # why `auto` leaves skipping off
 
     @classmethod
@@ -40,28 +41,44 @@ class Skipping:
         asked = options.skip.skip_zero_advantage
         if not asked:
             return cls()
-        reasons = list(_why_not_exact(config)) or list(_why_not_with_this_model(config))
-        if not reasons:
-            return cls(in_update=True, in_forward_passes=_can_spare_forward_passes(config))
-        because = "; ".join(reasons)
-        if asked == "auto":
-            return cls(why_off=because)
-        raise RetainError(
-            f"algorithm.skip_zero_advantage=true would change the gradient: {because}. Change that, or set "
-            "algorithm.skip_zero_advantage=false."
-        )
+        if because := "; ".join(_why_not_exact(config)) or "; ".join(_why_not_with_this_model(config)):
+            if asked == "auto":
+                return cls(why_off=because)
+            raise RetainError(
+                f"algorithm.skip_zero_advantage=true would change the gradient: {because}. Change that, or set "
+                "algorithm.skip_zero_advantage=false."
+            )
+        share = 0.0
+        if terms := regularisers(config):
+            if asked is True and options.skip.idle_row_share is None:
+                raise RetainError(
+                    f"algorithm.skip_zero_advantage=true would change the gradient: under {' and '.join(terms)}, rows "
+                    f"with no advantage have one too. Set algorithm.idle_row_share={AUTO_SHARE} to estimate it without "
+                    "bias from that share of them, or set algorithm.skip_zero_advantage=false."
+                )
+            share = options.skip.idle_row_share or AUTO_SHARE
+        return cls(in_update=True, in_forward_passes=_can_spare_forward_passes(config), idle_share=share)
+
+
+def regularisers(config: DictConfig) -> list[str]:
+    """The settings that give each row a gradient of its own, whatever its advantage: a KL loss, an entropy bonus."""
+    actor = config.actor_rollout_ref.actor
+    keys = []
+    if actor.use_kl_loss and actor.kl_loss_coef:
+        keys.append(f"{_ACTOR}.use_kl_loss")
+    if actor.entropy_coeff:
+        keys.append(f"{_ACTOR}.entropy_coeff")
+    return keys
 
 
 def _why_not_exact(config: DictConfig) -> Iterator[str]:
-    """One phrase for each setting under which leaving rows out would change the gradient."""
+    """One phrase for each setting under which leaving rows out would change the gradient, even on average."""
     actor = config.actor_rollout_ref.actor
     if uses_legacy_workers(config):
         yield f"{LEGACY_WORKERS_KEY} must be disable, since the legacy workers cut mini-batches of one fixed size"
     for key in _NEEDS_EVERY_ROW:
         if value_of(config, key):
             yield f"{key} needs every row"
-    if actor.use_kl_loss and actor.kl_loss_coef:
-        yield f"{_ACTOR}.use_kl_loss needs every row"
     if value_of(config, "actor_rollout_ref.model.mtp.enable") and value_of(
         config, "actor_rollout_ref.model.mtp.enable_train"
     ):

@@ -54,7 +54,7 @@ class RealRows:
 
     tokens: Ints  # of prompt and response
     loss_tokens: Ints  # what each adds to the loss's denominator
-    left_out: Bools  # those with no advantage, in a run that skips them
+    left_out: Bools  # those that skipping takes out of the update
 
 
 @dataclass(frozen=True)

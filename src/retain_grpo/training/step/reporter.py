@@ -16,6 +16,7 @@ from retain_grpo.training.step import metrics
 from retain_grpo.training.step.alerts import Alerts, log_protected
 from retain_grpo.training.step.metrics import SourceOf, Values
 from retain_grpo.training.step.protocol import RowSummary, Step
+from retain_grpo.util.types import Bools
 
 
 class Reporter:
@@ -65,8 +66,8 @@ class Reporter:
         self.alerts.after_observing(step.number, values, self._memory)
         self._values = values
 
-    def planned(self, step: Step, plan: StepPlan, rows: RowSummary, skips: bool, evictions: Values) -> None:
-        """Add the metrics of the step's update, and stop its clock. `skips` says if rows with no advantage left it."""
+    def planned(self, step: Step, plan: StepPlan, rows: RowSummary, skipped: Bools, evictions: Values) -> None:
+        """Add the metrics of the step's update, and stop its clock. `skipped` marks the `rows` that left it."""
         values = metrics.of_plan(self._memory, plan, rows.real_tokens)
         values |= metrics.of_advantages(rows, plan)
         values |= metrics.of_protected_anchors(self._memory, plan, self._source_of)
@@ -74,7 +75,7 @@ class Reporter:
         if self._options.memory.keeps_responses:
             values["replay_advantage_share"] = metrics.replay_advantage_share(rows, plan)
         if self._options.skip.skip_zero_advantage:
-            skipped_tokens = rows.tokens[rows.idle & rows.real].sum() if skips else 0
+            skipped_tokens = rows.tokens[skipped & rows.real].sum()
             values["skipped_token_share"] = skipped_tokens / rows.real_tokens
         values["seconds"] = self._seconds
         self._seconds = 0.0
