@@ -81,6 +81,8 @@ def test_resume_repeats_the_remaining_steps_and_drops_later_history(launch, tmp_
         "successes",
         "count",
         "group_mean",
+        "tokens",
+        "cut_off",
         "mu",
         "mastered",
         "review_interval",

@@ -39,6 +39,8 @@ def test_a_watched_run_has_the_stock_runs_batches_order_metrics_and_weights(stoc
         rollouts = watched.rollouts(step)
         oracle.step([(prompt, reward) for prompt, _, reward in rollouts])
         watched.assert_bank_matches(oracle, step)
+        tokens = watched.history.query("step == @step").tokens.sum()
+        assert tokens == pytest.approx(4 * N * watched.metrics[step]["response_length/mean"])
         assert watched.metrics[step]["retain/success_rate"] == sum(reward >= 1 for *_, reward in rollouts) / (4 * N)
         tied = [len({reward for other, _, reward in rollouts if other == prompt}) == 1 for prompt, *_ in rollouts]
         assert watched.metrics[step]["retain/zero_advantage_rollout_share"] == sum(tied) / (4 * N)

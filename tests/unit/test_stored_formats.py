@@ -31,7 +31,7 @@ KEYS = [identify(each).key for each in (row("solved", index=0), row("mixed", ind
 
 
 def test_the_public_names():
-    assert sorted(retain_grpo.__all__) == ["PromptMemoryBank", "RetainError", "ema_advantages"]
+    assert sorted(retain_grpo.__all__) == ["PromptMemoryBank", "RetainError", "ema_advantages", "load_run"]
 
 
 def test_a_checkpoint():
@@ -85,6 +85,12 @@ def test_a_version_4_checkpoint():
     assert state.settings == {"rescue": True, "rescue_max_uses": 3}
     assert [kept[key].response_ids.tolist() for key in KEYS[:2]] == [[8, 3], [7, 5]]
     assert [kept.entry(key).rescues for key in KEYS[:2]] == [0, 2]
+
+
+def test_a_version_3_history():
+    (visits,) = history.read_segments(SAMPLES / "v3" / history.FOLDER, warn=pytest.fail)
+    found = visits.select(["key", "successes", "tokens", "cut_off"]).to_pydict()
+    assert found == {"key": [KEYS[1], KEYS[0]], "successes": [1, 2], "tokens": [13, 7], "cut_off": [1, 0]}
 
 
 def test_a_version_2_history():

@@ -24,7 +24,9 @@ from retain_grpo.util.log import logger
 
 FOLDER = "prompt_history"
 FORMAT = "retain-grpo-history"
-VERSION = 2  # version 1 has no checksums, list or slip segments, and its prompts have no `trained` or `protected`
+# Version 2 has no `tokens` or `cut_off`. Version 1 also has no checksums, list or slip segments, and its prompts have
+# no `trained` or `protected`.
+VERSION = 3
 SEGMENTS = "through_step_*.parquet"
 # pandas passes over names that begin with an underscore.
 SLIP_SEGMENTS = "_slip_through_step_*.parquet"

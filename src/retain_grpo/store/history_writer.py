@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from retain_grpo.core.bank import PromptMemoryBank, is_mastered
-from retain_grpo.core.groups import Groups
+from retain_grpo.core.groups import NO_GROUP, Groups
 from retain_grpo.data.keys import PromptIdentity, source_of
 from retain_grpo.store import history
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import copy_file, write_json
 from retain_grpo.util.log import logger
-from retain_grpo.util.types import Floats, Ints, PromptKey
+from retain_grpo.util.types import Bools, Floats, Ints, PromptKey
 
 _DAMAGED = "_damaged"
 
@@ -29,6 +29,14 @@ class PromptList:
     prompts: Mapping[str, PromptIdentity]
     trained: Collection[PromptKey]
     protected: Collection[PromptKey] = ()
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """How long a step's responses were. Both fields are (rollouts,)."""
+
+    tokens: Ints
+    cut_off: Bools  # wrong, and as long as a response may be
 
 
 class History:
@@ -45,9 +53,13 @@ class History:
         self._listed = 0  # how many of the segments the folder's list names
         self._failing = False  # whether the last `try_flush` failed
 
-    def record(self, step: int, groups: Groups, rollout_n: int, review_intervals: Ints) -> None:
+    def record(
+        self, step: int, groups: Groups, rollout_n: int, review_intervals: Ints, lengths: Lengths | None = None
+    ) -> None:
         """Add a row for each prompt that the step visited. `review_intervals` is (prompts,), as `groups.keys` is."""
         counts = {"successes": groups.successes, "count": groups.count, "group_mean": groups.group_mean}
+        counts["tokens"] = _by_prompt(groups, lengths.tokens if lengths else 0)
+        counts["cut_off"] = _by_prompt(groups, lengths.cut_off if lengths else 0)
         self._add_visits(step, groups.keys, counts, groups.after.mean, rollout_n, review_intervals)
 
     def record_start(self, step: int, bank: PromptMemoryBank, keys: Iterable[PromptKey]) -> None:
@@ -55,7 +67,7 @@ class History:
         if known := [key for key in keys if key in bank]:
             means = bank.entries(known).mean
             none = np.zeros(len(known), dtype=np.int64)
-            counts = {"successes": none, "count": none, "group_mean": means}
+            counts = {"successes": none, "count": none, "group_mean": means, "tokens": none, "cut_off": none}
             self._add_visits(step, known, counts, means, bank.settings.rollout_n, none)
 
     def record_slip(self, step: int, slips: Mapping[PromptKey, float]) -> None:
@@ -167,6 +179,13 @@ class History:
             "review_interval": review_intervals,
         }
         self._buffers[history.SEGMENTS].append(pa.table(columns))
+
+
+def _by_prompt(groups: Groups, values: Ints | Bools | int) -> Ints:
+    """Each prompt's sum over its valid rollouts: from (rollouts,), or one value for all, to (prompts,)."""
+    valid = groups.of_rollout != NO_GROUP
+    weights = np.broadcast_to(values, valid.shape)[valid]
+    return np.bincount(groups.of_rollout[valid], weights, len(groups.keys)).astype(np.int64)
 
 
 def _write_list(folder: Path, segments: list[str]) -> None:

@@ -121,7 +121,8 @@ class MemoryRun:
         self._storage.write_out()
         everything = Rollouts.joined([rollouts, *self._dropped]) if self._dropped else rollouts
         self._dropped.clear()
-        observation = self._observer.observe(number, self._observer.judge(everything), everything.fetch)
+        rewards = self._observer.judge(everything)
+        observation = self._observer.observe(number, rewards, everything.fetch, everything.response_tokens)
         self._history.try_flush(number)
         step = Step(number, prompts, len(rollouts.keys), observation, self.media.shortest_with_media(rollouts))
         self.reporter.observed(step)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.memory import FetchResponses, Observation, PromptMemory
 from retain_grpo.core.rewards import Rewards
-from retain_grpo.store.history_writer import History
+from retain_grpo.store.history_writer import History, Lengths
 from retain_grpo.training.step.media import Media
 from retain_grpo.training.step.reporter import Reporter
 from retain_grpo.training.step.rollouts import RolloutJudge, Rollouts
+from retain_grpo.util.types import Ints
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,9 @@ class Observer:
         self.reporter.alerts.note_reward_info(rollouts.reward_info)
         return self.rules.judge(rollouts)
 
-    def observe(self, step: int, rewards: Rewards, fetch: FetchResponses) -> Observation:
+    def observe(
+        self, step: int, rewards: Rewards, fetch: FetchResponses, response_tokens: Ints | None = None
+    ) -> Observation:
         """Update the memory and the history. A success is kept only if it can be replayed whole."""
 
         def fetch_whole(rows: list[int]) -> list[KeptResponse | None]:
@@ -34,7 +37,10 @@ class Observer:
 
         observation = self.memory.observe(rewards, fetch_whole, step)
         rollout_n = self.memory.bank.settings.rollout_n
-        self.history.record(step, observation.groups, rollout_n, observation.review_intervals)
+        lengths = (
+            None if response_tokens is None else Lengths(response_tokens, self.rules.cut_off(rewards, response_tokens))
+        )
+        self.history.record(step, observation.groups, rollout_n, observation.review_intervals, lengths)
         self.reporter.note(observation)
         return observation
 

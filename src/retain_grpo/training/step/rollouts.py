@@ -16,7 +16,7 @@ from retain_grpo.data.keys import source_of
 from retain_grpo.training.config.description import uses_builtin_scorer
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.verl_config import value_of
-from retain_grpo.util.types import Floats, PromptKey
+from retain_grpo.util.types import Bools, Floats, Ints, PromptKey
 
 # For each rollout, its rows in verl's batch. An agent run may have several, and its last holds the reward.
 RolloutRows = Sequence[Sequence[int]]
@@ -33,11 +33,12 @@ class Rollouts:
     rewards: Floats  # task scores, before any KL penalty; NaN where there is none
     reward_info: Sequence[Mapping[str, Any]]  # verl's `reward_extra_info`
     fetch: FetchResponses
+    response_tokens: Ints | None = None  # of all of a rollout's outputs; None where they are not at hand
 
     @classmethod
     def none(cls) -> "Rollouts":
         """No rollouts, as when every group of a batch failed."""
-        return cls([], np.empty(0), [], lambda _rows: [])
+        return cls([], np.empty(0), [], lambda _rows: [], np.empty(0, dtype=np.int64))
 
     @classmethod
     def joined(cls, parts: Sequence["Rollouts"]) -> "Rollouts":
@@ -51,11 +52,13 @@ class Rollouts:
                     found.update(zip(own, part.fetch([row - start for row in own]), strict=True))
             return [found[row] for row in rows]
 
+        lengths = [part.response_tokens for part in parts if part.response_tokens is not None]
         return cls(
             keys=[key for part in parts for key in part.keys],
             rewards=np.concatenate([part.rewards for part in parts]),
             reward_info=[info for part in parts for info in part.reward_info],
             fetch=fetch,
+            response_tokens=np.concatenate(lengths) if len(lengths) == len(parts) else None,
         )
 
 
@@ -106,6 +109,10 @@ class RolloutJudge:
         if response.response_ids[-1] == self._end_token:
             return False
         return len(response.response_ids) >= self._response_limit or response.tokens >= self._context_limit
+
+    def cut_off(self, rewards: Rewards, response_tokens: Ints) -> Bools:
+        """Which rollouts failed and filled the whole response length, (rollouts,)."""
+        return ~rewards.success & (response_tokens == self._response_limit)
 
     def ranges(self, keys: Sequence[str]) -> Floats:
         """Each rollout's [lo, hi], (rollouts, 2)."""
