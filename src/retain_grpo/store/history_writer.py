@@ -2,7 +2,7 @@
 
 import shlex
 import uuid
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,10 @@ class History:
         if slips:
             columns = {"step": np.full(len(slips), step), "key": list(slips), "slip": list(slips.values())}
             self._buffers[history.SLIP_SEGMENTS].append(pa.table(columns))
+
+    def written(self) -> Iterator[pa.Table]:
+        """The visits in the segments so far, in order. `begin` has already warned of any that are lost."""
+        return history.read_segments(self._folder, warn=lambda _: None, names=self.segments)
 
     def flush(self, step: int) -> None:
         """Write the rows since the last flush as new segments. After an OSError it can be called again."""

@@ -100,6 +100,7 @@ class MemoryRun:
         if loaded_step != start.origin.step:
             raise RetainError(f"verl resumed at step {loaded_step}, but the bank is from step {start.origin.step}.")
         start.begin_history(self._history)
+        self.reporter.recall(self._history.written())
         if self._pre_init.run(generate):
             self.reporter.alerts.check_successes(self.memory)
         self._history.try_flush(loaded_step)

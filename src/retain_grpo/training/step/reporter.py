@@ -2,12 +2,15 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
+import numpy as np
+import pyarrow as pa
 from omegaconf import DictConfig
 
 from retain_grpo.core.memory import Observation, PromptMemory
+from retain_grpo.core.mixture import FirstAndLatest
 from retain_grpo.core.plan import StepPlan
 from retain_grpo.data.keys import PromptIdentity
 from retain_grpo.training.config.checks import filters_groups
@@ -16,7 +19,9 @@ from retain_grpo.training.step import metrics
 from retain_grpo.training.step.alerts import Alerts, log_protected
 from retain_grpo.training.step.metrics import SourceOf, Values
 from retain_grpo.training.step.protocol import RowSummary, Step
-from retain_grpo.util.types import Bools
+from retain_grpo.util.types import Bools, Ints, PromptKey
+
+_STEPS_BETWEEN_ESTIMATES = 10  # one takes about 10 ms, and a step hardly moves it
 
 
 class Reporter:
@@ -30,6 +35,7 @@ class Reporter:
         self._rollout_n = config.actor_rollout_ref.rollout.n
         self._filters_groups = filters_groups(config)
         self._progress = metrics.TrainingProgress(memory)
+        self._visits = FirstAndLatest()
         self._protected_counts: Values = {}
         self._values: Values = {}
         self._seconds = 0.0
@@ -41,9 +47,16 @@ class Reporter:
         yield
         self._seconds += time.perf_counter() - started
 
+    def recall(self, segments: Iterable[pa.Table]) -> None:
+        """Take in the visits of the history that this launch continues."""
+        for segment in segments:
+            self._note_visits(segment["key"].to_pylist(), segment["count"].to_numpy(), segment["successes"].to_numpy())
+
     def note(self, observation: Observation) -> None:
         """Keep the running counts. Call it for every observation, those of pre-init too."""
-        self._progress.record(observation.groups)
+        groups = observation.groups
+        self._progress.record(groups)
+        self._note_visits(groups.keys, groups.count, groups.successes)
         self.alerts.note_rewards(observation.rewards)
 
     def count_protected(self, prompts: Mapping[str, PromptIdentity]) -> None:
@@ -63,6 +76,8 @@ class Reporter:
         values |= metrics.of_protected_groups(self._memory, observation.groups, self._source_of)
         if self._filters_groups:
             values["dropped_rollouts"] = len(observation.rewards.keys) - step.rollouts
+        if step.number % _STEPS_BETWEEN_ESTIMATES == 0 and (fallen := self._visits.estimated_fallen()) is not None:
+            values["estimated_fallen"] = fallen
         self.alerts.after_observing(step.number, values, self._memory)
         self._values = values
 
@@ -85,3 +100,8 @@ class Reporter:
     def metrics(self) -> Values:
         """The latest step's metrics so far, under the names that verl's loggers get."""
         return {f"{metrics.PREFIX}{name}": float(value) for name, value in self._values.items()}
+
+    def _note_visits(self, keys: list[PromptKey], rollouts: Ints, right: Ints) -> None:
+        """Count the visits of training prompts. A starting bank's entries, which have no rollouts, are none."""
+        rows = np.flatnonzero(self._memory.scheduler.holds(keys) & (rollouts > 0))
+        self._visits.record([keys[row] for row in rows], rollouts[rows], right[rows])
