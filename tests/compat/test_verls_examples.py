@@ -99,7 +99,10 @@ def test_watch_accepts_them_all_and_anchor_those_with_groups(commands, cli, caps
             outcome, as_expected = "anchor refuses routing replay", "needs data that a kept response" in said
         else:
             outcome, as_expected = "anchor accepts", not said and report["command"]["anchors"] == "on"
-            counts["with skipping on"] += report["command"].get("skipping") == "on"
+            skipping = report["command"].get("skipping", "")
+            counts["with skipping on"] += skipping == "on"
+            if skipping != "on":
+                notes.append(f"{name}: skipping is {skipping}")
         counts[outcome] += 1
         if not as_expected:
             wrong[name, "anchor"] = said

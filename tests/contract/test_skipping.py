@@ -1,13 +1,16 @@
 """Leaving out rows with no advantage, against verl's own loss, and the settings under which that would be wrong."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import verl
 from tensordict import TensorDict
 from verl.trainer.config import RolloutCorrectionConfig
 from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
@@ -271,13 +274,35 @@ def test_a_share_that_cannot_act_is_refused_or_named(configure, decide):
     assert any("idle_row_share is ignored" in line for line in advice(config, options))
 
 
-@pytest.mark.parametrize(("model", "reason"), [({"text_config": {"num_experts": 8}}, "experts"), ({"a": 1}, None)])
-def test_a_mixture_of_experts_is_skipped_on_fsdp_alone(decide, tmp_path, model, reason):
+ROUTERS = "model_engine=megatron +ACTOR.megatron.override_transformer_config"
+QWEN = {"model_type": "qwen3_vl_moe", "text_config": {"num_experts": 8}}
+DEEPSEEK = {"model_type": "deepseek_v3", "n_routed_experts": 8}
+
+
+@pytest.mark.parametrize(
+    ("model", "engine", "skips"),
+    [
+        (DEEPSEEK, "", True),
+        (DEEPSEEK, "model_engine=veomni", True),
+        (DEEPSEEK, "model_engine=megatron", False),
+        ({"model_type": "llama"}, "model_engine=megatron", True),
+        (QWEN, "model_engine=megatron ACTOR.megatron.vanilla_mbridge=true", False),
+        (QWEN, f"{ROUTERS}.moe_aux_loss_coeff=0.01 ACTOR.megatron.vanilla_mbridge=false", True),
+        (QWEN, f"{ROUTERS}.moe_z_loss_coeff=0.001", False),
+        (QWEN, f"{ROUTERS}.moe_router_load_balancing_type=aux_loss", False),
+    ],
+)
+def test_a_mixture_of_experts_is_skipped_only_where_nothing_balances_its_routers(
+    decide, tmp_path, model, engine, skips
+):
     (tmp_path / "config.json").write_text(json.dumps(model))
-    path = f"actor_rollout_ref.model.path={tmp_path}"
-    assert decide("auto", path).in_update
-    on_megatron = decide("auto", f"{path} model_engine=megatron")
-    assert reason in on_megatron.why_off if reason else on_megatron.in_update
+    decided = decide("auto", f"actor_rollout_ref.model.path={tmp_path} {engine}")
+    assert decided.in_update if skips else "may balance the routers" in decided.why_off
+
+
+def test_verl_turns_the_balancing_loss_off_in_the_models_of_megatron_bridge():
+    engine = Path(verl.__file__).parent / "workers" / "engine" / "megatron" / "transformer_impl.py"
+    assert re.search(r'moe_router_load_balancing_type\W+none"', engine.read_text())
 
 
 @pytest.mark.parametrize(

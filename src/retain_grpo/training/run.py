@@ -20,7 +20,7 @@ from retain_grpo.store import checkpoint
 from retain_grpo.store.history_writer import History
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.resumed import settings_of
-from retain_grpo.training.config.skipping import LOSS_WITHOUT_MASKED_ROWS
+from retain_grpo.training.config.skipping import ENGINES_WITHOUT_BALANCING, LOSS_WITHOUT_MASKED_ROWS
 from retain_grpo.training.config.verl_config import actor_dtype
 from retain_grpo.training.launch.pre_init import PreInit
 from retain_grpo.training.launch.start import start_or_resume
@@ -207,9 +207,9 @@ class MemoryRun:
         actor = self._config.actor_rollout_ref.actor
         if plan.replays and actor.policy_loss.loss_mode == LOSS_WITHOUT_MASKED_ROWS:
             return [AddedRow.unmasked_filler(plan)]
-        # Outside FSDP, a mixture of experts may balance its routers on every token, masked or not. One token over and
+        # Other engines may balance a mixture of experts on every token, masked or not. One token over and
         # over goes to the same few experts, and would look like a collapse. A run that skips has no such model.
-        if actor.strategy not in ("fsdp", "fsdp2") and not self.skipping.in_update:
+        if actor.strategy not in ENGINES_WITHOUT_BALANCING and not self.skipping.in_update:
             return AddedRow.masked_copies(plan)
         # verl fills a dynamic micro-batch by its tokens, and such a model then pads each row to the longest. Many short
         # fillers beside one long row would take many times the budget.

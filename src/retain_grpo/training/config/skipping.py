@@ -24,6 +24,11 @@ _NEEDS_EVERY_ROW = (
     f"{_ACTOR}.policy_loss.rollout_correction.rollout_is_batch_normalize",
     "distillation.enabled",
 )
+# FSDP, and the engines that verl derives from it. They train on verl's loss alone, whatever the model.
+ENGINES_WITHOUT_BALANCING = ("fsdp", "fsdp2", "fsdp_turbo", "veomni")
+# Mixtures of experts to whose routers Megatron-Bridge gives neither a z-loss nor a bias that follows their load.
+_PLAIN_ROUTERS = ("qwen3_moe", "qwen3_next", "qwen3_vl_moe", "qwen3_5_moe", "qwen3_5_moe_text")
+_MEGATRON_BALANCING_KEYS = ("moe_router_load_balancing_type", "moe_z_loss_coeff", "moe_router_enable_expert_bias")
 
 
 @dataclass(frozen=True)
@@ -138,14 +143,14 @@ def routing_replay_keys(config: DictConfig) -> list[str]:
 
 
 def _why_not_with_this_model(config: DictConfig) -> Iterator[str]:
-    """The phrase for a mixture of experts, whose auxiliary loss needs every row.
+    """The phrase for a mixture of experts whose routers may be balanced, by a loss or a bias that needs every row.
 
-    FSDP trains no such loss. Other engines may, by a default of the model's that verl's config does not show.
+    Whether they are can be a default of the model's, which verl's config does not show.
     """
     from transformers import PretrainedConfig
 
-    engine = config.actor_rollout_ref.actor.strategy
-    if engine in ("fsdp", "fsdp2"):
+    actor = config.actor_rollout_ref.actor
+    if actor.strategy in ENGINES_WITHOUT_BALANCING:
         return
     model = config.actor_rollout_ref.model
     path = model.get("hf_config_path") or model.path
@@ -154,9 +159,18 @@ def _why_not_with_this_model(config: DictConfig) -> Iterator[str]:
     except (OSError, ValueError):
         settings = {}
     if not settings:
-        yield f"the config of {path} cannot be read, to rule out a mixture of experts' auxiliary loss"
-    elif _has_experts(settings):
-        yield f"{engine} may give a mixture of experts an auxiliary loss, which needs every row"
+        yield f"the config of {path} cannot be read, to rule out a mixture of experts whose routers are balanced"
+    elif _has_experts(settings) and not _unbalanced_on_megatron(actor, settings.get("model_type")):
+        yield f"{actor.strategy} may balance the routers of a mixture of experts, which needs every row"
+
+
+def _unbalanced_on_megatron(actor: DictConfig, model_type: str | None) -> bool:
+    """Whether Megatron-Bridge builds the model, for which verl turns the balancing loss off, and nothing adds one."""
+    if actor.strategy != "megatron" or not actor.megatron.use_mbridge or actor.megatron.vanilla_mbridge:
+        return False
+    overrides = actor.megatron.override_transformer_config
+    asked = any(overrides.get(key) not in (None, False, "none") for key in _MEGATRON_BALANCING_KEYS)
+    return model_type in _PLAIN_ROUTERS and not asked
 
 
 def _has_experts(settings: dict[str, Any]) -> bool:
