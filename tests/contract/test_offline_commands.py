@@ -234,12 +234,12 @@ def test_a_lora_adapter_is_applied_and_alpha_zero_is_refused(evaluate, tiny_mode
         evaluate(model=tmp_path / "adapter")
 
 
-def test_shards_merge_into_the_whole_bank(cli, tiny_model, data, tmp_path):
+def test_shards_merge_into_the_whole_bank(cli, ending_model, data, tmp_path):
     paths = [tmp_path / f"{name}.json" for name in ("whole", "0", "1", "merged")]
     for path, shard in zip(paths, ("0/1", "0/2", "1/2"), strict=False):
         flags = [
             "--model_dir",
-            tiny_model,
+            ending_model,
             "--train_file",
             data,
             data,
@@ -256,6 +256,10 @@ def test_shards_merge_into_the_whole_bank(cli, tiny_model, data, tmp_path):
     whole, merged = map(PromptMemoryBank.load, paths[::3])
     assert {key: merged.mean(key) for key in merged} == {key: whole.mean(key) for key in whole}
     assert (len(whole), merged.measured_with) == (5, whole.measured_with)
+    tokens = [
+        pd.read_parquet(path.with_suffix(".right.parquet")).set_index("key").crc32.to_dict() for path in paths[::3]
+    ]
+    assert tokens[0] == tokens[1] and len(tokens[0]) >= 3
 
 
 def test_doctor_counts_and_warns_but_exits_zero(cli, tmp_path):
@@ -323,11 +327,11 @@ def test_a_second_command_replaces_nothing_by_accident(
         return cli(command, *flags, *SCRIPTED, *["--skip_gold_check"] * (command == "eval"), *more)
 
     def files():
-        return {path.name: path.read_text() for path in tmp_path.glob("out.*")}
+        return {path.name: path.read_bytes() for path in tmp_path.glob("out.*")}
 
     assert run()[0] == 0
     first = files()
-    assert len(first) >= 2 and not any(str(tmp_path.parent) in text for text in first.values())
+    assert len(first) >= 2 and not any(bytes(tmp_path.parent) in text for text in first.values())
     status, _, error = run("--temperature", 0.5)
     assert (status, files()) == (2, first) and "a different temperature" in error and "--overwrite" in error
     with monkeypatch.context() as patch:

@@ -61,8 +61,7 @@ def _merge(args: argparse.Namespace) -> None:
     from retain_grpo.evaluation.precompute import merge_shards
 
     check_writable(args.output, inputs=args.shards)
-    bank = merge_shards(args.shards)
-    bank.save(args.output)
+    bank = merge_shards(args.shards, args.output)
     # A bank holds rewards and not successes.
     print(f"{_summary(bank, args.output)}, {(bank.entries(list(bank)).mean == 0).sum()} with mean 0")
 

@@ -199,6 +199,10 @@ class Run:
             return record
         return record | next(graded_records(self._pool, [SavedGroup(**record).group()]))
 
+    def saved_records(self) -> Iterator[Record]:
+        """The records again, from the disk, once `records` has ended."""
+        return iter(self._journal)
+
     def finish(self) -> None:
         """Turn the journal into the responses file. Call this once the output is written."""
         _copy_records(self._journal.path, self._responses_path, shareable(self._settings))

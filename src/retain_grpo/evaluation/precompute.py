@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from retain_grpo.bank import PromptMemoryBank
 from retain_grpo.core.groups import update_bank
+from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.rewards import Rewards, RewardScale
 from retain_grpo.data.keys import Columns
 from retain_grpo.evaluation.outputs import shareable
@@ -17,7 +20,10 @@ from retain_grpo.grading.graders import MATH_VERIFY, VERL
 from retain_grpo.grading.problem import Problem
 from retain_grpo.grading.success_check import with_success_check
 from retain_grpo.grading.workers import GradingPool
+from retain_grpo.store import right_responses
+from retain_grpo.store.journal import Record
 from retain_grpo.store.provenance import differences, digest
+from retain_grpo.store.scorer import describe_scorer
 from retain_grpo.tables.cells import Row
 from retain_grpo.tables.training_data import training_rows
 from retain_grpo.util.console import warn
@@ -37,7 +43,8 @@ def precompute(
 ) -> tuple[PromptMemoryBank, int]:
     """Sample and score the training prompts in part `shard[0]` of `shard[1]`, and save the bank at `output`.
 
-    Returns the bank, and how many of its prompts had no success. Their mean need not be 0: a reward may be shaped.
+    A right response to each solved prompt is saved beside it. Returns the bank, and how many of its prompts had no
+    success. Their mean need not be 0: a reward may be shaped.
     """
     bank = PromptMemoryBank(settings.n, reward_range=pool.reward_range)
     problems = everything[shard[0] :: shard[1]]
@@ -56,7 +63,7 @@ def precompute(
     scale = RewardScale(bank.settings.reward_range, pool.grader.source == VERL)
     failures: Counter[str] = Counter()
     solved = 0
-    run = Run(output, generator, pool, {"train": problems}, overwrite)
+    run = Run(output, generator, pool, {"train": problems}, overwrite, saves_token_ids=True)
     for done, record in enumerate(with_success_check(run.records(), pool), start=1):
         rewards = Rewards.of([record["id"]] * settings.n, record["scores"], scale.range_of(record["data_source"]))
         if scale.declared is None:
@@ -73,9 +80,24 @@ def precompute(
             f"{failures.total()} responses could not be scored, mostly with {failures.most_common()[0][0]}. They are "
             f"left out of the means, and {len(problems) - len(bank)} prompts are left out of the bank."
         )
+    source = right_responses.Source(
+        generator.describe_tokenizer(), dict(describe_scorer(bank.measured_with, pool.rule))
+    )
+    right_responses.write(output, bank, source, filter(None, map(_right_response, run.saved_records())))
     bank.save(output)
     run.finish()
     return bank, len(bank) - solved
+
+
+def _right_response(record: Record) -> KeptResponse | None:
+    """The response that pre-init would keep of a prompt's record: its last success that was not cut off."""
+    scores = record["scores"]
+    pass_rate = sum(record["successes"]) / max(1, len(scores) - scores.count(None))
+    for place, token_ids in reversed(list(enumerate(record.get("response_ids", [])))):  # version 2 has no tokens
+        if record["successes"][place] and not record["truncated"][place] and token_ids:
+            tokens = KeptResponse.of(record["prompt_ids"], token_ids)
+            return replace(tokens, key=record["id"], reward=scores[place], pass_rate=pass_rate)
+    return None
 
 
 def _warn_of_failing_golds(pool: GradingPool, problems: list[Problem]) -> None:
@@ -114,9 +136,14 @@ def _has_media(row: Row, messages: list[Any]) -> bool:
     return in_messages or any(row.get(name) for name in Columns().media)
 
 
-def merge_shards(paths: Sequence[Path]) -> PromptMemoryBank:
-    """The whole bank, from every shard that `precompute` made of it."""
+def merge_shards(paths: Sequence[Path], output: Path) -> PromptMemoryBank:
+    """Join every shard that `precompute` made of a bank, with their right responses, and save it at `output`."""
     banks = {path: PromptMemoryBank.load(path) for path in paths}
+    beside = []
+    for path, bank in banks.items():
+        if right_responses.COUNT in bank.measured_with:
+            beside.append(right_responses.read(path, bank))
+            del bank.measured_with[right_responses.COUNT]
     shards = {path: bank.measured_with.pop("shard", None) for path, bank in banks.items()}
     merged = banks[paths[0]]
     for path, bank in banks.items():
@@ -133,4 +160,10 @@ def merge_shards(paths: Sequence[Path]) -> PromptMemoryBank:
         merged.absorb(bank)
         merged.measured_with |= bank.measured_with  # only shards with long prompts record the context
     del merged.measured_with["data"]
+    if beside:
+        sources, responses = zip(*beside, strict=True)
+        if any(source != sources[0] for source in sources):
+            raise RetainError("The shards were made with different tokenizers, or different rules for what is right.")
+        right_responses.write(output, merged, sources[0], chain(*responses))
+    merged.save(output)
     return merged

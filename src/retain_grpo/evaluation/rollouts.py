@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
@@ -181,6 +182,9 @@ class RolloutGenerator:
             reward_range=reward_range,
         )
 
+    def describe_tokenizer(self) -> str:
+        return provenance.describe_tokenizer(self._tokenizer)
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Hold the weights in an engine for the length of a `with` block."""
@@ -245,9 +249,12 @@ class RolloutGenerator:
     def _transformers(self, source: ModelSource) -> Engine:
         import torch
         from transformers import AutoModelForCausalLM
+        from transformers.utils.logging import disable_progress_bar
 
         from retain_grpo.generation.transformers_engine import TransformersEngine, stop_token_ids
 
+        if not sys.stderr.isatty():
+            disable_progress_bar()
         on_gpu = torch.cuda.is_available()
         arguments = {"dtype": "auto" if on_gpu else "float32", "trust_remote_code": self.settings.trust_remote_code}
         arguments |= self._config_overrides() | self.settings.engine_kwargs

@@ -16,6 +16,7 @@ from retain_grpo.store.starting_bank import count_covered, log_fit, open_bank
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.resumed import log_changed_settings
 from retain_grpo.training.config.run_data import RunData
+from retain_grpo.training.launch.precomputed import keep_right_responses
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
 
@@ -66,6 +67,7 @@ def restore(
         stored = open_bank(path, data.training.table, scale)
         count_covered(stored, data.training.table, path)
         _absorb(memory.bank, stored, path, data)
+        keep_right_responses(memory, stored, path, config, tokenizer)
         return Origin(resumed)
     if not checkpoint.holds_memory(path):
         raise RetainError(
