@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pandas as pd
 import pytest
 import torch
 
@@ -75,6 +76,19 @@ def test_protected_prompts_are_sampled_once_reviewed_and_counted_by_source(run):
         counts = [run.metrics[step][f"retain/protected/earlier/{name}"] for name in ("prompts", "unsolved")]
         assert counts == [5, 1]
     assert "1 of 5 protected prompts have no kept response" in run.log and "e04:" in run.log
+
+
+def test_the_log_closes_with_a_summary(run):
+    updates = [run.actor_rows(step)[0] for step in run.steps]
+    trained = sum(row.tokens for rows in updates for row in rows if row.counted)
+    replayed = sum(row.tokens for rows in updates for row in rows if not row.counted)
+    tokens = round(sum(run.metrics[step]["perf/total_num_tokens"] for step in run.steps))
+    assert f"Steps 1 to 5 had {tokens:,} tokens" in run.log
+    assert f"Skipping left {tokens - trained:,} of them" in run.log and f"Replay added {replayed:,} tokens" in run.log
+    slips = pd.concat(map(pd.read_parquet, sorted(run.checkpoints.glob("prompt_history/_slip_*"))))
+    latest = [slip for key, slip in slips.groupby("key").slip.last().items() if key.startswith("earlier|")]
+    assert f"Protected 'earlier': a slip of {sum(latest) / 4:.3f}, on 4 of 5 prompts." in run.log
+    assert f"retain-grpo report {run.checkpoints} --rollout_data_dir {run.folder / 'rollouts'}" in run.log
 
 
 def test_it_resumes_exactly(run):

@@ -191,7 +191,7 @@ class MemoryRun:
     def finish(self, step: int) -> None:
         """End the run after `step`, and unlock its folder."""
         self._history.flush(step)
-        self.reporter.alerts.check_successes(self.memory)
+        self.reporter.finished()
         if step > self._start.origin.step:
             self._pre_init.discard_journal()
         self._storage.close()

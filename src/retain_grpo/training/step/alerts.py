@@ -139,8 +139,9 @@ def log_protected(by_source: Mapping[str, int], unsolved: Sequence[str], prompts
     if unsolved:
         examples = ", ".join(f"{key} ({prompts[key].preview[-60:]!r})" for key in unsolved[:_NAMED_PROMPTS])
         logger.warning(
-            "%d of %d protected prompts have no kept response, so nothing anchors them: they were never solved "
-            "within the length limit, or keep_key refused it. Among them: %s. The report lists them.",
+            "%d of %d protected prompts have no kept response, so nothing anchors them: they were not solved "
+            "within the length limit, or keep_key or kept_responses_max_mb did not let the response stay. Among them: "
+            "%s. The report lists them.",
             len(unsolved),
             protected,
             examples,

@@ -17,8 +17,10 @@ from retain_grpo.training.config.checks import filters_groups
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.step import metrics
 from retain_grpo.training.step.alerts import Alerts, log_protected
+from retain_grpo.training.step.closing import Totals, closing_lines
 from retain_grpo.training.step.metrics import SourceOf, Values
 from retain_grpo.training.step.protocol import RowSummary, Step
+from retain_grpo.util.log import logger
 from retain_grpo.util.types import Bools, Ints, PromptKey
 
 _STEPS_BETWEEN_ESTIMATES = 10  # one takes about 10 ms, and a step hardly moves it
@@ -29,6 +31,7 @@ class Reporter:
 
     def __init__(self, config: DictConfig, options: Options, memory: PromptMemory, source_of: SourceOf) -> None:
         self.alerts = Alerts(options)
+        self._config = config
         self._options = options
         self._memory = memory
         self._source_of = source_of
@@ -36,6 +39,7 @@ class Reporter:
         self._filters_groups = filters_groups(config)
         self._progress = metrics.TrainingProgress(memory)
         self._visits = FirstAndLatest()
+        self._totals = Totals()
         self._protected_counts: Values = {}
         self._values: Values = {}
         self._seconds = 0.0
@@ -95,11 +99,19 @@ class Reporter:
         values["seconds"] = self._seconds
         self._seconds = 0.0
         self.alerts.after_updating(step.number, values)
+        self._totals.add(step.number, rows.real_tokens, values)
         self._values |= values
 
     def metrics(self) -> Values:
         """The latest step's metrics so far, under the names that verl's loggers get."""
         return {f"{metrics.PREFIX}{name}": float(value) for name, value in self._values.items()}
+
+    def finished(self) -> None:
+        """Give the last warnings, and log the closing summary if the launch has trained."""
+        self.alerts.check_successes(self._memory)
+        if self._totals.updates:
+            for line in closing_lines(self._totals, self._memory, self._source_of, self._config):
+                logger.info(line)
 
     def _note_visits(self, keys: list[PromptKey], rollouts: Ints, right: Ints) -> None:
         """Count the visits of training prompts. A starting bank's entries, which have no rollouts, are none."""
