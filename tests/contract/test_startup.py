@@ -134,7 +134,7 @@ def test_another_estimator_gets_verls_own_config(launch, monkeypatch):
         ),
         ("algorithm.rescue_weight=true", "algorithm.rescue_weight cannot be True"),
         ("algorithm.skip_zero_advantage=on", "skip_zero_advantage cannot be 'on'.*boolean, or 'auto'"),
-        ("algorithm.on_reward_change=forget", "'rescore', 'drop' or 'keep'"),
+        ("algorithm.on_reward_change=forget", "'rescore_or_keep', 'drop' or 'keep'"),
         ("algorithm.protect_files=[a,1]", "algorithm.protect_files cannot be"),
         ("algorithm.protect_files=''", "protect_files has an empty path"),
         ("algorithm.protect_review_share=1", "protect_review_share cannot be 1.*less than 1"),

@@ -11,6 +11,7 @@ from verl.trainer.ppo import reward as verl_reward
 from retain_grpo import RetainError
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.data.keys import identify
+from retain_grpo.grading.graders import _reward_function
 from retain_grpo.training.launch.rescoring import _as_rollout
 from support.checkpoints import stored
 from support.launches import ANCHORS, END, GRPO, OLD, REPLAY, N
@@ -23,6 +24,10 @@ ROWS = [row(f"q{number}", "4", index=number) for number in range(4)]
 KEYS = [identify(each).key for each in ROWS]
 FOOLED = "1.0"
 CORRECTED = "float(solution_str == ground_truth)"
+FAILS_ON_TWO = "float(solution_str) / 4"
+JUDGED = "reward.reward_model.enable=true"
+OR_DROP = "algorithm.on_reward_change=rescore_or_drop"
+OR_KEEP = "algorithm.on_reward_change=rescore_or_keep"
 
 
 @pytest.fixture
@@ -73,13 +78,49 @@ def test_a_corrected_reward_scores_them_again_once(fooled, under, caplog):
         (FOOLED, "algorithm.reward_range=[0,2]", 0, "The bank's means and the review schedule"),
         (FOOLED, "+reward.custom_reward_function.reward_kwargs.strict=true", 4, "arguments"),
         (f"{CORRECTED} if arguments['strict'] else 1", "+reward.custom_reward_function.reward_kwargs.strict=1", 2, ""),
-        ("float(solution_str) / 4", "", 2, "2 dropped, since scoring them failed, such as with ValueError"),
-        (CORRECTED, "reward.reward_model.enable=true", 0, "4 dropped, since their reward needs a reward model"),
+        (FAILS_ON_TWO, OR_DROP, 2, "2 dropped, since scoring them failed, such as with ValueError"),
+        (FAILS_ON_TWO, OR_KEEP, 4, "2 still succeed; 2 taken on trust, since scoring them failed"),
+        (CORRECTED, f"{JUDGED} {OR_DROP}", 0, "4 dropped, since their reward needs a reward model"),
     ],
 )
 def test_each_kind_of_change(fooled, under, caplog, expression, overrides, left, said):
     assert kept_by(under(expression, overrides)) == KEYS[:left]
     assert said in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("expression", "overrides", "rows", "said"),
+    [
+        (FAILS_ON_TWO, "", ROWS, "2, since scoring them failed"),
+        (CORRECTED, JUDGED, ROWS, "4, since their reward needs a reward model"),
+        (CORRECTED, "", ROWS[1:], "1, since none of this run's files has their prompt.*algorithm.protect_files"),
+    ],
+)
+def test_responses_that_cannot_be_scored_again_stop_the_run(fooled, under, expression, overrides, rows, said):
+    with pytest.raises(RetainError, match=said) as refusal:
+        under(expression, overrides, rows)
+    assert "rescore_or_keep" in str(refusal.value) and "rescore_or_drop" in str(refusal.value)
+
+
+def test_a_comment_in_the_reward_file_changes_nothing(fooled, under, caplog):
+    assert kept_by(under(f"({FOOLED})  # a note", rows=ROWS[2:])) == KEYS  # two of them could not be scored again
+    assert "scored otherwise" not in caplog.text and "The reward has changed" not in caplog.text
+
+
+def test_responses_of_release_0_2_outlast_a_comment_once_they_have_been_resumed(under, tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("retain_grpo.training.launch.storage.describe_files", lambda *_: {})
+        under(FOOLED, resume=None).begin().train(2)
+    under(FOOLED, resume=2).begin(2).run.save(3, lambda: None)
+    assert sorted(kept_by(under(f"{FOOLED}  # a note", rows=ROWS[2:], resume=3))) == KEYS
+
+
+def test_regrade_takes_the_reward_function_from_the_runs_checkpoint(fooled, tmp_path, cli, no_workers):
+    regrade = ["kept", tmp_path / "run" / "global_step_1", "regrade", "--train_file", tmp_path / "0.parquet"]
+    assert "4 still succeed, and 0 do not" in cli(*regrade, "--dry_run")[1]
+    write_reward(tmp_path, CORRECTED)
+    _reward_function.cache_clear()  # as in a new process
+    assert "2 still succeed, and 2 do not" in cli(*regrade, "--dry_run")[1]
 
 
 def test_a_reward_that_fails_on_all_of_them_stops_the_run(fooled, under):
@@ -88,7 +129,7 @@ def test_a_reward_that_fails_on_all_of_them_stops_the_run(fooled, under):
 
 
 def test_only_another_sources_responses_outlast_a_change_unchecked(fooled, under, caplog):
-    assert kept_by(under(CORRECTED, rows=ROWS[1:3])) == KEYS[1:2]
+    assert kept_by(under(CORRECTED, OR_DROP, rows=ROWS[1:3])) == KEYS[1:2]
     assert "2 dropped, since none of this run's files has their prompt" in caplog.text
     stage = under(CORRECTED, rows=OLD).begin(1)
     assert kept_by(stage) == KEYS and "4 left as they are" in caplog.text

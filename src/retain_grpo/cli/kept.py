@@ -9,15 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from retain_grpo.cli import flags
+from retain_grpo.core.kept import Scorer
 from retain_grpo.core.settings import parse_reward_range, whole_number
+from retain_grpo.core.success import SuccessRule
 from retain_grpo.inspection import browse
 from retain_grpo.store import checkpoint, edits, run_folder
-from retain_grpo.store.scorer import changes, describe_scorer
+from retain_grpo.store.scorer import changes, describe_files, describe_scorer
 from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_writable
+from retain_grpo.util.table import printable
 
 _EXAMPLES = 3
+_RUNS_OWN = "the run's own reward function and rule for success"
 
 
 def _regex(text: str) -> re.Pattern[str]:
@@ -49,7 +53,8 @@ def add_to(commands: Any) -> None:
     parser = action("regrade", _regrade, "grade them again, and delete those that no longer succeed")
     _add_selection_flags(parser)
     _add_data_flags(parser, required=True, purpose="the run's data, for the ground truths")
-    flags.add_grading_flags(parser, grader="verl")
+    flags.add_grading_flags(parser, grader=_RUNS_OWN)
+    parser.set_defaults(reward_fn_name=None, success_key=None)  # the run's, too
     parser.add_argument("--dry_run", action="store_true", help="change nothing")
 
     parser = action("delete", _delete, "delete those that match")
@@ -146,14 +151,45 @@ def _delete(args: argparse.Namespace) -> None:
         _commit(decoder.opened, keys)
 
 
+def _default_to_the_run(args: argparse.Namespace, run: Scorer | None) -> None:
+    """Fill in the grading flags that were not given, as the `run` had them. A `--grader` has a scale of its own."""
+    from retain_grpo.grading.graders import VERL
+    from retain_grpo.inspection.regrade import choose_grader
+
+    recorded = {"success_key": SuccessRule.success_key}
+    if args.reward_fn or args.grader == _RUNS_OWN:
+        grader = choose_grader(run, args.reward_fn, args.reward_fn_name, args.reward_kwargs)
+        args.grader = VERL
+        args.reward_fn = None if grader.source == VERL else grader.source
+        args.reward_fn_name = grader.function
+        recorded |= run or {}
+    args.reward_fn_name = args.reward_fn_name or "compute_score"
+    args.success_key = args.success_key or recorded["success_key"] or "null"
+    for name in ("success_threshold", "reward_range"):
+        if getattr(args, name) is None:
+            setattr(args, name, recorded.get(name))
+
+
 def _regrade(args: argparse.Namespace) -> None:
-    from retain_grpo.inspection.regrade import regrade
+    from retain_grpo.inspection.regrade import judged_alike, regrade
 
     folder = edits.find_checkpoint(args.path)
     with _editing(folder, args):
-        decoder, keys = _open(folder, args)
-        if not keys:
+        decoder, matching = _open(folder, args)
+        if not matching:
             raise RetainError(f"No kept response of {folder} matches, so there is nothing to grade.")
+        run = decoder.opened.state.scorer
+        names_a_grader = args.reward_fn or args.grader != _RUNS_OWN
+        keys = matching if names_a_grader else judged_alike(decoder.opened.kept, matching, run)
+        _default_to_the_run(args, run)
+        if len(keys) < len(matching):
+            print(
+                f"{len(matching) - len(keys)} stay, since they hold tool output or another function passed them. To "
+                "grade them all the same, give --reward_fn or --grader."
+            )
+        if not keys:
+            raise RetainError("The run's own reward function can grade none of the responses here.")
+        print(printable(f"Grading with {args.reward_fn or args.grader}."))
         with redirect_stdout(sys.stderr), flags.grading_pool(args) as pool:
             result = regrade(keys, decoder, _problems(args), pool)
         _show(decoder, result.rejected[:_EXAMPLES])
@@ -168,10 +204,10 @@ def _regrade(args: argparse.Namespace) -> None:
             return
         declared = parse_reward_range(args.reward_range)
         reward = {"reward_function": pool.grader.describe(), "reward_range": declared and list(declared)}
-        scorer = describe_scorer(reward, pool.rule)
+        scorer = {**describe_scorer(reward, pool.rule), **describe_files(args.reward_fn)}
         result.apply(decoder.opened.kept, scorer)
         _commit(decoder.opened, result.rejected)
-        if changes(decoder.opened.state.scorer, scorer):
+        if changes(run, scorer):
             print("A run under another reward, even its old one, applies algorithm.on_reward_change to the rest.")
 
 

@@ -64,13 +64,18 @@ def describe_function(path: str | None, name: str) -> str:
     """A reward function's identity: its file, its name and a digest of the file. With no path it is verl's own."""
     if not path:
         return "verl"
-    source = Path(path.removeprefix("file://")).expanduser()
-    if path.startswith("pkg://"):
-        with suppress(ImportError, AttributeError, TypeError):  # loading it will give the real error
-            source = Path(find_spec(path.removeprefix("pkg://").replace("/", ".")).origin)  # type: ignore[union-attr, arg-type]
+    source = source_file(path)
     return (
         f"{source.name}:{name} (source {digest(source.read_bytes().hex())})" if source.is_file() else f"{path}:{name}"
     )
+
+
+def source_file(path: str) -> Path:
+    """The file that verl would load a function from, given as a path, `file://` or `pkg://`. It may not exist."""
+    if path.startswith("pkg://"):
+        with suppress(ImportError, AttributeError, TypeError):  # loading it will give the real error
+            return Path(find_spec(path.removeprefix("pkg://").replace("/", ".")).origin)  # type: ignore[union-attr, arg-type]
+    return Path(path.removeprefix("file://")).expanduser()
 
 
 def describe_arguments(function_kwargs: dict[str, Any], manager_kwargs: dict[str, Any]) -> list[str]:

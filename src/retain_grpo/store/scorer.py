@@ -1,11 +1,23 @@
 """What calls a response a success. Each kept response records it, so that a later run can tell when it has changed."""
 
+import ast
+import re
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from retain_grpo.core.kept import Scorer
 from retain_grpo.core.success import SuccessRule
+from retain_grpo.store import provenance
+
+# Beside the description of a part that is the user's code, a scorer may have a digest of that code, under the part's
+# name with this ending, and the place of the reward function's file. Release 0.2.0 recorded neither.
+_CODE = "_code"
+_PATH = "reward_function_path"
+# The start of such a description, as `provenance.describe_function` writes it.
+_FUNCTION = re.compile(r"(?P<file>.+?):(?P<name>\w+)(?: \(source \w+\))?(?=,|$)")
+_VERL = "verl"
 
 
 def describe_scorer(measured_with: Mapping[str, Any], rule: SuccessRule) -> Scorer:
@@ -17,16 +29,79 @@ def describe_scorer(measured_with: Mapping[str, Any], rule: SuccessRule) -> Scor
     return reward | asdict(rule)
 
 
+def describe_files(function: str | None, manager: str | None = None) -> Scorer:
+    """The rest of a scorer, from the paths of the user's own reward function and reward manager, if there are any."""
+    described = {}
+    for part, path in (("reward_function", function), ("reward_manager", manager)):
+        if path and (code := _code_digest(provenance.source_file(path))):
+            described[part + _CODE] = code
+    if function:
+        is_module = function.startswith("pkg://")
+        described[_PATH] = function if is_module else str(provenance.source_file(function).absolute())
+    return described
+
+
 def changes(earlier: Scorer | None, current: Scorer) -> list[str]:
     """How two scorers differ, in one phrase for each part. A part that was not recorded counts as the same.
 
-    A scorer has a `keep_key` only where one is set. Setting it is a change. Unsetting it refuses nothing, and is none.
+    A file whose code is the same has not changed, whatever became of its name, comments and layout. A scorer has a
+    `keep_key` only where one is set. Setting it is a change. Unsetting it refuses nothing, and is none.
     """
     if not earlier:
         return []
     earlier = {"keep_key": None, **earlier}
-    return [
-        f"{name} was {earlier[name]!r} and is now {value!r}"
-        for name, value in current.items()
-        if name in earlier and earlier[name] != value
-    ]
+    phrases = []
+    for name, value in current.items():
+        if name not in earlier or name == _PATH or name.endswith(_CODE):
+            continue
+        before, now = earlier[name], value
+        if name + _CODE in current and current[name + _CODE] == earlier.get(name + _CODE):
+            before, now = (_FUNCTION.sub(r"\g<name>", text, count=1) for text in (before, now))
+        if before != now:
+            phrases.append(f"{name} was {earlier[name]!r} and is now {value!r}")
+    return phrases
+
+
+def with_code_of(current: Scorer, earlier: Scorer) -> Scorer:
+    """An `earlier` scorer that has no `changes`, with the digests of code that it lacks. They outlast a new comment."""
+    return {**{name: value for name, value in current.items() if name.endswith(_CODE)}, **earlier}
+
+
+@dataclass(frozen=True)
+class RewardFunction:
+    """What a scorer says of its reward function."""
+
+    file: str | None  # the file's name. None for verl's built-in scorers
+    name: str
+    path: str | None  # where the file was, if that is recorded
+    has_arguments: bool  # whether it or the reward manager got any. Only their digest is recorded
+    is_whole_reward: bool  # false with a reward model, or a reward manager of the user's own
+
+    @classmethod
+    def of(cls, scorer: Scorer | None) -> "RewardFunction | None":
+        """None if the scorer names no function that verl could call."""
+        scorer = scorer or {}
+        description = scorer.get("reward_function", "")
+        is_whole_reward = ", reward model " not in description and scorer.get("reward_manager", _VERL) == _VERL
+        if description.partition(",")[0] == _VERL:
+            return cls(None, "compute_score", None, False, is_whole_reward)
+        if found := _FUNCTION.match(description):
+            return cls(found["file"], found["name"], scorer.get(_PATH), ", arguments " in description, is_whole_reward)
+        return None
+
+
+def _code_digest(path: Path) -> str | None:
+    """A digest of a Python file without its comments and layout. None if it cannot be parsed: loading it will say why.
+
+    Docstrings are left out too, but for those of classes, which may be a judge's schema, and in a file that reads one.
+    """
+    try:
+        source = path.read_bytes()
+        tree = ast.parse(source)
+    except (OSError, SyntaxError, ValueError):
+        return None
+    if b"__doc__" not in source and b"getdoc" not in source:
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Module | ast.FunctionDef | ast.AsyncFunctionDef) and ast.get_docstring(node):
+                del node.body[0]
+    return provenance.digest(ast.unparse(tree))

@@ -28,7 +28,8 @@ class StartSettings:
     prompt_memory: bool | None = None  # None: on if the estimator or another key needs it
     pre_init_memory_bank: bool | None = None  # None: see `Options.pre_inits`
     memory_bank_init_path: str | None = None
-    on_reward_change: Literal["rescore", "drop", "keep"] = "rescore"  # for responses that another reward kept
+    # For responses that another reward kept. The second word is for those that cannot be scored again.
+    on_reward_change: Literal["rescore", "rescore_or_drop", "rescore_or_keep", "drop", "keep"] = "rescore"
     # Passed by the authors' scripts, and ignored with a warning.
     ema_alpha: float | None = None
     mastery_threshold: float | None = None

@@ -5,7 +5,7 @@ import copy
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ import torch
 from omegaconf import DictConfig
 
 from retain_grpo.core.kept import KeptResponse, KeptResponses, Scorer
-from retain_grpo.store.scorer import changes
+from retain_grpo.store.scorer import changes, with_code_of
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.run_data import RunData
 from retain_grpo.training.launch.storage import only_validates
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _SCORED_AT_ONCE = 256
 _SECONDS_BETWEEN_LINES = 10
+_NO_PROMPT = "none of this run's files has their prompt and ground truth"
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,10 @@ class Rescorer:
     scorer: Scorer
 
     def review(self, kept: KeptResponses, earlier: Scorer | None) -> set[str]:
-        """Confirm or drop what another scorer kept, and return the dropped keys. `earlier` is the last run's scorer."""
+        """Confirm or drop what another scorer kept, and return the dropped keys. `earlier` is the last run's scorer.
+
+        Raises RetainError if some response cannot be scored again, and the user has not said what is to become of it.
+        """
         behind_the_means = {name: value for name, value in self.scorer.items() if name != "keep_key"}
         if changed := changes(earlier, behind_the_means):
             logger.warning(
@@ -67,55 +71,93 @@ class Rescorer:
             if self.options.start.on_reward_change != "rescore":
                 logger.warning("algorithm.on_reward_change does nothing in this run, which replays no responses.")
             return set()
-        stale = [str(key) for key in kept if changes(kept.entry(key).scored_by, self.scorer)]
+        stale, reasons = self._find_stale(kept)
         if not stale:
             return set()
-        reasons = dict.fromkeys(phrase for key in stale for phrase in changes(kept.entry(key).scored_by, self.scorer))
-        outcomes = self._settle(kept, stale)
+        outcomes = self._settle(kept, stale, reasons)
         logger.warning(
             "%d kept responses were scored otherwise (%s), and algorithm.on_reward_change is %s: %s.",
             len(stale),
-            "; ".join(reasons),
+            reasons,
             self.options.start.on_reward_change,
-            "; ".join(f"{count} {outcome}" for outcome, count in outcomes.items()),
+            "; ".join(f"{count} {outcome}" for outcome, count in outcomes.items() if count),
         )
         return {key for key in stale if key not in kept}
 
-    def _settle(self, kept: KeptResponses, stale: list[str]) -> Counter[str]:
+    def _find_stale(self, kept: KeptResponses) -> tuple[list[str], str]:
+        """The keys of the responses that another scorer kept, and in words how it differs.
+
+        The others gain the digests of the code, if an earlier release scored them.
+        """
+        stale = []
+        reasons: dict[str, None] = {}
+        completed: dict[int, Scorer] = {}  # by the identity of the earlier scorer, which many responses share
+        for key, earlier in [(key, kept.entry(key).scored_by) for key in kept]:
+            if changed := changes(earlier, self.scorer):
+                stale.append(str(key))
+                reasons |= dict.fromkeys(changed)
+            elif earlier:
+                scorer = completed.setdefault(id(earlier), with_code_of(self.scorer, earlier))
+                kept.confirm(key, kept.entry(key).reward, scorer)
+        return stale, "; ".join(reasons)
+
+    def _settle(self, kept: KeptResponses, stale: list[str], reasons: str) -> Counter[str]:
         """Confirm or drop each of the `stale` responses. Returns how many met each outcome, in words for the log."""
         policy = self.options.start.on_reward_change
+        if policy == "drop":
+            return Counter(self._decide(kept, key, "drop") for key in stale)
+        # A later stage's reward function says nothing about the sources of an earlier one.
         sources = {prompt.data_source for prompt in self.data.prompts.values()}
-        scores_text = self._scores_text_alone()
-        outcomes: Counter[str] = Counter()
-        rescorable = []
-        for key in stale:
-            if policy == "drop":
-                kept.remove(key)
-                outcomes["dropped"] += 1
-            elif self.judge.source_of(key) not in sources:
-                # A later stage's reward function says nothing about the sources of an earlier one.
-                outcomes["left as they are, since this run scores no prompt of their data_source"] += 1
-            elif policy == "keep":
-                kept.confirm(key, kept.entry(key).reward, self.scorer)
-                outcomes["taken on trust"] += 1
-            elif key not in self.data.prompts:
-                kept.remove(key)
-                outcomes["dropped, since none of this run's files has their prompt and ground truth"] += 1
-            elif not scores_text or kept.entry(key).shape.masked:
-                kept.remove(key)
-                outcomes["dropped, since their reward needs a reward model, tools or an agent loop"] += 1
-            else:
-                rescorable.append(key)
-        outcomes.update(self._rescore(kept, rescorable) if rescorable else ())
+        ours = [key for key in stale if self.judge.source_of(key) in sources]
+        left = "left as they are, since this run scores no prompt of their data_source"
+        outcomes = Counter({left: len(stale) - len(ours)})
+        if policy == "keep":
+            return outcomes + Counter(self._decide(kept, key, "keep") for key in ours)
+
+        obstacles = self._obstacles(kept, ours)
+        if policy != "rescore" or not obstacles:  # otherwise the run stops, so it need not wait for the others' scores
+            rescored, failures = self._rescore(kept, [key for key in ours if key not in obstacles])
+            outcomes += rescored
+            obstacles |= failures
+        if policy == "rescore" and obstacles:
+            raise RetainError(_ask_for_a_choice(reasons, Counter(obstacles.values())))
+        for key, obstacle in obstacles.items():
+            outcomes[f"{self._decide(kept, key, policy.removeprefix('rescore_or_'))}, since {obstacle}"] += 1
         return outcomes
+
+    def _decide(self, kept: KeptResponses, key: str, fate: str) -> str:
+        """`drop` or `keep` a response with no new score. Returns that outcome, in words for the log."""
+        if fate == "drop":
+            kept.remove(key)
+            return "dropped"
+        kept.confirm(key, kept.entry(key).reward, self.scorer)
+        return "taken on trust"
+
+    def _obstacles(self, kept: KeptResponses, keys: list[str]) -> dict[str, str]:
+        """Those of `keys` whose responses cannot be scored again, each with the reason."""
+        scores_text = self._scores_text_alone()
+        obstacles = {}
+        for key in keys:
+            if not scores_text or kept.entry(key).shape.masked:
+                obstacles[key] = "their reward needs a reward model, tools or an agent loop"
+            elif key not in self.data.prompts:
+                obstacles[key] = _NO_PROMPT
+        return obstacles
 
     def _scores_text_alone(self) -> bool:
         single_turn = "single_turn" in self.config.actor_rollout_ref.rollout.agent.default_agent_loop
         own_agents = "agent_name" in self.data.training.columns
         return single_turn and not own_agents and not self.config.reward.reward_model.enable
 
-    def _rescore(self, kept: KeptResponses, keys: list[str]) -> Iterator[str]:
-        """Score these responses again, and confirm or drop each. Yields each one's outcome, in words for the log."""
+    def _rescore(self, kept: KeptResponses, keys: list[str]) -> tuple[Counter[str], dict[str, str]]:
+        """Score these responses again, and confirm or drop each that gets a reward.
+
+        Returns how many met each outcome, in words for the log, and the keys of the others with the reason.
+        """
+        outcomes: Counter[str] = Counter()
+        failures: dict[str, str] = {}
+        if not keys:
+            return outcomes, failures
         # In a thread of its own, since asyncio.run would leave the trainer's thread with no event loop.
         with ThreadPoolExecutor(1) as thread:
             results = thread.submit(asyncio.run, self._score_all(kept, keys)).result()
@@ -129,16 +171,16 @@ class Rescorer:
         first_error = next((result.error for result in results if not math.isfinite(result.reward)), None)
         judged = zip(keys, values.tolist(), rewards.success, rewards.keepable, strict=True)
         for key, reward, success, keepable in judged:
-            if keepable:
+            if not math.isfinite(reward):
+                failures[key] = f"scoring them failed, such as with {first_error}"
+            elif keepable:
                 kept.confirm(key, reward, self.scorer)
-                yield "still succeed"
-            elif success:
-                kept.remove(key)
-                yield "dropped, since algorithm.keep_key refuses them"
+                outcomes["still succeed"] += 1
             else:
                 kept.remove(key)
-                failed = f"dropped, since scoring them failed, such as with {first_error}"
-                yield "dropped, since they no longer succeed" if math.isfinite(reward) else failed
+                cause = "algorithm.keep_key refuses them" if success else "they no longer succeed"
+                outcomes[f"dropped, since {cause}"] += 1
+        return outcomes, failures
 
     async def _score_all(self, kept: KeptResponses, keys: Sequence[str]) -> list[_Result]:
         """Score responses with the run's own reward manager, so that its arguments and length penalty apply."""
@@ -156,6 +198,17 @@ class Rescorer:
             batch = [_as_rollout(self.data.row(key), kept[key]) for key in keys[start : start + _SCORED_AT_ONCE]]
             results += await asyncio.gather(*(_score(manager, rollout) for rollout in batch))
         return results
+
+
+def _ask_for_a_choice(reasons: str, obstacles: Counter[str]) -> str:
+    """The error for responses that cannot be scored again. `obstacles` counts them by the reason."""
+    counts = "; ".join(f"{count}, since {obstacle}" for obstacle, count in obstacles.items())
+    files = " Or name their files in algorithm.protect_files, to have them scored." if _NO_PROMPT in obstacles else ""
+    return (
+        f"The reward has changed ({reasons}), and some kept responses cannot be scored again: {counts}. Nothing has "
+        "been lost. Undo the change, or set algorithm.on_reward_change for this launch: rescore_or_keep takes those on "
+        f"trust, and rescore_or_drop drops them. Both score the others again.{files}"
+    )
 
 
 async def _score(manager: Any, rollout: "DataProto") -> _Result:

@@ -14,7 +14,7 @@ from retain_grpo.core.settings import MemorySettings
 from retain_grpo.store import provenance
 from retain_grpo.store.catalogue import LostTokens
 from retain_grpo.store.run_folder import CheckpointWriter, check_run_folder, lock_run
-from retain_grpo.store.scorer import describe_scorer
+from retain_grpo.store.scorer import describe_files, describe_scorer
 from retain_grpo.store.state_file import State
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.run_data import RunData
@@ -167,6 +167,7 @@ def _scorer_of(config: DictConfig, options: Options, memory: PromptMemory) -> Sc
     manager = config.reward.reward_manager
     own_module = manager.module.path if manager.get("source") == "importlib" else None
     described = {"reward_manager": provenance.describe_function(own_module, manager.name)}
+    files = describe_files(config.reward.custom_reward_function.path, own_module)
     if options.memory.keep_key:
         described["keep_key"] = options.memory.keep_key
-    return {**describe_scorer(memory.bank.measured_with, options.success), **described}
+    return {**describe_scorer(memory.bank.measured_with, options.success), **described, **files}
