@@ -1,5 +1,6 @@
 """Anchors and protected prompts through main_ppo, against the saved weights."""
 
+import json
 from collections import Counter
 
 import pandas as pd
@@ -7,7 +8,8 @@ import pytest
 import torch
 
 from support.anchored import UNIT, policies_of
-from support.runs import SAVE_WEIGHTS, N
+from support.disk import our_bytes
+from support.runs import SAVE_WEIGHTS, N, base_overrides
 from support.scripted import score, write_prompts
 
 TRUTHS = ["8", "6", "4", "4", "4", "2", "2", "0"]
@@ -89,6 +91,24 @@ def test_the_log_closes_with_a_summary(run):
     latest = [slip for key, slip in slips.groupby("key").slip.last().items() if key.startswith("earlier|")]
     assert f"Protected 'earlier': a slip of {sum(latest) / 4:.3f}, on 4 of 5 prompts." in run.log
     assert f"retain-grpo report {run.checkpoints} --rollout_data_dir {run.folder / 'rollouts'}" in run.log
+
+
+@pytest.mark.parametrize("earlier", ["rollouts", "checkpoints"])
+def test_doctors_forecast_is_within_a_fifth_of_the_run(run, cli, tmp_path, monkeypatch, earlier):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    command = ["VERL_PLATFORM=cpu", "python", "-m", "verl.trainer.main_ppo"]
+    command += [*base_overrides(run.model, run.data, tmp_path), *run.overrides]
+    expected = json.loads(cli("doctor", "--json", "--run", run.folder / earlier, "--", *command)[1])["forecast"]
+
+    replays = [row for step in run.steps for row in run.actor_rows(step)[0] if not row.counted]
+    found = {
+        "tokens_a_step": sum(run.metrics[step]["perf/total_num_tokens"] for step in run.steps) / 5,
+        "replayed_rows_a_step": len(replays) / 5,
+        "replayed_tokens_a_step": sum(row.tokens for row in replays) / 5,
+        "disk_mb": our_bytes(run.checkpoints) / 2**20,
+    }
+    assert {name: expected[name] for name in found} == pytest.approx(found, rel=0.2)
+    assert expected["pre_init_share_of_rollouts"] == pytest.approx(N * len(PROTECTED) / len(run.scored()))
 
 
 def test_it_resumes_exactly(run):

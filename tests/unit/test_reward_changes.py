@@ -46,9 +46,7 @@ def test_only_an_edit_to_the_code_is_a_change(tmp_path, edited, is_a_change):
 
 @pytest.mark.parametrize("reader", ['"""{}"""\nPROMPT = __doc__\n', 'class Verdict:\n    """{}"""\n'])
 def test_a_docstring_that_a_judge_may_read_is_code(tmp_path, reader):
-    strict, kind = (
-        scorer_of(tmp_path / "reward.py", reader.format(word) + SOURCE) for word in ("Strict", "Kind")
-    )
+    strict, kind = (scorer_of(tmp_path / "reward.py", reader.format(word) + SOURCE) for word in ("Strict", "Kind"))
     assert changes(strict, kind)
 
 

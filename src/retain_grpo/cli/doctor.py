@@ -13,6 +13,13 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--train_file", nargs="+", action="extend", type=Path, default=[])
     parser.add_argument("--bank", type=Path)
     parser.add_argument("--prompt_key", help="as data.prompt_key (default: the command's, or prompt)")
+    parser.add_argument(
+        "--run",
+        dest="earlier_run",
+        type=Path,
+        metavar="DIR",
+        help="an earlier run's dumps or history, for the forecast",
+    )
     parser.add_argument("--json", action="store_true")
     parser.add_argument("command", nargs="*", help="after `--`: one or more main_ppo commands, which are not run")
     parser.set_defaults(run=_run)
@@ -21,7 +28,7 @@ def add_to(commands: Any) -> None:
 def _run(args: argparse.Namespace) -> int:
     from retain_grpo.doctor import examine
 
-    report = examine(args.train_file, args.bank, args.prompt_key, args.command)
+    report = examine(args.train_file, args.bank, args.prompt_key, args.command, args.earlier_run)
     if args.json:
         print(json.dumps(report, indent=1))
     else:
@@ -35,7 +42,12 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _show_sections(sections: dict[str, Any], suffix: str = "") -> None:
-    for section in filter(sections.get, ("versions", "active", "seams", "command", "preset", "data", "bank")):
+    for section in filter(
+        sections.get, ("versions", "active", "seams", "command", "preset", "data", "bank", "forecast")
+    ):
         print(section + suffix)
         for name, value in sections[section].items():
-            print(printable(f"  {name}: {value if isinstance(value, str) else json.dumps(value)}"))
+            if name == "assumptions":
+                print(*(printable(f"  assuming that {each}") for each in value), sep="\n")
+            else:
+                print(printable(f"  {name}: {value if isinstance(value, str) else json.dumps(value)}"))

@@ -10,19 +10,29 @@ from retain_grpo.doctor.commands import Command, read_commands
 from retain_grpo.doctor.files import examine_files
 from retain_grpo.doctor.findings import Findings
 from retain_grpo.doctor.installation import examine_installation
+from retain_grpo.runs.run import RunFiles
+from retain_grpo.util.errors import RetainError
 
 FORMAT = "retain-grpo-doctor"
 VERSION = 1
 
 
 def examine(
-    train_files: Sequence[Path], bank: Path | None, prompt_key: str | None = None, command: Sequence[str] = ()
+    train_files: Sequence[Path],
+    bank: Path | None,
+    prompt_key: str | None = None,
+    command: Sequence[str] = (),
+    run: Path | None = None,
 ) -> dict[str, Any]:
     """The report that `doctor --json` prints: its sections, and the lists `notes`, `warnings` and `errors`.
 
     `command` is the words of a main_ppo command, or one string of one command or several. The sections of several
-    are listed under `commands`. `train_files` and `prompt_key` take the place of a command's own.
+    are listed under `commands`. `train_files` and `prompt_key` take the place of a command's own. `run` is the
+    folder of an earlier run, for the forecast.
     """
+    if run is not None and not command:
+        raise RetainError("--run serves the forecast for a command. Give that after `--`.")
+    earlier = None if run is None else RunFiles.find(run)
     commands = read_commands(command) if command else []
     overall = Findings()
     of_commands: list[Findings] = []
@@ -30,7 +40,7 @@ def examine(
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         has_verl = examine_installation(overall)
         if commands and has_verl:
-            of_commands = _examine_commands(commands, train_files, prompt_key, bank)
+            of_commands = _examine_commands(commands, train_files, prompt_key, bank, earlier)
         else:
             examine_files(overall, train_files, prompt_key or "prompt", bank, has_verl)
 
@@ -49,7 +59,11 @@ def examine(
 
 
 def _examine_commands(
-    commands: list[Command], train_files: Sequence[Path], prompt_key: str | None, bank: Path | None
+    commands: list[Command],
+    train_files: Sequence[Path],
+    prompt_key: str | None,
+    bank: Path | None,
+    earlier: RunFiles | None,
 ) -> list[Findings]:
     # These import verl.
     from retain_grpo.doctor.preview import as_launched, preview
@@ -66,6 +80,8 @@ def _examine_commands(
             data = found.config.data
             data.train_files = list(map(str, train_files)) or data.train_files
             data.prompt_key = prompt_key or data.prompt_key
-            rehearse(found, bank, earlier_runs)
+            rehearse(found, bank, earlier_runs, earlier)
+            if earlier is not None and "forecast" not in found.sections:
+                found.warnings.append("--run was not used. A forecast needs a run with a memory, and its data.")
             earlier_runs.append(Path(found.config.trainer.default_local_dir).absolute())
     return results

@@ -15,7 +15,9 @@ from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.rewards import RewardScale
 from retain_grpo.data.prompts import KeyedDataset, PromptTable
 from retain_grpo.doctor.files import examine_bank, summarise_data
+from retain_grpo.doctor.forecast import forecast
 from retain_grpo.doctor.preview import Preview
+from retain_grpo.runs.run import RunFiles
 from retain_grpo.store.starting_bank import log_fit
 from retain_grpo.training.config.checks import check_kept_lengths
 from retain_grpo.training.config.data_checks import check_dataset
@@ -36,10 +38,11 @@ _ONLY_READING = {
 }
 
 
-def rehearse(found: Preview, bank: Path | None, earlier_runs: Sequence[Path]) -> None:
+def rehearse(found: Preview, bank: Path | None, earlier_runs: Sequence[Path], example: RunFiles | None) -> None:
     """Add what the launch would say to `found`, which must have a config.
 
     `bank` is a file to hold against the command. `earlier_runs` are the folders that commands before it would fill.
+    `example` is a run whose outcomes the forecast is to expect.
     """
     config, options = found.config, found.options
     assert config is not None
@@ -77,6 +80,8 @@ def rehearse(found: Preview, bank: Path | None, earlier_runs: Sequence[Path]) ->
             check_room(config, options.memory, data, memory.kept, origin.earlier_run)
         if options.memory.keeps_responses:
             check_kept_lengths(config, memory.kept)
+        if table.keys and not only_validates(config):
+            forecast(found, config, options, data, memory, origin, example)
 
 
 def _read_data(found: Preview, config: DictConfig, options: Options | None) -> RunData:

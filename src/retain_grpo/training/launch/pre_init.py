@@ -1,10 +1,14 @@
 """Pre-initialisation: one group of rollouts of each new prompt before training, with no gradient."""
 
 import time
+from collections.abc import Container
 
 from omegaconf import DictConfig
 
+from retain_grpo.core.memory import PromptMemory
 from retain_grpo.training.config.options import Options
+from retain_grpo.training.config.run_data import RunData
+from retain_grpo.training.launch.origin import Origin
 from retain_grpo.training.launch.pre_init_journal import PreInitJournal
 from retain_grpo.training.launch.start import Start
 from retain_grpo.training.step.observer import Observer
@@ -13,6 +17,16 @@ from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
 
 _SECONDS_BETWEEN_LINES = 10
+
+
+def prompts_to_sample(
+    options: Options, data: RunData, memory: PromptMemory, origin: Origin, sampled: Container[str]
+) -> list[str]:
+    """The prompts that a launch samples before it trains. `sampled` are the protected that an earlier one did."""
+    fills_bank = options.pre_inits and origin.needs_pre_init
+    unseen = [key for key in data.training.table.keys if key not in memory.bank] if fills_bank else []
+    unsampled = [key for key in data.protected_keys if key not in memory.kept and key not in sampled]
+    return list(dict.fromkeys([*unseen, *unsampled]))
 
 
 class PreInit:
@@ -28,16 +42,14 @@ class PreInit:
         self._observer = observer
         self._chunk_size = config.data.train_batch_size
         self._reuses_journal = config.trainer.resume_mode != "disable"
-        self._fills_bank = options.pre_inits and start.origin.needs_pre_init
+        self._options = options
         self._journal = PreInitJournal(start.folder, start.memory, options.success, start.origin.resumed)
 
     def run(self, generate: Generate) -> bool:
         """Sample whatever is still missing, and have the memory observe it. Returns whether it observed anything."""
         memory = self._start.memory
         data = self._start.data
-        unseen = [key for key in data.training.table.keys if key not in memory.bank] if self._fills_bank else []
-        unsampled = [key for key in data.protected_keys if key not in memory.kept and key not in self.sampled]
-        keys = list(dict.fromkeys([*unseen, *unsampled]))
+        keys = prompts_to_sample(self._options, data, memory, self._start.origin, self.sampled)
         if not keys:
             return False
         if not self._reuses_journal:
@@ -56,7 +68,7 @@ class PreInit:
                 "Pre-init: %d prompts got no valid reward, such as %s. They start unseen.", len(outstanding), example
             )
 
-        self.sampled |= set(unsampled) - outstanding
+        self.sampled |= set(keys).intersection(data.protected_keys) - outstanding
         if len(outstanding) == len(keys):
             return False
         # A relaunch does not replay pre-init's evictions, which have shuffled these places.
