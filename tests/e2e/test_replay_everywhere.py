@@ -11,7 +11,12 @@ PREFIX_GROUPER = "actor_rollout_ref.actor.use_prefix_grouper=true"
 # The check needs to see a protected response that has slipped, and an async run differs each time. So every kept
 # response is drawn, by anchors too weak to repair a slip. Adam must not magnify them in an update with no other rows.
 WEAK = 0.002
-LET_THEM_SLIP = ["algorithm.anchor_row_share=2", "algorithm.anchor_token_share=10", STEADY_ADAM]
+LET_THEM_SLIP = [
+    "algorithm.anchor_row_share=2",
+    "algorithm.protect_row_share=2",
+    "algorithm.anchor_token_share=10",
+    STEADY_ADAM,
+]
 TOOLS = [
     "actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent",
     "actor_rollout_ref.rollout.multi_turn.enable=true",
