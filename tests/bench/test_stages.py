@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
+from retain_grpo.bench.common.language_model import LanguageModel, MasterAdamW
 from retain_grpo.bench.common.methods import parse_methods
 from retain_grpo.bench.common.policy import PAD
 from retain_grpo.bench.common.problems import Problem, ProblemSet
 from retain_grpo.bench.common.recipe import Recipe
 from retain_grpo.bench.common.results import read_results
 from retain_grpo.bench.common.trainer import Trainer
-from retain_grpo.bench.stages.language_model import LanguageModel, MasterAdamW
 from retain_grpo.bench.stages.methods import METHODS
 from retain_grpo.bench.stages.pairs import PAIRS
 from retain_grpo.bench.stages.tables import outcome_table, stage_arms

@@ -60,7 +60,7 @@ class Start:
         """`model` is a hub name or a folder."""
         from transformers import AutoModelForCausalLM
 
-        from retain_grpo.bench.stages.language_model import LanguageModel
+        from retain_grpo.bench.common.language_model import LanguageModel
         from retain_grpo.evaluation.models import locate_model
 
         tokenizer = load_tokenizer(model)
