@@ -9,6 +9,7 @@ from retain_grpo.bench.common.problems import ProblemSet
 from retain_grpo.bench.common.transformer import END
 from retain_grpo.bench.retention.catalogue import TASKS
 from retain_grpo.bench.tasks.chain import Chain, _Facts
+from retain_grpo.bench.tasks.running_sums import question, working
 
 
 def training_set(task, seed=0):
@@ -34,6 +35,10 @@ def test_a_chain_follows_permutations_that_held_out_prompts_share():
         for operation, before, after in zip(operations, (problem.prompt[-1], *answer), answer, strict=False):
             assert facts.setdefault((operation, before), after) == after
     assert 380 < len(facts) == len({(operation, after) for (operation, _), after in facts.items()}) <= 400
+
+
+def test_a_running_sum_shows_each_step():
+    assert question([7, 5, 3, 9]) + working([7, 5, 3, 9]) == "7+5+3+9: 7+5=12, 12+3=15, 15+9=24\n"
 
 
 def test_pretraining_shows_each_fact_rightly_with_its_chance():

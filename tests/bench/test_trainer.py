@@ -99,7 +99,7 @@ def test_skipping_saves_tokens_and_leaves_the_gradient(trainer_on):
     assert trainer.costs.compute == pytest.approx(256)
 
 
-@pytest.mark.parametrize("task", [name for name in TASKS if name != "long_chain"])
+@pytest.mark.parametrize("task", [name for name in TASKS if name not in ("long_chain", "running_sums")])
 def test_pass_rates_are_those_of_sampling(trainer_on, task):
     trainer = trainer_on(task)
     trainer.problems._samples = 48

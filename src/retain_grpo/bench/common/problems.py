@@ -95,8 +95,10 @@ class ProblemSet:
         shares = chances / np.bincount(self.owner, chances)[self.owner]
         return float(np.exp(np.bincount(self.owner, -shares * np.log(shares))).mean())
 
-    def sampled_pass_at(self, k: int, policy: Policy) -> float:
-        """The unbiased estimate of the mean pass@k, from 2k samples of each problem."""
+    def pass_at(self, k: int, policy: Policy) -> float:
+        """The mean pass@k. It is exact where no place is FREE, and otherwise the unbiased estimate from 2k samples."""
+        if not (self.answers == FREE).any():
+            return float(np.mean(1 - (1 - self.pass_rates(policy)) ** k))
         rng = np.random.default_rng(0)
         successes = np.zeros(len(self))
         for problem in _in_chunks(np.repeat(np.arange(len(self)), 2 * k), policy):

@@ -9,27 +9,28 @@ from retain_grpo.bench.common.methods import ON_POLICY_KEYS, Method, on_policy, 
 from retain_grpo.bench.retention import peers
 from retain_grpo.bench.tasks.arithmetic import ARITHMETIC
 from retain_grpo.bench.tasks.chain import Chain
+from retain_grpo.bench.tasks.running_sums import RunningSums
 from retain_grpo.bench.tasks.start import SyntheticTask
-
-TRAINING_PROMPTS = 512
-STEP_ROLLOUTS = 256
 
 
 @dataclass(frozen=True)
 class Task:
-    """A synthetic task, with how it is run by default and judged."""
+    """A task, with how it is run by default and judged."""
 
-    problems: SyntheticTask
+    problems: SyntheticTask | RunningSums
     epochs: int
     held_out_prompts: int
     judged_on: str  # the figure that picks a learning rate
     samples: int = 12  # for a pass rate that is not exact. With few, sampling noise would pass for lapses
+    training_prompts: int = 512
+    step_rollouts: int = 256
 
 
 TASKS = {
     "chain": Task(Chain(), 10, 500, "heldout_pass_at_1"),
     "guessable_chain": Task(Chain(guessable=True), 10, 500, "heldout_pass_at_1"),
     "long_chain": Task(Chain(working=39), 10, 500, "heldout_pass_at_1", samples=4),
+    "running_sums": Task(RunningSums(), 3, 32, "heldout_pass_at_1", training_prompts=24, step_rollouts=32),
     **{task.name: Task(task, 40, 1000, "pass_at_1") for task in ARITHMETIC},
 }
 

@@ -15,11 +15,11 @@ from retain_grpo.bench.common.problems import LAPSED_AT, MASTERED_AT, ProblemSet
 from retain_grpo.bench.common.recipe import DEFAULT_N, Recipe, name_with_n
 from retain_grpo.bench.common.results import Record, in_processes, read_results, write_results
 from retain_grpo.bench.common.trainer import Trainer
-from retain_grpo.bench.retention.catalogue import STEP_ROLLOUTS, TASKS, TRAINING_PROMPTS, methods, tuned_rates
+from retain_grpo.bench.retention.catalogue import TASKS, methods, tuned_rates
+from retain_grpo.bench.tasks.start import SyntheticTask
 from retain_grpo.util.errors import RetainError
 
 BENCHMARK = "retention"
-_STEPS_IN_EPOCH = TRAINING_PROMPTS * DEFAULT_N // STEP_ROLLOUTS  # whatever a run's n, so that budgets are equal
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,9 @@ class Retention:
         with TemporaryDirectory() as scratch:
             policies = self.policies or Path(scratch)
             problems = TASKS[self.task].problems
-            seeds = {spec.seed for spec in missing if not (policies / problems.policy_file(spec.seed)).exists()}
-            list(in_processes(partial(self._pretrain, policies), sorted(seeds), processes))
+            if isinstance(problems, SyntheticTask):
+                seeds = {spec.seed for spec in missing if not (policies / problems.policy_file(spec.seed)).exists()}
+                list(in_processes(partial(self._pretrain, policies), sorted(seeds), processes))
             for done, run in enumerate(in_processes(partial(self.measure, policies), missing, processes), start=1):
                 runs.append(run)
                 write_results(output, BENCHMARK, {"epochs": self.epochs, "runs": runs})
@@ -86,12 +87,11 @@ class Retention:
     def trainer(self, policies: Path, seed: int, lr: float, n: int = DEFAULT_N) -> Trainer:
         """A trainer at its start, which watches the `training` and the `held_out` problems."""
         task = TASKS[self.task]
-        steps = self.epochs * _STEPS_IN_EPOCH
-        recipe = Recipe(
-            TRAINING_PROMPTS, task.held_out_prompts, steps, STEP_ROLLOUTS // n, lr, n, curve_every=_STEPS_IN_EPOCH
-        )
+        epoch = task.training_prompts * DEFAULT_N // task.step_rollouts  # whatever `n` is, so that budgets are equal
+        sizes = task.training_prompts, task.held_out_prompts
+        recipe = Recipe(*sizes, self.epochs * epoch, task.step_rollouts // n, lr, n, curve_every=epoch)
         policy = task.problems.policy(seed, self.device, policies)
-        split = task.problems.split(seed, recipe.training_prompts, recipe.held_out_prompts)
+        split = task.problems.split(seed, *sizes)
         watched = {
             "training": ProblemSet(split.training, policy.end, samples=task.samples),
             # Only the mean of these is read.
@@ -142,7 +142,7 @@ def figures_of(trainer: Trainer) -> Record:
     costs = trainer.costs
     return {
         **{name: curve[-1] for name, curve in curves.items()},
-        "heldout_pass_at_16": round(trainer.watched["held_out"].sampled_pass_at(16, trainer.policy), 5),
+        "heldout_pass_at_16": round(trainer.watched["held_out"].pass_at(16, trainer.policy), 5),
         "forgotten": int(fallen[-1].sum()),
         "diversity": round(trainer.problems.diversity(trainer.policy), 3),
         "entropy": round(trainer.problems.entropy(trainer.policy), 4),

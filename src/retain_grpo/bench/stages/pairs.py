@@ -2,18 +2,16 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from retain_grpo.bench.common.policy import Policy
+from retain_grpo.bench.common.pretrained import load_policy, load_tokenizer
 from retain_grpo.bench.common.problems import ProblemSet, Split
 from retain_grpo.bench.common.recipe import Recipe
 from retain_grpo.bench.tasks.chain import Chain
-from retain_grpo.bench.tasks.one_shot import STOP, draw_split
-from retain_grpo.util.errors import RetainError
+from retain_grpo.bench.tasks.one_shot import draw_split
 
-_FROZEN_SHARE = 0.5  # of a pretrained model's layers, from the bottom up, which then need no backward pass
 # The limit is one more than the longest answer, so that no success hits it.
 _ONE_SHOT = Recipe(96, 64, steps=24, batch_prompts=12, lr=3e-5, response_limit=6, curve_every=6)
 _CHAIN = Recipe(512, 500, steps=160, batch_prompts=32, lr=2e-3)
@@ -58,17 +56,10 @@ class Start:
     @classmethod
     def of_pretrained(cls, pair: Pair, seed: int, device: str, model: str) -> "Start":
         """`model` is a hub name or a folder."""
-        from transformers import AutoModelForCausalLM
-
-        from retain_grpo.bench.common.language_model import LanguageModel
-        from retain_grpo.evaluation.models import locate_model
-
         tokenizer = load_tokenizer(model)
         sizes = pair.first_recipe.training_prompts, pair.first_recipe.held_out_prompts
         splits = (draw_split(task, tokenizer, *sizes, seed) for task in (pair.first, pair.second))
-        (end,) = tokenizer.encode(STOP, add_special_tokens=False)
-        weights = AutoModelForCausalLM.from_pretrained(locate_model(model).weights, dtype=torch.bfloat16)
-        return cls(LanguageModel(weights, end, _FROZEN_SHARE).to(device), *splits)
+        return cls(load_policy(model, torch.bfloat16).to(device), *splits)
 
     def problem_sets(self) -> dict[str, ProblemSet]:
         """By their names in a record's `pass_rates`."""
@@ -79,20 +70,3 @@ class Start:
             "second_held_out": self.second.held_out,
         }
         return {name: ProblemSet(each, self.policy.end) for name, each in problems.items()}
-
-
-def load_tokenizer(model: str) -> Any:
-    """The tokenizer of a plain model that this benchmark can train. Raises RetainError for any other."""
-    from transformers import AutoTokenizer
-    from transformers.utils.logging import disable_progress_bar
-
-    from retain_grpo.evaluation.models import locate_model
-
-    disable_progress_bar()
-    source = locate_model(model)
-    if source.adapter or source.shards:
-        raise RetainError(f"{model} is an adapter or a sharded checkpoint. Merge it into a plain model first.")
-    tokenizer = AutoTokenizer.from_pretrained(source.tokenizer)
-    if len(tokenizer.encode(STOP, add_special_tokens=False)) != 1:
-        raise RetainError(f"Responses end with a newline, which the tokenizer of {model} has no token for.")
-    return tokenizer

@@ -11,10 +11,11 @@ from typing import Any
 
 from retain_grpo.bench.common.device import prepare_device
 from retain_grpo.bench.common.methods import Method
+from retain_grpo.bench.common.pretrained import load_tokenizer
 from retain_grpo.bench.common.results import Record, in_processes
 from retain_grpo.bench.common.trainer import Trainer
 from retain_grpo.bench.stages.methods import GRPO, check_method
-from retain_grpo.bench.stages.pairs import PAIRS, Pair, Start, load_tokenizer
+from retain_grpo.bench.stages.pairs import PAIRS, Pair, Start
 from retain_grpo.bench.tasks.one_shot import SMOL
 from retain_grpo.bench.tasks.start import keep_weights
 from retain_grpo.util.files import check_writable, read_json, write_json

@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 
 from retain_grpo.bench.common.main_ppo import Job, MainPpo
+from retain_grpo.bench.common.pretrained import load_tokenizer
 from retain_grpo.bench.common.recipe import Recipe
 from retain_grpo.bench.common.results import Record
-from retain_grpo.bench.stages.pairs import Pair, Start, load_tokenizer
+from retain_grpo.bench.stages.pairs import Pair, Start
 from retain_grpo.bench.tasks.one_shot import SMOL
 from retain_grpo.bench.training import exact_reward
 from retain_grpo.demo.command import spell
