@@ -4,6 +4,7 @@ A prompt is 3 to 8 operations and a start value from 0 to 9. Each operation is a
 response writes the value after each. So there are 400 facts. Pretraining shows some of them mostly wrong.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from retain_grpo.bench.common.policy import FREE
 from retain_grpo.bench.common.problems import Problem, Split
 from retain_grpo.bench.common.transformer import END, Transformer
 from retain_grpo.bench.tasks.start import SyntheticTask, free_text
-from retain_grpo.util.types import Floats, Ints
+from retain_grpo.util.types import Bools, Floats, Ints
 
 _VALUES = 10
 _OPERATIONS = 40
@@ -90,18 +91,24 @@ class Chain(SyntheticTask):
         positions = (_LONGEST + 1) + _LONGEST * (self.working + 1)
         return Transformer(vocabulary=_FIRST_OPERATION + _OPERATIONS, positions=positions, width=48)
 
-    def pretrain(self, policy: Transformer, seed: int) -> None:
+    def lessons(self, seed: int) -> Iterator[tuple[Ints, Ints, Bools]]:
+        """The batches of pretraining: prompts, responses, and which tokens of the responses are working."""
         rng = np.random.default_rng([seed, 2])
         facts = _Facts.of(seed)
         texts = free_text(4096, _LONGEST * (self.working + 1) + 1, rng)
-        step = policy.optimizer(3e-3)
         for _ in range(_PRETRAINING_BATCHES):
             prompts = _draw_prompts(_PRETRAINING_ROWS, _WEIGHTS, rng)
             template = self._spelled(facts.follow(prompts, rng))
-            responses = np.where(template == FREE, texts[rng.integers(len(texts), size=len(prompts))], template)
+            is_working = template == FREE
+            text = texts[rng.integers(len(texts), size=len(prompts))]
+            yield prompts, np.where(is_working, text, template), is_working
+
+    def pretrain(self, policy: Transformer, seed: int) -> None:
+        step = policy.optimizer(3e-3)
+        for prompts, responses, is_working in self.lessons(seed):
             log_probs = policy(prompts, responses).log_probs
             # A value counts as much as all the working before it, or it would hardly be learnt.
-            weights = torch.from_numpy(np.where(template == FREE, 1 / max(self.working, 1), 1.0)).to(log_probs)
+            weights = torch.from_numpy(np.where(is_working, 1 / max(self.working, 1), 1.0)).to(log_probs)
             (-(weights * log_probs).sum(dim=1).mean()).backward()
             step()
 

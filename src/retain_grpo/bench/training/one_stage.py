@@ -1,6 +1,5 @@
 """`bench training`: GRPO, `ema_grpo` and the presets through main_ppo, at equal rollouts."""
 
-import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -16,10 +15,10 @@ from retain_grpo.bench.common.main_ppo import Job, MainPpo
 from retain_grpo.bench.common.problems import LAPSED_AT, MASTERED_AT
 from retain_grpo.bench.common.recipe import Recipe
 from retain_grpo.bench.common.results import Record
+from retain_grpo.bench.training.starts import Examples, start_of
 from retain_grpo.core.passk import pass_at_k
 from retain_grpo.demo.reward import compute_score
-from retain_grpo.demo.task import PRODUCTS, write_prompts
-from retain_grpo.demo.tiny_model import TinyModel
+from retain_grpo.demo.task import write_prompts
 from retain_grpo.generation.interface import Request, Sampling, derive_seed
 from retain_grpo.generation.transformers_engine import TransformersEngine, stop_token_ids
 from retain_grpo.util.errors import RetainError
@@ -27,7 +26,6 @@ from retain_grpo.util.table import Table
 from retain_grpo.util.types import Ints
 
 BENCHMARK = "training"
-Examples = list[tuple[str, str]]  # (prompt, answer)
 METHODS = {
     "grpo": "algorithm.adv_estimator=grpo",
     "ema_grpo": "algorithm.adv_estimator=ema_grpo",
@@ -47,6 +45,7 @@ class Task:
 
 
 TASKS = {
+    "chain": Task(Recipe(256, 500, 80, batch_prompts=32, lr=1e-3, response_limit=10), 8),
     "addition": Task(
         Recipe(64, 64, 32, batch_prompts=16, lr=5e-4, response_limit=4), 128, {"grpo": 5e-4, "anchor": 2e-3}
     ),
@@ -67,7 +66,7 @@ def run_training(
     torch.set_num_threads(1)
     with MainPpo.started() as main_ppo:
         for seed in seeds:
-            model, examples = _start(name, seed, main_ppo)
+            model, examples = start_of(name, task.recipe, seed, main_ppo)
             prompts = main_ppo.scratch / f"prompts_{seed}.parquet"
             write_prompts(prompts, examples[: task.recipe.training_prompts])
             before = _pass_counts(model, examples, task, "before")
@@ -88,33 +87,6 @@ def run_training(
                     run["rollouts"] = epochs * epoch * recipe.step_rollouts
                     runs.append(run | _figures(task, before, _pass_counts(trained, examples, task, "after")))
     return {"epochs": epochs, "runs": runs}
-
-
-def _start(name: str, seed: int, main_ppo: MainPpo) -> tuple[Path, Examples]:
-    """One seed's model, and its training examples followed by the held-out ones."""
-    rng = random.Random(seed)
-    size = TASKS[name].recipe.training_prompts + TASKS[name].recipe.held_out_prompts
-    if name == "products":
-        return main_ppo.line_ending_smol(), rng.sample(PRODUCTS, size)
-    examples = [(f"{a:02}+{b:02}=", f"{a + b:03}") for a in range(100) for b in range(100)]
-    rng.shuffle(examples)
-    model = main_ppo.scratch / f"model_{seed}"
-    _pretrained_on_sums(examples[size:], seed, rng).save(model)
-    return model, examples[:size]
-
-
-def _pretrained_on_sums(examples: Examples, seed: int, rng: random.Random) -> TinyModel:
-    """As in the retention benchmark: sums with a carry are rare, and training stops at pass@1 0.4."""
-    tiny = TinyModel(seed)
-    probe = examples[:256]
-    lessons = examples[256:]
-    weights = np.cumsum([0.1 if int(prompt[1]) + int(prompt[4]) > 9 else 1.0 for prompt, _ in lessons]).tolist()
-    for _ in range(1000):
-        tiny.teach(rng.choices(lessons, cum_weights=weights, k=64) for _ in range(10))
-        with torch.no_grad():
-            if tiny.log_probability(probe).exp().mean() >= 0.4:
-                return tiny
-    raise RuntimeError("Pretraining did not reach pass@1 0.4 in 10,000 steps.")
 
 
 def _pass_counts(folder: Path, examples: Examples, task: Task, occasion: str) -> Ints:
