@@ -36,6 +36,16 @@ def test_null_extra_info_gives_an_entry_for_each_prompt(launch):
     assert len(launch([row("a"), row("b"), row("c")]).begin().bank) == 3
 
 
+def test_answers_that_are_common_in_their_source_are_taken_as_guessable(launch, caplog):
+    caplog.set_level(logging.INFO)
+    truths = {"quiz": "1133", "open": "1234"}  # and so many of each group are right
+    rows = [row(f"q{at}", truth, source, index=at) for source in truths for at, truth in enumerate(truths[source])]
+    run = launch(rows, overrides="algorithm.rescue=true algorithm.keep_max_luck=0.2").begin()
+    # A guess hits one time in three. Four guesses have 2 hits or more in 41% of groups, and 3 or more in 11%.
+    assert set(run.run.memory.kept) == {identify(each).key for each in rows[2:]}
+    assert "4 of 8 prompts have an answer so common" in caplog.text
+
+
 def test_colliding_indices_stay_apart(launch):
     assert launch([row("a", "4", index=0)], [row("b", "0", index=0)]).begin().means == [0, 1]
 

@@ -1,7 +1,7 @@
 """The memory: the bank, the schedule and the kept responses, which observe real rollouts together."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.groups import Groups, update_bank
 from retain_grpo.core.kept import KeptResponse, KeptResponses
+from retain_grpo.core.luck import Answer, guess_chances, successes_beyond_luck
 from retain_grpo.core.protected import ProtectedPrompts
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.schedule import PromptScheduler
@@ -48,6 +49,7 @@ class PromptMemory:
         self.anchor_rng = np.random.default_rng([seed, 1])  # its own stream, so anchors do not change the batches
         self.protected = ProtectedPrompts({})
         self.reviewable: list[PromptKey] = []
+        self.guessable: dict[PromptKey, int] = {}  # how many of a group must succeed for one to be kept, if over 1
 
     def protect(
         self,
@@ -62,7 +64,22 @@ class PromptMemory:
         self.reviewable = list(reviewable)
         self.protected = ProtectedPrompts({key: source_of(key) for key in [*self.reviewable, *others]})
         self.kept.protect(self.protected)
-        self.kept.draws.leave_out(self.protected)
+        self.kept.draws.leave_out({*self.protected, *self.guessable})
+
+    def find_guessable(self, answers: Mapping[PromptKey, Answer]) -> None:
+        """Apply `keep_max_luck`, given each training prompt's answer.
+
+        A guessable prompt's success is kept only from a group with more of them than luck explains. It may rescue,
+        but is never anchored: if it is a wrong chain after all, an anchor would undo what other prompts correct.
+        """
+        max_luck = self.settings.keep_max_luck
+        if max_luck is None:
+            return
+        for key, chance in guess_chances(answers).items():
+            needed = successes_beyond_luck(chance, self.bank.settings.rollout_n, max_luck)
+            if needed > 1:
+                self.guessable[key] = needed
+        self.kept.draws.leave_out({*self.protected, *self.guessable})
 
     def check_batch_size(self, size: int) -> None:
         """Raise RetainError if there are too few training prompts to fill a batch of `size`."""
@@ -113,7 +130,10 @@ class PromptMemory:
 
     def _keep_successes(self, rewards: Rewards, groups: Groups, fetch: FetchResponses, step: int) -> None:
         candidates: dict[PromptKey, list[int]] = {}
-        for row in np.flatnonzero(rewards.keepable).tolist():
+        # A protected prompt may never be sampled again, so any success of its is kept.
+        needed = [1 if key in self.protected else self.guessable.get(key, 1) for key in groups.keys]
+        beyond_luck = groups.spread(groups.successes >= np.array(needed)) > 0
+        for row in np.flatnonzero(rewards.keepable & beyond_luck).tolist():
             candidates.setdefault(rewards.keys[row], []).append(row)
         pass_rates = groups.spread(groups.successes / groups.count)
         # Fetching tokens is costly, so a prompt's earlier successes are read only if its last cannot be kept.

@@ -84,6 +84,7 @@ class MemorySettings:
     rescue_weight: float = _zero_or_more(1.0)
     rescue_max_uses: int | None = field(default=1, metadata={"ge": 1, "lt": _LARGEST})  # None: no limit
     rehearsal_weight: float = _zero_or_more(0.0)
+    keep_max_luck: float | None = field(default=None, metadata={"gt": 0, "lt": 1})  # None: any success is kept
     keep_key: str | None = field(default=None, metadata={"min_length": 1})
     kept_responses_max_mb: float | None = _zero_or_more(None)  # None: no bound
     anchor_weight: float | None = _zero_or_more(None)  # None: PROTECTING_WEIGHT with protect_files, else no anchors

@@ -41,6 +41,7 @@ class PromptIdentity:
     # For a row with an index and media: its key with the media in the digest. See `told_apart`.
     key_with_media: str | None = None
     is_chat: bool = True  # whether the prompt is a list of messages, as verl needs it to be
+    truth_digest: str = ""  # equal where the ground truths are
 
 
 def identify(row: Mapping[str, Any], columns: Columns = Columns()) -> PromptIdentity:
@@ -55,15 +56,19 @@ def identify(row: Mapping[str, Any], columns: Columns = Columns()) -> PromptIden
     prompt = _plain(row.get(columns.prompt))
     if not prompt:
         raise RetainError(f"The column {columns.prompt!r} is missing or empty.")
-    content = [prompt, _plain(_field(row.get("reward_model"), "ground_truth"))]
+    truth = _plain(_field(row.get("reward_model"), "ground_truth"))
+    content = [prompt, truth]
     media = [items for name in columns.media if (items := _plain(row.get(name)))]
     preview = text_of(prompt)[-PREVIEW_CHARACTERS:]
     is_chat = isinstance(prompt, list) and all(map(_is_message, prompt))
+    truth_digest = _digest([truth])
     if index is None:
-        return PromptIdentity(f"{source}||{_digest(content + media)}", source, index, preview, None, is_chat)
+        return PromptIdentity(
+            f"{source}||{_digest(content + media)}", source, index, preview, None, is_chat, truth_digest
+        )
     start = f"{source}|{json.dumps(index)}|"
     with_media = start + _digest(content + media) if media else None
-    return PromptIdentity(start + _digest(content), source, index, preview, with_media, is_chat)
+    return PromptIdentity(start + _digest(content), source, index, preview, with_media, is_chat, truth_digest)
 
 
 def told_apart(rows: Sequence[PromptIdentity], beside: Iterable[PromptIdentity] = ()) -> list[PromptIdentity]:

@@ -111,6 +111,8 @@ def test_protect_files_is_one_path_or_many(files, paths):
         ("rescue_max_uses", 0),
         ("rescue_max_uses", 2**31),
         ("keep_key", ""),
+        ("keep_max_luck", 0),
+        ("keep_max_luck", 1),
     ],
 )
 def test_a_value_out_of_bounds_is_named(name, value):

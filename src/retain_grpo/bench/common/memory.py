@@ -8,6 +8,7 @@ from retain_grpo.bench.common.policy import PAD, response_mask
 from retain_grpo.bench.common.trainer import AddedRows, Rollouts, Trainer
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.kept import KeptResponse
+from retain_grpo.core.luck import Answer
 from retain_grpo.core.memory import Observation, PromptMemory
 from retain_grpo.core.plan import BatchSize, plan_step
 from retain_grpo.core.rewards import Rewards
@@ -40,6 +41,9 @@ class TrainerMemory:
             self.core.anchor_rng = earlier.anchor_rng
             self.core.scheduler.load_state_dict(earlier.scheduler.state_dict())
             self.core.protect(earlier.reviewable)
+            problems = self._trainer.problems
+            answers = {key: Answer("", problems.truth_of(key)) for key in range(self._trainer.available)}
+            self.core.find_guessable(answers)
         return new
 
     def protect_earlier_stage(self) -> None:

@@ -22,7 +22,7 @@ from retain_grpo.util.errors import RetainError
 _EMA = "ema_grpo"
 _BANK_KEYS = ("mastery_filter", "mastery_soft_alpha")
 _LOSS_KEYS = tuple(each.name for each in fields(Loss))
-_MEMORY_KEYS = tuple(each.name for each in fields(MemorySettings) if not each.name.startswith(("protect_", "keep_")))
+_MEMORY_KEYS = tuple(each.name for each in fields(MemorySettings) if not each.name.startswith(("protect_", "keep_key")))
 ON_POLICY_KEYS = ("adv_estimator", "pre_init_memory_bank", "sound_only", *_BANK_KEYS, *_LOSS_KEYS, *_MEMORY_KEYS)
 _CHOICES = {"adv_estimator": (*ESTIMATORS, _EMA), "mastery_filter": MASTERY_FILTERS}
 
@@ -79,6 +79,9 @@ def _value_of(key: str, text: str) -> str | float | None:
     if key == "rescue_max_uses":
         if value is not None and not (isinstance(value, int) and value >= 1):
             raise RetainError(f"{key} must be a whole number of at least 1, or null, not {text!r}.")
+    elif key == "keep_max_luck":
+        if value is not None and not (isinstance(value, float) and 0 < value < 1):
+            raise RetainError(f"{key} must be between 0 and 1, or null, not {text!r}.")
     elif not (isinstance(value, int | float) and 0 <= value < math.inf):
         raise RetainError(f"{key} must be a number of at least 0, true or false, not {text!r}.")
     return value

@@ -79,6 +79,11 @@ class ProblemSet:
             right |= _fits(responses, self.answers[np.minimum(first + offset, last)])
         return right.astype(np.float64)
 
+    def truth_of(self, problem: int) -> bytes:
+        """What a dataset would give as the problem's ground truth: the tokens that the reward reads."""
+        answers = self.answers[self._first_answer[problem] : self._first_answer[problem + 1]]
+        return answers[(answers != FREE) & (answers != self.end)].tobytes()
+
     def is_lucky(self, problem: Ints, successes: Ints) -> Bools:
         """Which rewarded responses reached their answer by a wrong chain of thought: (rows,)."""
         return ~_fits(successes, self._sound[problem])

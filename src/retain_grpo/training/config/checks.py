@@ -69,8 +69,9 @@ def advice(config: DictConfig, options: Options) -> Iterator[str]:
     for key in ("ema_alpha", "mastery_threshold"):
         if key in changed:
             yield f"algorithm.{key} is ignored: alpha and the mastery threshold follow from rollout.n."
-    if "keep_key" in changed and not options.memory.keeps_responses:
-        yield f"algorithm.keep_key is ignored: {_REPLAY} are off, so no response is kept."
+    for key in ("keep_key", "keep_max_luck"):
+        if key in changed and not options.memory.keeps_responses:
+            yield f"algorithm.{key} is ignored: {_REPLAY} are off, so no response is kept."
     if "rescue_max_uses" in changed and not options.memory.rescue:
         yield "algorithm.rescue_max_uses is ignored: algorithm.rescue is off."
     if "idle_row_share" in changed and not regularisers(config):

@@ -39,6 +39,8 @@ class PreInitJournal:
             self._settings["success"] = asdict(success)
         if memory.settings.keep_key:
             self._settings["keep_key"] = memory.settings.keep_key
+        if memory.settings.keep_max_luck:
+            self._settings["keep_max_luck"] = memory.settings.keep_max_luck
         if checkpoint is not None:
             self._settings["checkpoint"] = str(checkpoint)
         # Named after its settings: a relaunch with another model or reward must not take over these rewards.

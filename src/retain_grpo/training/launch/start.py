@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from omegaconf import DictConfig
 
 from retain_grpo.core.bank import PromptMemoryBank
+from retain_grpo.core.luck import Answer
 from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.core.units import EmaUnits, GroupUnits, Units
@@ -88,6 +89,8 @@ def start_or_resume(
     rescorer = Rescorer(config, options, data, judge, tokenizer, storage.scorer)
     dropped = rescorer.review(memory.kept, origin.state.scorer)
     _restore_anchors(memory, origin, data, judge)
+    if options.memory.keep_max_luck and options.memory.keeps_responses:
+        _find_guessable(memory, data)
     queue = _restore_schedule(memory, origin, config.data.train_batch_size)
     storage.go_on_from(origin, data)
     units = _choose_units(config, options, memory, data, judge)
@@ -109,6 +112,17 @@ def _restore_anchors(memory: PromptMemory, origin: Origin, data: RunData, judge:
         memory.protect(reviewable=data.protected_keys, others=of_earlier_stages, source_of=judge.source_of)
     if not memory.protected and memory.settings.protect_row_share != MemorySettings.protect_row_share:
         logger.warning("algorithm.protect_row_share does nothing, since no prompt is protected. Set protect_files.")
+
+
+def _find_guessable(memory: PromptMemory, data: RunData) -> None:
+    prompts = data.training.table.prompts
+    memory.find_guessable({key: Answer(prompt.data_source, prompt.truth_digest) for key, prompt in prompts.items()})
+    if memory.guessable:
+        logger.info(
+            f"{len(memory.guessable)} of {len(prompts)} prompts have an answer so common that it may be guessed. Under "
+            "algorithm.keep_max_luck they are not anchored, and a success is kept only from a group that has several "
+            f"({max(memory.guessable.values())} for the commonest answer)."
+        )
 
 
 def _restore_schedule(memory: PromptMemory, origin: Origin, batch_size: int) -> PromptQueue | None:

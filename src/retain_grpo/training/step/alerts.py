@@ -61,8 +61,8 @@ class Alerts:
         if self._successes and memory.settings.keeps_responses and not len(memory.kept):
             self._once(
                 "Some responses succeeded, but none is kept, so nothing is replayed. A response is not kept if it hit "
-                "the length limit, is false under algorithm.keep_key, or is one of an agent run's several outputs. "
-                "For the first, raise data.max_response_length, or have the model end its answer.",
+                "the length limit, is refused by algorithm.keep_key or keep_max_luck, or is one of an agent run's "
+                "several outputs. For the first, raise data.max_response_length, or have the model end its answer.",
                 topic="nothing kept",
             )
         if memory.settings.keeps_responses and self._had_keep_verdict == {False}:
