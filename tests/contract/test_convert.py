@@ -149,7 +149,7 @@ def test_a_prompt_ends_on_the_users_turn_which_holds_the_instruction(convert, tm
 
     convert("empty_assistant_turn.jsonl", "--question_column", "messages", "--instruction", "Box it.")
     assert prompts()[1] == [{"role": "user", "content": "72减19是多少\uff1f\n\nBox it."}]
-    turns = [{"from": "system", "value": "Hi."}, {"from": "human", "value": "1+1?"}, {"from": "gpt", "value": "2"}]
+    turns = [{"from": "system", "value": "Hi."}, {"from": "Human", "value": "1+1?"}, {"from": "gpt", "value": "2"}]
     convert([{"prompt": turns, "answer": 2}])
     assert prompts() == [[{"role": "system", "content": "Hi."}, {"role": "user", "content": "1+1?"}]]
 
@@ -207,6 +207,7 @@ def test_extra_info_and_a_verl_file_survive_being_saved_as_text(convert, tmp_pat
         ([{"problem": "q", "answer": "1", "extra_info": {"tools": {}}}], "Parquet cannot hold"),
         ([{"problem": "q", "answer": "1", "extra_info": {"seed": 2**70}}], "Parquet cannot hold"),
         ("dict_gold.jsonl", "the gold answer is a structure"),
+        ([{"prompt": [{"from": "pupil", "value": "q"}], "answer": "1"}], "a turn is from 'pupil'"),
     ],
 )
 def test_what_cannot_be_converted_whole_is_refused(convert, source, message):

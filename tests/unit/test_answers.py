@@ -127,6 +127,8 @@ def test_what_counts_as_the_same_answer(gold, right, wrong):
         ("Answer: 42, since 6 * 7 is 40 + 2", "42", True),
         ("Answer: 42 (see step 3)", "42", True),
         ("Answer: She has 17 apples.", "17", True),
+        ("Answer: Yes, $y = 0$ is a solution.", "Yes", True),
+        ("Answer: No, 4 is not prime.", "4", False),
         ("Answer: Apollo 11", "Apollo 11", True),
         ("Answer: 41 or 42", "42", False),
         ("Answer: 41\nNo, wait.\nAnswer: 42", "42", True),

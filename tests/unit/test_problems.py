@@ -58,6 +58,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.csv", "problem,answer\nx,#DIV/0!", "missing answer"),
         ("a.csv", "problem,answer\nx,1\nTotal,1", "line 3.*row of totals"),
         ("a.csv", "problem;answer\nx;0,75", "line 2.*decimal point"),
+        ("a.csv", "problem;answer\nx;1\xc2\xa0250,5", "line 2.*decimal point"),
         ("a.csv", "problem,answer\n1, or 2?,2", "line 2, has more cells"),
         ("a.csv", "problem,answer\nx,1\ncaf\xe9,2", "line 3, is not UTF-8"),
         ("a.parquet", "not parquet", "Cannot read"),

@@ -61,6 +61,7 @@ _DISPLAY_MATH = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
 _EXPLANATION = re.compile(
     r"(?<!\b[A-Za-z])\. +(?=[A-Z(])|[,;] +(?!or\b|and\b)(?=[a-z]{2,} )| (?:because|since|which|as)\b"
     rf"|(?<=\d) \((?!or\b)(?=[a-z.]{{2,}} )|(?<![{HAN}])[,;] (?=[{HAN}])|,? ?因为"
+    r"|(?i:(?<=^yes)|(?<=^no)), "
 )
 _OPENS_WITH_A_WORD = re.compile(rf"(?!(?:{TYPED_NAMES})\b)[A-Za-z']{{2,}}[,:]? (?![-+*/=^])|[{HAN}]")
 _WORD = re.compile(rf"(?<![\\A-Za-z])[A-Za-z]{{2,}}|[{HAN}]{{1,4}}")

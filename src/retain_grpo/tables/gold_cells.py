@@ -48,7 +48,7 @@ def _refuse_if_unclear(text: str, delimiter: str | None, points_may_group: bool)
     if delimiter is None:
         return
     fewest_points = 1 if points_may_group else 2
-    if delimiter != "," and re.fullmatch(rf"-?([\d. ]+,\d+|[1-9]\d{{0,2}}(\.\d{{3}}){{{fewest_points},}})", text):
+    if delimiter != "," and re.fullmatch(rf"-?([\d.\s]+,\d+|[1-9]\d{{0,2}}(\.\d{{3}}){{{fewest_points},}})", text):
         raise RetainError(
             f"in {text!r} it is unclear which mark is the decimal point. Save the file with commas between "
             "cells and points in numbers, or as JSON."

@@ -13,7 +13,7 @@ from retain_grpo.util.literals import structure_in
 
 # A question cannot be answered without these. They stand before it, in this order.
 _CONTEXT_COLUMNS = ("instruction", "passage", "paragraph", "article", "context", "body")
-_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant", **{role: role for role in ("system", "user", "assistant", "tool")}}
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,15 @@ def _messages_in(cell: Any) -> list[dict[str, Any]]:
     """A cell's chat messages, with `role` and `content` or ShareGPT's `from` and `value`. Empty if it has none."""
     turns = structure_in(cell)
     if _is_list_with(turns, "from") and _is_list_with(turns, "value"):
-        turns = [{"role": _ROLES.get(str(turn["from"]), turn["from"]), "content": turn["value"]} for turn in turns]
+        turns = [{"role": _role(turn["from"]), "content": turn["value"]} for turn in turns]
     return [turn | {"content": text_of(turn["content"])} for turn in turns] if _is_list_with(turns, "content") else []
+
+
+def _role(speaker: Any) -> str:
+    """The role of a ShareGPT turn. A chat template would drop a turn of an unknown one in silence."""
+    if column_name(speaker) not in _ROLES:
+        raise RetainError(f"a turn is from {str(speaker)[:60]!r}, which is none of {', '.join(_ROLES)}.")
+    return _ROLES[column_name(speaker)]
 
 
 def _with_context(row: Row, column: str) -> Prompt:
