@@ -84,7 +84,7 @@ class Catalogue:
         return records
 
     def _paths(self) -> list[Path]:
-        return [path for folder in self.folders for path in sorted(folder.glob("*.tokens"))]
+        return [path for folder in self.folders for path in folder.glob("*.tokens")]
 
     def _record(self, digest: Digest) -> bytes | None:
         for path in self._holders(digest):

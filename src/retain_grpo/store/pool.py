@@ -86,7 +86,7 @@ class Pool(Catalogue):
         unwritten = {digest for digest in new if not self.has_whole(digest)}
         unplaced = set(digests) - unwritten
         reused = []
-        for path in sorted(self.segments):
+        for path in self.segments:
             use = self._use_of(path, unplaced)
             if use.live >= max(_LEAST_SHARE * (use.live + use.waste), _LEAST_SHARE_OF_FULL * SEGMENT_BYTES):
                 reused.append(path)
@@ -138,7 +138,7 @@ class Pool(Catalogue):
     def _use_of(self, path: Path, needed: Set[Digest]) -> _Use:
         index = self.segments[path]
         places = index.places
-        digests = {digest for digest in places if digest in needed}
+        digests = places.keys() & needed
         live = sum(places[digest][1] for digest in digests)
         return _Use(path, digests, live, index.file_size - index.start - live)
 
@@ -146,12 +146,12 @@ class Pool(Catalogue):
         """The use of each readable segment. A second copy of a record is waste, unless a checkpoint links to it."""
         claimed: set[Digest] = set()
         uses = []
-        for path in sorted(self.segments, key=lambda path: (path.name not in linked_names, path.name)):
+        for path in sorted(self.segments, key=lambda path: path.name not in linked_names):
             places = self.segments[path].places
             if path.name in linked_names:
                 use = self._use_of(path, needed)
             else:
-                use = self._use_of(path, {digest for digest in places if digest in needed and digest not in claimed})
+                use = self._use_of(path, (places.keys() & needed) - claimed)
             claimed |= use.digests
             if places:
                 uses.append(use)
