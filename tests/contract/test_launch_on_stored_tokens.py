@@ -2,19 +2,21 @@
 
 import json
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from retain_grpo import RetainError
+from retain_grpo.core.kept import KeptResponse
 from retain_grpo.data.keys import identify
 from retain_grpo.store import checkpoint, run_folder
 from retain_grpo.training.launch import storage
 from retain_grpo.training.step.actor_batch import BatchShape
 from retain_grpo.training.step.micro_batches import Cut
 from retain_grpo.training.step.protocol import RowSummary
-from support.launches import GRPO, OLD, N
+from support.launches import END, GRPO, OLD, N, scored
 from support.scripted import row, write_rows
 
 ROWS = [row(f"q{number}", "4", index=number) for number in range(2)]
@@ -108,6 +110,18 @@ def test_an_evicted_protected_prompt_is_sampled_again_once_there_is_room(protect
     assert sampled_by(second) == [0] and OLD_KEYS[0] in second.run.memory.kept
     second.train(1)
     assert sampled_by(protecting(resume=2).begin(2)) == []
+
+
+def test_so_is_one_that_was_evicted_before_the_first_checkpoint(protecting):
+    def each_with_its_own_response(chunks):
+        for number, rows in enumerate(chunks):
+            yield replace(scored(rows), fetch=lambda rows, token=5 + number: [KeptResponse.of([3], [token, END])])
+
+    first = protecting("algorithm.kept_responses_max_mb=0.0005", batch=1)
+    first.run.begin(0, each_with_its_own_response)
+    assert list(first.run.memory.kept) == OLD_KEYS[1:2]
+    second = protecting(batch=1).begin()
+    assert (sampled_by(second), set(second.run.memory.kept)) == ([0], set(OLD_KEYS[:2]))
 
 
 def test_a_step_that_draws_a_damaged_response_goes_on_and_the_next_launch_samples_it(protecting, tmp_path, caplog):

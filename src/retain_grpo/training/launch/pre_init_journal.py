@@ -52,11 +52,12 @@ class PreInitJournal:
         """An earlier attempt's rollouts of the `wanted` prompts, by chunk. The caller may shrink `wanted` meanwhile."""
         self._journal = Journal(self._path, FORMAT, VERSION, self._settings)
         for record in self._journal:
-            rewards, fetch = from_record(record, wanted, ranges, self._pool)
+            usable = {key for key in record["keys"] if key in wanted} - self._protected_without_tokens(record)
+            rewards, fetch = from_record(record, usable, ranges, self._pool)
             if rewards.keys:
                 yield rewards, fetch
         for sentence in self._pool.damage.values():
-            logger.warning("%s Its prompts have no kept response until they are solved again.", sentence)
+            logger.warning("%s Its training prompts have no kept response until they are solved again.", sentence)
         self._pool.repair()
 
     def append(self, rewards: Rewards) -> None:
@@ -86,6 +87,14 @@ class PreInitJournal:
         shutil.rmtree(self._pool.folder, ignore_errors=True)
         if self._journal is not None:
             self._journal.close()
+
+    def _protected_without_tokens(self, record: dict[str, Any]) -> set[str]:
+        """The chunk's protected prompts whose response was evicted or is damaged. They must be sampled again."""
+        gone = set()
+        for key, (name, _) in record.get("tokens", {}).items():
+            if key in self._memory.protected and not self._pool.has_whole(bytes.fromhex(name)):
+                gone.add(key)
+        return gone
 
 
 def from_record(
