@@ -12,6 +12,7 @@ from retain_grpo.store import checkpoint
 from retain_grpo.training.config.run_data import RunData
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
+from retain_grpo.util.types import PromptKey
 
 # The pool also holds what retained checkpoints need, and replaced responses that have yet to be freed.
 _POOL_PER_STORE = 1.5
@@ -45,7 +46,7 @@ def check_room(
 
 
 def _check_bound(
-    config: DictConfig, settings: MemorySettings, bound_mb: float, kept: KeptResponses, protected: set[str | int]
+    config: DictConfig, settings: MemorySettings, bound_mb: float, kept: KeptResponses, protected: set[PromptKey]
 ) -> None:
     shapes = [kept.entry(key).shape for key in protected if key in kept]
     held = sum(shape.nbytes for shape in shapes)

@@ -21,6 +21,7 @@ from retain_grpo.training.config.run_data import RunData
 from retain_grpo.training.launch.origin import Origin
 from retain_grpo.training.launch.room import check_room
 from retain_grpo.util.log import logger
+from retain_grpo.util.types import PromptKey
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -106,7 +107,7 @@ class RunStorage:
         After pre-init, or a stage with no anchors, the whole store lacks them, and it may not fit in memory.
         """
         kept = self._memory.kept
-        part = []
+        part: list[PromptKey] = []
         tokens = 0
         for key in kept.unscored() if self._memory.settings.anchor_strength else ():
             if tokens > _TOKENS_SCORED_AT_ONCE:
