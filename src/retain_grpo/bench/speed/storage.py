@@ -2,8 +2,9 @@
 
 import shutil
 import tempfile
-import tracemalloc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -49,10 +50,6 @@ class _Run:
         self.step += 1
         self._writer.save(self.step, self._bank, State(), self._save_as_verl)
 
-    def load(self) -> object:
-        kept = KeptResponses()
-        return checkpoint.load(checkpoint.folder_of(self.folder, self.step), kept), kept
-
     def files(self) -> dict[tuple[int, int], int]:
         """The sizes of the pool's files and of the retained checkpoints', banks included. Hard links count once."""
         folders = [self.folder / checkpoint.POOL_FOLDER, *checkpoint.with_state(self.folder)]
@@ -65,43 +62,33 @@ class _Run:
         (self.folder / checkpoint.MARKER_FILE).write_text(str(self.step))
 
 
-def measure_storage(responses: int = 100_000) -> Iterator[Measurement]:
-    """At the default size this needs 3 GB of memory and 3 GB of temporary disk."""
+def measure_storage(prompts: int = 40_000) -> Iterator[Measurement]:
+    """At the default size this needs 2 GB of memory and 15 GB of temporary disk."""
+    from retain_grpo.bench.speed.large_run import measure_large_run  # it imports verl
+
+    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as process:
+        yield from process.submit(measure_large_run, prompts).result()
     with tempfile.TemporaryDirectory() as folder:
-        yield from _saving(_Run(Path(folder), responses))
+        yield from _saving(_Run(Path(folder), prompts))
 
 
 def _saving(run: _Run) -> Iterator[Measurement]:
-    """Each size is the worst over a long run. The first save must write everything, and counts only for memory."""
+    """Each size is the worst over a long run, but for the first save, which must write everything."""
     store = run.kept.nbytes / 1e6
-    added_by_saves = [_added_megabytes(run.save)]
+    run.save()
     written = []
     on_disk = []
-    for number in range(_SAVES):
+    for _ in range(_SAVES):
         run.replace(_REPLACED)
         before = run.files()
-        if number == _SAVES - 1:
-            added_by_saves.append(_added_megabytes(run.save))
-        else:
-            run.save()
+        run.save()
         after = run.files()
         written.append(sum(size for file, size in after.items() if file not in before) / 1e6)
         on_disk.append(sum(after.values()) / 1e6)
-    size = f"{len(run.kept):,} kept responses"
+    size = f"{len(run.kept):,} kept responses of {_PROMPT_TOKENS + _RESPONSE_TOKENS:,} tokens"
     yield Measurement(f"Written by a save of {size}, 2% replaced", max(written), "the store", store, "MB")
-    yield Measurement("Ten retained checkpoints on disk", max(on_disk), "the store", store, "MB")
-    yield Measurement("Peak memory that a save adds", max(added_by_saves), "the store", store, "MB")
-    yield Measurement("Peak memory that a load adds", _added_megabytes(run.load), "the store", store, "MB")
+    yield Measurement("Ten retained checkpoints of those on disk", max(on_disk), "the store", store, "MB")
 
 
 def _keys(count: int) -> list[str]:
     return [f"openai/gsm8k|{index}|{index * 0x9E3779B97F4A7C15 % 2**64:016x}" for index in range(count)]
-
-
-def _added_megabytes(work: Callable[[], object]) -> float:
-    """The peak of what Python and numpy allocate during `work`, less what it returns."""
-    tracemalloc.start()
-    returned = work()
-    held, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    return (peak - (0 if returned is None else held)) / 1e6
