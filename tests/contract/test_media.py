@@ -10,7 +10,7 @@ from verl.utils import hf_processor
 
 from retain_grpo import RetainError
 from retain_grpo.core.kept import KeptResponse, KeptResponses
-from retain_grpo.training.adapters.padded import padded_rows
+from retain_grpo.training.adapters.padded import rearranged
 from retain_grpo.training.step.actor_batch import AddedRow
 from retain_grpo.training.step.media import Media
 from support import vision
@@ -68,9 +68,10 @@ def test_in_a_padded_batch_each_row_has_its_own_image_and_positions(configure, t
     tensors = {name: torch.ones(1, width, dtype=torch.int64) for name, width in widths.items()}
     another = {"pixel_values": torch.zeros(16, 24)}
     like = DataProto.from_dict(
-        tensors | {"position_ids": torch.ones(1, 4, 11, dtype=torch.int64)}, {"multi_modal_inputs": np.array([another])}
+        tensors | {"position_ids": torch.ones(1, 4, 11, dtype=torch.int64)},
+        {"multi_modal_inputs": np.array([another]), "uid": np.array(["real"], dtype=object)},
     )
-    batch = padded_rows([AddedRow.to_score(kept), AddedRow.filler(1, tokens=4)], like, 0, media)
+    batch = rearranged(like, [1, 2], [AddedRow.to_score(kept), AddedRow.filler(1, tokens=4)], 0, media)
 
     own, none = batch.non_tensor_batch["multi_modal_inputs"]
     assert own["pixel_values"].equal(processor.image_processor([image], return_tensors="pt")["pixel_values"])

@@ -55,13 +55,13 @@ def micro_batch_loss(loss, policy, rows, tokens):
     """The loss and its metrics. A token's entropy is taken to be the square of its log-probability."""
 
     def column(of):
-        return torch.nested.as_nested_tensor([torch.as_tensor(of(row)) for row in rows], layout=torch.jagged)
+        return torch.nested.as_nested_tensor([torch.tensor(of(row)) for row in rows], layout=torch.jagged)
 
     fields = {
         "prompts": column(lambda row: row.response.prompt_ids),
         "responses": column(lambda row: row.response.response_ids),
-        "response_mask": column(lambda row: row.response_mask),
-        "advantages": column(lambda row: row.advantages),
+        "response_mask": column(lambda row: row.response_mask.astype(int)),
+        "advantages": column(lambda row: row.scale * row.advantages),
         "old_log_probs": column(lambda row: row.log_probs),
         "ref_log_prob": column(lambda row: 1.2 * row.log_probs),
         "loss_mask": column(lambda row: row.loss_mask),

@@ -134,4 +134,4 @@ def test_no_replay_goes_to_a_mini_batch_with_no_token_to_train_on():
     shape = replace(shape_of(2, Cut(ranks=1)), divides_by_tokens=True)
     layout = lay_out(StepPlan([replay_of(1), replay_of(0)]), real, shape, FILLER)
     assert replays_by_step(layout, 6, ranks=1) == [[1], [], [0]]
-    assert [row.advantages[0] for row in layout.added[:2]] == [2 / 4, 6 / 4]
+    assert [row.response_fields()["advantages"][0] for row in layout.added[:2]] == [2 / 4, 6 / 4]

@@ -37,9 +37,6 @@ from retain_grpo.util.types import Bools, Floats
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-# The most kept responses in one forward pass. After pre-init there may be a dataset's worth to score.
-_SCORED_AT_ONCE = 4096
-
 
 class MemoryRun:
     """The per-prompt memory of one training run.
@@ -154,8 +151,7 @@ class MemoryRun:
         with self.reporter.timing():
             rows = actor.summary()
             filler = self._filler(step, rows)
-            at_once = len(rows.tokens) if self.media.in_use else _SCORED_AT_ONCE  # images take far more memory
-            score = partial(score_in_parts, actor, rows.tokens, filler, at_once)
+            score = partial(score_in_parts, actor, rows.tokens, filler)
             size = BatchSize(step.prompts, step.rollouts, rows.real_tokens)
             choose = partial(plan_step, self.memory, step.observation, size, self._start.units, score, self._rounding)
             self._storage.despite_damage(partial(self._storage.score_backlog, score))

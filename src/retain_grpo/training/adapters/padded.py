@@ -8,12 +8,13 @@ from functools import partial
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from verl import DataProto
 
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.data.prompts import KEY_COLUMN
 from retain_grpo.training.step.actor_batch import AddedRow
-from retain_grpo.training.step.media import Media
+from retain_grpo.training.step.media import Media, ModelInputs
 from retain_grpo.training.step.rollouts import Rollouts
 
 
@@ -46,38 +47,39 @@ def _fetch(batch: DataProto, policy_mask: torch.Tensor, rows: list[int]) -> list
     return responses
 
 
-def padded_rows(rows: Sequence[AddedRow], like: DataProto, pad_token: int, media: Media) -> DataProto:
-    """Our `rows` as a padded batch with the columns and the widths of `like`.
+def rearranged(real: DataProto, order: Sequence[int], added: Sequence[AddedRow], pad: int, media: Media) -> DataProto:
+    """A padded batch of the rows in `order`, which numbers the rows of `real` and then the `added` ones.
 
-    The columns that the actor reads are filled from `rows`. The others repeat the first row of `like`.
+    Each column is allocated once. In an added row, the columns that the actor does not read repeat `real`'s first row.
     """
-    batch = like.select_idxs([0] * len(rows))
-    batch.meta_info = dict(like.meta_info)
-    tensors = batch.batch
-    width = tensors["prompts"].shape[1]
-    tensors["input_ids"].fill_(pad_token)
-    tensors["attention_mask"].zero_()
-    for number, row in enumerate(rows):
-        response = row.response
-        span = slice(width - len(response.prompt_ids), width + len(response.response_ids))
-        tensors["input_ids"][number, span] = torch.from_numpy(
-            np.concatenate([response.prompt_ids, response.response_ids])
-        )
-        tensors["attention_mask"][number, span] = 1
-        for name, values in row.response_fields().items():
-            if name in tensors:
-                tensors[name][number] = 0
-                tensors[name][number, : len(values)] = values
-    tensors["prompts"] = tensors["input_ids"][:, :width].clone()
-    tensors["responses"] = tensors["input_ids"][:, width:].clone()
-    positions = (tensors["attention_mask"].cumsum(dim=-1) - 1).clamp(min=0)
-    # A vision-language model has several position rows, all alike for text.
-    tensors["position_ids"][:] = positions if tensors["position_ids"].dim() == 2 else positions[:, None]
-    # To verl, rows with one uid have one prompt.
-    batch.non_tensor_batch["uid"] = np.array([f"kept{number}" for number in range(len(rows))], dtype=object)
-    if "multi_modal_inputs" in batch.non_tensor_batch:
-        for number, inputs in enumerate(media.inputs_of([row.response for row in rows])):
-            batch.non_tensor_batch["multi_modal_inputs"][number] = {} if inputs is None else inputs.multi_modal_inputs
-            if inputs is not None:
-                tensors["position_ids"][number][..., tensors["attention_mask"][number].bool()] = inputs.position_ids
+    batch = real.select_idxs([row if row < len(real) else 0 for row in order])
+    batch.meta_info = dict(real.meta_info)
+    place_of = {row: place for place, row in enumerate(order)}
+    all_inputs = media.inputs_of([row.response for row in added])
+    for number, (row, inputs) in enumerate(zip(added, all_inputs, strict=True)):
+        place = place_of[len(real) + number]
+        _write(row, batch.batch[place], pad, inputs)
+        batch.non_tensor_batch["uid"][place] = f"kept{number}"  # to verl, rows with one uid have one prompt
+        if "multi_modal_inputs" in batch.non_tensor_batch:
+            batch.non_tensor_batch["multi_modal_inputs"][place] = {} if inputs is None else inputs.multi_modal_inputs
     return batch
+
+
+def _write(row: AddedRow, tensors: TensorDict, pad: int, inputs: ModelInputs | None) -> None:
+    """Write `row` over one row of a padded batch. `tensors` are views of that row's columns."""
+    response = row.response
+    width = len(tensors["prompts"])
+    span = slice(width - len(response.prompt_ids), width + len(response.response_ids))
+    ids = tensors["input_ids"].fill_(pad)
+    ids[span] = torch.from_numpy(np.concatenate([response.prompt_ids, response.response_ids]))
+    tensors["prompts"][:] = ids[:width]
+    tensors["responses"][:] = ids[width:]
+    present = tensors["attention_mask"].zero_()
+    present[span] = 1
+    # A vision-language model has several position rows, all alike for text.
+    tensors["position_ids"][:] = (present.cumsum(dim=-1) - 1).clamp(min=0)
+    if inputs is not None:
+        tensors["position_ids"][..., span] = inputs.position_ids
+    for name, values in row.response_fields().items():
+        if name in tensors:
+            tensors[name].zero_()[: len(values)] = values

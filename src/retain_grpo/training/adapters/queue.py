@@ -25,7 +25,7 @@ from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.data.keys import Columns, identify
 from retain_grpo.data.prompts import KEY_COLUMN
-from retain_grpo.training.step.actor_batch import AddedRow
+from retain_grpo.training.step.actor_batch import UNREAD_BY_ACTOR, AddedRow
 from retain_grpo.training.step.media import Media
 from retain_grpo.training.step.rollouts import Rollouts
 from retain_grpo.util.types import Bools, Floats, Ints
@@ -33,6 +33,8 @@ from retain_grpo.util.types import Bools, Floats, Ints
 PARTITION = "train"
 Tags = dict[str, dict[str, Any]]  # by row name
 _POLL_SECONDS = 0.1
+_OUTPUTS_OF_A_PASS = ("log_probs", "entropy")
+_OBJECTS_READ_BY_ACTOR = ("uid", "multi_modal_inputs")
 
 
 def read(rows: Sequence[str], *fields: str) -> TensorDict:
@@ -73,7 +75,9 @@ def tokens_of(batch: KVBatchMeta) -> Ints:
 
 def batch_of(tags: Tags, extra_info: Mapping[str, Any] | None = None) -> KVBatchMeta:
     """A batch of the rows in `tags`, in that order. It only names them: their data stays in the queue."""
-    return KVBatchMeta(keys=list(tags), tags=list(tags.values()), partition_id=PARTITION, extra_info=extra_info or {})
+    batch = KVBatchMeta(keys=list(tags), tags=[{}] * len(tags), partition_id=PARTITION, extra_info=extra_info or {})
+    batch.tags = list(tags.values())  # the constructor would make a deep copy of each, which is slow
+    return batch
 
 
 def rows_of_groups(tags: Tags, uids: set[str]) -> Tags:
@@ -118,7 +122,7 @@ class RolloutReader:
             return QueuedRollouts(Rollouts.none(), [], [])
         last = [rows[-1] for rows in outputs]
         keys = self._keys_of(last)
-        data = read(last, "rm_scores", "extra_fields", *self.reward_fields)
+        data = read(last, "rm_scores", *(self.reward_fields or ["extra_fields"]))
         scores = data["rm_scores"].sum(dim=1).tolist() if "rm_scores" in data else [_score_of(row) for row in last]
         infos = self._reward_info(data)
 
@@ -208,9 +212,14 @@ def fill(tags: Tags, field: str, value: float) -> None:
 def rows_in_queue(added: Sequence[AddedRow], batch: KVBatchMeta, media: Media) -> Iterator[Tags]:
     """Hold our rows in the queue for as long as the block runs.
 
-    A worker gets only the fields that every row of its batch has, so ours take all those of `batch`'s first row.
+    A worker gets only the fields that every row of its batch has, so ours take those of `batch`'s first row. Leaving
+    out the ones that the actor never reads spares it those of the real rows too.
     """
-    template = dict(tq.kv_batch_get(keys=batch.keys[:1], partition_id=PARTITION)[0].items())
+    first_row = tq.kv_batch_get(keys=batch.keys[:1], partition_id=PARTITION)[0]
+    template = {}
+    for field, value in first_row.exclude(*UNREAD_BY_ACTOR, *_OUTPUTS_OF_A_PASS).items():
+        if torch.is_tensor(value) or field in _OBJECTS_READ_BY_ACTOR:  # other objects are the dataset's columns
+            template[field] = value
     uid = f"kept{uuid.uuid4().hex}"
     puts: dict[int | None, dict[str, dict[str, Any]]] = defaultdict(dict)
     tags = {}
@@ -246,7 +255,6 @@ def _fields_of(row: AddedRow, template_positions: torch.Tensor) -> dict[str, Any
         # A vision-language model has several position rows, all alike for text.
         "position_ids": torch.arange(row.response.tokens).repeat(*template_positions.shape[:-1], 1),
         "multi_modal_inputs": {},
-        "log_probs": torch.zeros(row.response.tokens),
         "loss_mask": torch.from_numpy(row.loss_mask),
         **row.response_fields(),
     }

@@ -20,12 +20,12 @@ from verl.utils import tensordict_utils
 from retain_grpo.data.prompts import KEY_COLUMN
 from retain_grpo.training.adapters.actor_loss import fit_loss
 from retain_grpo.training.adapters.hooks import adjusting_updates, data_parallel_ranks, wrapping_function
-from retain_grpo.training.adapters.padded import padded_rows, read_rollouts
+from retain_grpo.training.adapters.padded import read_rollouts, rearranged
 from retain_grpo.training.config.checks import checked_options
 from retain_grpo.training.config.run_data import DatasetRow
 from retain_grpo.training.launch.in_flight import CHUNKS_IN_FLIGHT, in_flight
 from retain_grpo.training.run import MemoryRun
-from retain_grpo.training.step.actor_batch import ActorLayout, AddedRow, BatchShape
+from retain_grpo.training.step.actor_batch import UNREAD_BY_ACTOR, ActorLayout, AddedRow, BatchShape
 from retain_grpo.training.step.protocol import RowSummary, Step
 from retain_grpo.training.step.rollouts import Rollouts
 from retain_grpo.util.errors import RetainError
@@ -164,27 +164,31 @@ class _PaddedActor:
         return RowSummary.of_padded(np.ones(len(tokens), dtype=bool), tokens, tensors)
 
     def score(self, rows: Sequence[AddedRow]) -> list[Floats]:
-        scored, _ = self.trainer._compute_old_log_prob(self._padded(rows))
-        log_probs = scored.batch["old_log_probs"].double().numpy()
-        return [values[: len(row.response_mask)] for values, row in zip(log_probs, rows, strict=True)]
+        first = len(self.batch)
+        scored, _ = self.trainer._compute_old_log_prob(self._rearranged(range(first, first + len(rows)), rows))
+        padded = zip(scored.batch["old_log_probs"], rows, strict=True)
+        return [log_probs[: len(row.response_mask)].double().numpy() for log_probs, row in padded]
 
     def update(self, layout: ActorLayout | None, update_actor: Callable[[DataProto], DataProto]) -> DataProto:
         """Run verl's `update_actor`, on the real batch or on the copy that `layout` describes."""
         if layout is None:
             return update_actor(self.batch)
-        added = self._padded(layout.added)
-        added.meta_info = {}
-        copy = DataProto.concat([self.batch, added]).select_idxs(layout.order)
-        counted = torch.zeros_like(added.batch["response_mask"])
-        counted[:, 0] = torch.tensor([row.counted_tokens for row in layout.added])
-        loss_mask = torch.cat([self.batch.batch["response_mask"], counted])[layout.order]
+        copy = self._rearranged(layout.order, layout.added)
+        loss_mask = copy.batch["response_mask"].to(torch.int32, copy=True)
+        for place, row in enumerate(layout.order):
+            if row >= len(self.batch):
+                loss_mask[place] = 0
+                loss_mask[place, 0] = layout.added[row - len(self.batch)].counted_tokens
 
-        def resize(batch: TensorDict) -> None:
-            batch["loss_mask"] = loss_mask
-            tensordict_utils.assign_non_tensor(batch, mini_batch_size=layout.mini_batch)
+        def prepare(sent: TensorDict) -> None:
+            sent["loss_mask"] = loss_mask
+            tensordict_utils.assign_non_tensor(sent, mini_batch_size=layout.mini_batch)
+            # Sending makes further copies, and is the driver's peak. verl has unpadded the ids and positions by now.
+            sent.exclude(*UNREAD_BY_ACTOR, inplace=True)
+            copy.batch.exclude(*UNREAD_BY_ACTOR, "input_ids", "position_ids", inplace=True)
 
-        with adjusting_updates(self.trainer.actor_rollout_wg, resize):
+        with adjusting_updates(self.trainer.actor_rollout_wg, prepare):
             return update_actor(copy)
 
-    def _padded(self, rows: Sequence[AddedRow]) -> DataProto:
-        return padded_rows(rows, self.batch, self.trainer.tokenizer.pad_token_id, self.trainer._retain.media)
+    def _rearranged(self, order: Sequence[int], added: Sequence[AddedRow]) -> DataProto:
+        return rearranged(self.batch, order, added, self.trainer.tokenizer.pad_token_id, self.trainer._retain.media)

@@ -22,6 +22,8 @@ from retain_grpo.util.types import Bools, Floats, Ints
 
 # The length of verl's own padding rows, which every model and parallel layout accepts.
 _LONGEST_FILLER = 128
+# Fields of verl's batch that only its estimator, critic and metrics read. Our copy goes to the actor without them.
+UNREAD_BY_ACTOR = ("rm_scores", "token_level_scores", "token_level_rewards", "returns", "values")
 
 
 @dataclass(frozen=True)
@@ -62,29 +64,30 @@ class AddedRow:
     """A row that only the actor sees: a replay, or a filler that evens out a batch. Arrays are (response tokens,)."""
 
     response: KeptResponse
-    response_mask: Ints  # 0 at tool output, and all 0 for a row that only fills a place
+    response_mask: Bools  # false at tool output, and all false for a row that only fills a place
     advantages: Floats
     log_probs: Floats
     # verl takes the loss's numerator from `response_mask`, and its denominator from the sum of `loss_mask`.
     counted_tokens: int = 0
+    scale: float = 1.0  # the actor gets `advantages` times this
 
     @classmethod
     def to_score(cls, response: KeptResponse) -> "AddedRow":
-        """A row for a forward pass, which reads only its tokens."""
+        """A row for a forward pass, which reads only its tokens. Its other arrays take no memory."""
         length = len(response.response_ids)
-        return cls(response, np.ones(length, dtype=np.int64), np.zeros(length), np.zeros(length))
+        zeros = np.broadcast_to(0.0, length)
+        return cls(response, np.broadcast_to(True, length), zeros, zeros)
 
     @classmethod
     def of_replay(cls, replay: Replay, scale: float = 1.0) -> "AddedRow":
-        """A row that trains on `replay`, with its advantages times `scale`. It adds nothing to the denominator."""
-        mask = replay.response.policy_tokens.astype(np.int64)
-        return cls(replay.response, mask, scale * replay.advantages, replay.log_probs)
+        """A row that trains on `replay`, and adds nothing to the loss's denominator."""
+        return cls(replay.response, replay.response.policy_tokens, replay.advantages, replay.log_probs, scale=scale)
 
     @classmethod
     def masked(cls, response: KeptResponse) -> "AddedRow":
         """A row that only fills a place."""
         length = len(response.response_ids)
-        return cls(response, np.zeros(length, dtype=np.int64), np.zeros(length), np.zeros(length))
+        return cls(response, np.zeros(length, dtype=bool), np.zeros(length), np.zeros(length))
 
     @classmethod
     def filler(cls, token: int, tokens: int) -> "AddedRow":
@@ -119,7 +122,7 @@ class AddedRow:
     @property
     def loss_mask(self) -> Ints:
         """verl's `loss_mask` for this row. Only its sum matters, so `counted_tokens` stands at the first token."""
-        mask = np.zeros_like(self.response_mask)
+        mask = np.zeros(len(self.response_mask), dtype=np.int64)
         mask[0] = self.counted_tokens
         return mask
 
@@ -129,14 +132,14 @@ class AddedRow:
         The current policy stands in for the sampler and the reference. So rollout correction gives the row weight 1,
         however unlikely it has become, and a KL loss does not pull it toward the reference.
         """
-        log_probs = torch.from_numpy(self.log_probs).float()
+        log_probs = torch.tensor(self.log_probs, dtype=torch.float32)
         return {
-            "response_mask": torch.from_numpy(self.response_mask),
-            "advantages": torch.from_numpy(self.advantages).float(),
+            "response_mask": torch.tensor(self.response_mask, dtype=torch.int64),
+            "advantages": torch.tensor(self.scale * self.advantages, dtype=torch.float32),
             "old_log_probs": log_probs,
             "rollout_log_probs": log_probs,
             "ref_log_prob": log_probs,
-            "rollout_is_weights": torch.from_numpy(self.response_mask).float(),
+            "rollout_is_weights": torch.tensor(self.response_mask, dtype=torch.float32),
         }
 
 

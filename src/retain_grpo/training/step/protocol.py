@@ -95,13 +95,14 @@ class Actor(Protocol):
 
 
 def score_in_parts(
-    actor: Actor, real_tokens: Ints, filler: AddedRow, at_once: int, responses: Sequence[KeptResponse]
+    actor: Actor, real_tokens: Ints, filler: AddedRow, responses: Sequence[KeptResponse]
 ) -> list[Floats]:
-    """The actor's log-probabilities of any number of responses, in forward passes of `at_once` or fewer.
+    """The actor's log-probabilities of any number of responses, in passes no larger than verl's own.
 
-    `real_tokens`, (rows,), are the lengths of verl's own rows, whose largest micro-batch bounds ours.
+    `real_tokens`, (rows,), are the lengths of verl's own rows, which bound a pass's rows and its micro-batches.
     """
     cut = actor.shape.scoring
+    at_once = len(real_tokens)
     scores: list[Floats] = []
     for first in range(0, len(responses), at_once):
         rows, places = rows_to_score(responses[first : first + at_once], cut, filler, cut.largest(real_tokens))
