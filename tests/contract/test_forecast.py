@@ -84,6 +84,10 @@ def test_a_steps_cost_from_an_earlier_runs_dumps(doctor, dumps, overrides, skipp
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=0.02)
 
 
+def test_the_share_of_idle_rows_that_stays_is_shown(doctor):
+    assert doctor(f"algorithm.skip_zero_advantage=true {KL_LOSS}")["command"]["idle rows kept"] == "0.25"
+
+
 def test_dropped_groups_are_visits_too_and_a_long_run_is_scaled_down(doctor, dumps):
     long_run = "trainer.total_epochs=100 trainer.total_training_steps=1000"
     filtered = (

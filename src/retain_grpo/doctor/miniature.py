@@ -146,7 +146,7 @@ class _Miniature:
             if not missing:
                 break
             more = self._roll_out(memory.draw_batch(missing))
-            sample = _Sample(*map(np.concatenate, zip(sample, more, strict=True)))
+            sample = _Sample._make(map(np.concatenate, zip(sample, more, strict=True)))
         observation = self._observe(sample, step)
 
         in_batch = np.flatnonzero(sample.is_mixed.repeat(size.n) | (not size.filters_groups))

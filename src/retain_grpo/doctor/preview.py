@@ -114,4 +114,8 @@ def _features(options: Options, skipping: Skipping) -> dict[str, str]:
         "skipping": skipping.in_update,
     }
     features = {name: "on" if value else "off" for name, value in switches.items()}
-    return features | {"skipping": f"off, since {skipping.why_off}"} if skipping.why_off else features
+    if skipping.why_off:
+        features["skipping"] = f"off, since {skipping.why_off}"
+    if skipping.idle_share:
+        features["idle rows kept"] = f"{skipping.idle_share:g}"
+    return features

@@ -72,7 +72,7 @@ def judged_alike(kept: KeptResponses, keys: Sequence[str], run: Scorer | None) -
 
     def function_of(scorer: Scorer | None) -> tuple[str | None, str] | None:
         function = RewardFunction.of(scorer)
-        return function and (function.file, function.name)
+        return None if function is None else (function.file, function.name)
 
     alike = []
     for key in keys:
