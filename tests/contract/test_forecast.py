@@ -44,7 +44,7 @@ def dumps(tmp_path):
     rows = []
     for prompt in range(40):
         for sample in range(N):
-            text, score = ("a" * 94, 1) if prompt % 2 else ("b" * 294, sample % 2)
+            text, score = ("a" * 95, 1) if prompt % 2 else ("b" * 295, sample % 2)
             rows.append({"input": f"q{prompt}", "output": text, "gts": "4", "score": score, "step": 1})
     write_dump(tmp_path / "rollouts", 1, rows)
     return tmp_path / "rollouts"

@@ -80,8 +80,8 @@ def read_outcomes(files: RunFiles, config: DictConfig, options: Options, data: R
         assumptions.append("no group's rewards are equal, since a history of shaped rewards does not show which are")
     if "tokens" in visits:
         length = visits.tokens.where(visits.tokens > 0) / visits["count"]  # 0 stands for unknown
-    elif "characters" in visits:  # a dump leaves out the token that ends a response
-        length = 1 + _tokens_per_character(earlier, tokenizer) * visits.characters / visits["count"]
+    elif "characters" in visits:  # without the special tokens, which are too few to matter
+        length = _tokens_per_character(earlier, tokenizer) * visits.characters / visits["count"]
     else:
         length = pd.Series(rollout.response_length, visits.index)
         assumptions.append("every response is as long as the command allows, since that history has no lengths")
