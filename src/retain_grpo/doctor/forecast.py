@@ -30,7 +30,7 @@ _STATE_BYTES_A_RESPONSE = 60
 _RECORD_BYTES = 36
 # Bytes in the driver: each prompt's key, text and entries, and a replayed token's ids, scores and advantages.
 _MEMORY_A_PROMPT = 2_000
-_MEMORY_A_SCORED_TOKEN = 50
+_MEMORY_A_SCORED_TOKEN = 30
 
 
 def forecast(
