@@ -76,7 +76,7 @@ def test_a_version_3_checkpoint():
     kept = KeptResponses()
     checkpoint.load(SAMPLES / "v3" / "global_step_1", kept)
     assert [kept[key].response_ids.tolist() for key in KEYS[:2]] == [[8, 3], [7, 5]]
-    assert [kept.draws.means(key) for key in KEYS[:2]] == [(1, 0.53125), (0.5, 0.5)]
+    assert [kept.draws.means()[kept.draws.place(key)].tolist() for key in KEYS[:2]] == [[1, 0.53125], [0.5, 0.5]]
 
 
 def test_a_version_4_checkpoint():

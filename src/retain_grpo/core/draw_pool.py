@@ -2,21 +2,13 @@
 
 from array import array
 from collections.abc import Container, Mapping
-from typing import NamedTuple
 
 import numpy as np
 
-from retain_grpo.util.types import PromptKey
+from retain_grpo.util.types import Floats, PromptKey
 
 # A weighted draw looks at this many uniform candidates for each that it takes, so its cost does not follow the pool.
 CANDIDATES = 16
-
-
-class Means(NamedTuple):
-    """A prompt's mean in the bank: the best that it has had since it joined the pool, and the latest."""
-
-    best: float
-    latest: float
 
 
 class DrawPool:
@@ -67,10 +59,9 @@ class DrawPool:
             self._best[place] = max(self._best[place], mean)
             self._latest[place] = mean
 
-    def means(self, key: PromptKey) -> Means:
-        """The best and the latest mean that were recorded for a prompt."""
-        place = self._places[key]
-        return Means(self._best[place], self._latest[place])
+    def means(self) -> Floats:
+        """The best mean that each prompt has had since it joined the pool, and its latest, (places, 2)."""
+        return np.column_stack([self._best, self._latest])
 
     def place(self, key: PromptKey) -> int:
         """A prompt's place. A checkpoint stores it: with the means and the generator's state, it fixes every draw."""

@@ -136,7 +136,7 @@ class KeptResponses:
         self.evicted_protected = 0  # of those
         self._max_mb = max_mb
         self._protected: Container[PromptKey] = ()
-        self._entries: OrderedDict[PromptKey, KeptEntry] = OrderedDict()  # oldest first
+        self._entries: dict[PromptKey, KeptEntry] = {}  # oldest first
         self._unscored_count = 0
         # Indexes of the entries, so that no write, eviction or draw has to search.
         self._held: dict[PromptKey, None] = {}

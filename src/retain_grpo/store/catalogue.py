@@ -50,7 +50,8 @@ class Catalogue:
 
     def missing(self, digests: Iterable[Digest]) -> set[Digest]:
         """Those of the `digests` that no index lists. It reads nothing, so only damage that has been met counts."""
-        return set(digests).difference(*(index.places for index in self.segments.values()))
+        doubtful = set(digests).difference(self._likely_holder)
+        return doubtful and doubtful.difference(*(index.places for index in self.segments.values()))
 
     def refresh(self) -> None:
         """List the folders again, and read and check every index."""

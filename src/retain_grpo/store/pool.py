@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from retain_grpo.core.kept import KeptResponse
@@ -78,25 +79,26 @@ class Pool(Catalogue):
                 self.look_at(link)
                 wanted.difference_update(index.places)
 
-    def gather(self, digests: Sequence[Digest], new: Mapping[Digest, KeptResponse]) -> list[Path]:
-        """The segments for a checkpoint that needs these records, less any that turn out to be damaged.
+    def gather(self, digests: Sequence[Digest], new: Mapping[Digest, KeptResponse]) -> list[Path] | None:
+        """The segments for a checkpoint that needs these records. None if one is missing, or a `repair` is due.
 
         The `new` responses are written, along with those that lie among too many others to be worth a link.
         """
         unwritten = {digest for digest in new if not self.has_whole(digest)}
-        unplaced = set(digests) - unwritten
+        unplaced = set(digests)
+        unplaced -= unwritten
         reused = []
         for path in self.segments:
             use = self._use_of(path, unplaced)
             if use.live >= max(_LEAST_SHARE * (use.live + use.waste), _LEAST_SHARE_OF_FULL * SEGMENT_BYTES):
                 reused.append(path)
                 unplaced -= use.digests
-
-        def records() -> Iterator[tuple[Digest, bytes]]:
-            yield from self.records(digest for digest in dict.fromkeys(digests) if digest in unplaced)
-            yield from ((digest, segment.encode(new[digest])) for digest in new if digest in unwritten)
-
-        return reused + self.write(records())
+        if self.missing(unplaced) or self._repairable():
+            return None
+        moved = self.records(dict.fromkeys(filter(unplaced.__contains__, digests)))
+        fresh = ((digest, segment.encode(new[digest])) for digest in new if digest in unwritten)
+        added = self.write(chain(moved, fresh))
+        return None if self.missing(unplaced) or self._repairable() else reused + added
 
     def tidy(
         self, needed: Set[Digest], just_written: float, sharers: Iterable[Path] = (), spared: Path | None = None
@@ -129,8 +131,12 @@ class Pool(Catalogue):
 
     def repair(self) -> None:
         """Rewrite the segments in which damage was met, with what is whole in them."""
-        for path in self.damage.keys() & self.segments.keys():
+        for path in self._repairable():
             self._trim(path, set(self.segments[path].places))
+
+    def _repairable(self) -> set[Path]:
+        """The damaged segments whose index is known."""
+        return self.damage.keys() & self.segments.keys()
 
     def _new_path(self) -> Path:
         return self.folder / f"{uuid.uuid4().hex[:16]}.tokens"

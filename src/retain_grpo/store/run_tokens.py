@@ -59,12 +59,10 @@ class RunTokens:
     def share(self, folder: Path) -> None:
         """Fill the new `folder` of a checkpoint with the tokens of every kept response."""
         self._check_some()
-        self.recover()
-        paths = self.pool.gather(digests_of(self._kept), name_held(self._kept))
-        self._release()
-        while self.pool.damage.keys() & self.pool.segments.keys():  # met in the records that were rewritten
+        self.pool.refresh()
+        while (paths := self.pool.gather(digests_of(self._kept), name_held(self._kept))) is None:
             self.recover()
-            paths = self.pool.gather(digests_of(self._kept), {})
+        self._release()
         link_out(paths, folder)
         self._copies = [folder]
 

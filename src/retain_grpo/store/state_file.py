@@ -5,7 +5,7 @@ import json
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from retain_grpo.core.draw_pool import Means
 from retain_grpo.core.kept import KeptEntry, KeptResponse, KeptResponses, Scorer, Shape
 from retain_grpo.store.segment import DIGEST_BYTES, Digest, digests_of
 from retain_grpo.util.errors import RetainError
@@ -111,6 +110,8 @@ def write(path: Path, step: int | None, state: State, kept: KeptResponses) -> No
     """Write the state file of the checkpoint of `step`, atomically. A pool must already hold the responses' records."""
     entries = kept.entries()
     scorers, numbers = _number_scorers([entry.scored_by or state.scorer for entry in entries])
+    shapes = np.fromiter(chain.from_iterable(entry.shape for entry in entries), dtype=np.int32)
+    places = np.fromiter(map(kept.draws.place, kept), dtype=np.int32)
     header = {
         "format": FORMAT,
         "version": VERSION,
@@ -128,9 +129,9 @@ def write(path: Path, step: int | None, state: State, kept: KeptResponses) -> No
         "kept_scorer": np.array(numbers, dtype=np.int32),
         "kept_slip": np.array([entry.slip for entry in entries], dtype=np.float64),
         "kept_rescues": np.array([entry.rescues for entry in entries], dtype=np.int64),
-        "kept_shape": _matrix((entry.shape for entry in entries), len(Shape._fields), np.int32),
-        "kept_place": np.array([kept.draws.place(key) for key in kept], dtype=np.int32),
-        "kept_means": _matrix(map(kept.draws.means, kept), len(Means._fields), np.float64),
+        "kept_shape": shapes.reshape(-1, len(Shape._fields)),
+        "kept_place": places,
+        "kept_means": kept.draws.means()[places],
     }
     # As `np.savez_compressed` does, but at the fastest level: most of the bytes are digests, which do not compress.
     with atomic_writer(path) as stream, zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
@@ -184,11 +185,6 @@ def _header(archive: zipfile.ZipFile, path: Path) -> dict[str, Any]:
 def _array(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
     """One array of the archive, checked by its CRC. `np.load` stops where a damaged shape says, and checks nothing."""
     return np.lib.format.read_array(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
-
-
-def _matrix(rows: Iterable[tuple[float, ...]], width: int, dtype: DTypeLike) -> NDArray[Any]:
-    """Rows as an array, (rows, width). A list of so many tuples would set off a full garbage collection."""
-    return np.fromiter(chain.from_iterable(rows), dtype).reshape(-1, width)
 
 
 def _last_step_of(history_segments: list[str]) -> int | None:

@@ -140,7 +140,7 @@ def test_a_prompts_means_follow_it_through_removals_and_reordering():
     assert [pool.place(key) for key in "bcd"] == [1, 2, 0]
     pool.set_places({"b": 7, "c": 3, "d": 5})
     assert [pool.place(key) for key in "bcd"] == [2, 0, 1]
-    assert [pool.means(key) for key in "bcd"] == [(0.75, 0.25), (0, 0), (0.5, 0.375)]
+    assert pool.means().tolist() == [[0, 0], [0.5, 0.375], [0.75, 0.25]]
 
 
 def test_the_draw_is_uniform_unless_falls_are_given_a_weight():

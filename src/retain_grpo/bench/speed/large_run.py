@@ -42,7 +42,7 @@ _RESPONSE_TOKENS = 15_800
 _VOCABULARY = 151_000
 _RETAINED = 10
 _STEPS = 20  # with no save. A quarter of the large store is replaced, so each run frees tokens at least once
-_SAVES = 16  # those after the first `_RETAINED` are timed, by when rotation has begun
+_SAVES = 16  # the first `_RETAINED` of them come before rotation begins
 
 
 class _Actor:
@@ -160,8 +160,10 @@ def _compare(large: _Training, small: _Training, prompts: int) -> Iterator[Measu
         large.train()
         small.train()
         saves.append((large.save(), small.save()))
-    of_large, of_small = zip(*saves[_RETAINED:], strict=True)
-    yield Measurement.paired("A save that follows one step there", of_large, "a tenth of the prompts", of_small)
+    for when, part in (("before rotation", saves[1 : _RETAINED - 1]), ("with rotation", saves[_RETAINED:])):
+        of_large, of_small = zip(*part, strict=True)
+        what = f"A save that follows one step there, {when}"
+        yield Measurement.paired(what, of_large, "a tenth of the prompts", of_small)
 
     large.run.finish(large.step)
     before = process.io_counters().read_chars
