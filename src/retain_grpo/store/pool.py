@@ -95,7 +95,7 @@ class Pool(Catalogue):
                 unplaced -= use.digests
         if self.missing(unplaced) or self._repairable():
             return None
-        moved = self.records(dict.fromkeys(filter(unplaced.__contains__, digests)))
+        moved = self.records(dict.fromkeys(filter(unplaced.__contains__, digests)) if unplaced else ())
         fresh = ((digest, segment.encode(new[digest])) for digest in new if digest in unwritten)
         added = self.write(chain(moved, fresh))
         return None if self.missing(unplaced) or self._repairable() else reused + added

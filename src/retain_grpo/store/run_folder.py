@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from retain_grpo.util.log import logger
 HELD_BYTES = 32 << 20  # new tokens wait in memory until there are this many
 # Unneeded tokens are freed as a save begins, and sooner once this share of the store has been written.
 _WRITTEN_BETWEEN_TIDYING = 1 / 4
+_NOTED_STATES = 16
 
 
 def check_run_folder(run_dir: Path) -> list[str]:
@@ -48,7 +49,7 @@ def prune(run_dir: Path) -> int:
     with lock_run(run_dir):
         pool = Pool(run_dir / checkpoint.POOL_FOLDER)
         before = sum(index.file_size for index in pool.segments.values())
-        _tidy(pool, _states_in(run_dir), math.inf)
+        _Needs(run_dir).tidy(pool, math.inf)
         return before - sum(index.file_size for index in pool.segments.values())
 
 
@@ -63,6 +64,7 @@ class CheckpointWriter:
         self.tokens = RunTokens.of(kept, run_dir / checkpoint.POOL_FOLDER)
         self._run_dir = run_dir
         self._kept = kept
+        self._needs = _Needs(run_dir)
         self._rotates = rotates
         own = resumed is not None and resumed.parent.resolve() == run_dir.resolve()
         self._last_step = checkpoint.step_of(resumed) if resumed and own else None
@@ -96,6 +98,7 @@ class CheckpointWriter:
         self._unmark(step)
         self._known_states = None  # in case this fails
         checkpoint.save(folder, bank, state, self._kept)
+        self._needs.note(folder / checkpoint.STATE_FILE, digests_of(self._kept))
         self._known_states = None if overwrites else _states_in(self._run_dir)
         self._spared = folder / checkpoint.LINKS_FOLDER
         save_verls_part()
@@ -108,7 +111,7 @@ class CheckpointWriter:
     def finish(self) -> None:
         """Free the tokens that no checkpoint needs. Those of the steps since the last save are among them."""
         with _freeing_space():
-            _tidy(self.tokens.pool, _states_in(self._run_dir), math.inf, spared=self._spared)
+            self._needs.tidy(self.tokens.pool, math.inf, spared=self._spared)
 
     def _unmark(self, step: int) -> None:
         """Move verl's marker off `step`, so that a restart never picks a checkpoint that is half overwritten.
@@ -141,11 +144,11 @@ class CheckpointWriter:
         return self.tokens.pool.written - self._written_when_tidied >= _WRITTEN_BETWEEN_TIDYING * self._kept.nbytes
 
     def _free_tokens(self) -> None:
-        """Tidy the pool. It costs a read of every state file."""
+        """Tidy the pool. It costs a pass over the responses of every checkpoint."""
         written = self.tokens.pool.written - self._written_when_tidied
         self._written_when_tidied += written
         with _freeing_space():
-            _tidy(self.tokens.pool, _states_in(self._run_dir), written, set(digests_of(self._kept)), self._spared)
+            self._needs.tidy(self.tokens.pool, written, digests_of(self._kept), self._spared)
 
 
 def _states_in(run_dir: Path) -> set[Path]:
@@ -153,14 +156,26 @@ def _states_in(run_dir: Path) -> set[Path]:
     return set(run_dir.glob(f"*/{checkpoint.STATE_FILES}"))
 
 
-def _tidy(
-    pool: Pool, states: Set[Path], written: float, in_use: Set[Digest] = frozenset(), spared: Path | None = None
-) -> None:
-    """Have the pool keep only what these state files need, and what is `in_use` by the live run."""
-    needed = set(in_use)
-    for path in states:
-        needed.update(state_file.read_digests(path))
-    pool.tidy(needed, written, {path.parent / checkpoint.LINKS_FOLDER for path in states}, spared)
+class _Needs:
+    """The records that the state files in a run's folder need."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._run_dir = run_dir
+        self._noted: dict[tuple[Path, int], list[Digest]] = {}  # by the file and the time at which it was written
+
+    def note(self, path: Path, digests: list[Digest]) -> None:
+        """Remember what a state file that was just written holds, which spares reading it at each later save."""
+        self._noted[path, path.stat().st_mtime_ns] = digests
+        if len(self._noted) > _NOTED_STATES:
+            del self._noted[next(iter(self._noted))]
+
+    def tidy(self, pool: Pool, written: float, in_use: Iterable[Digest] = (), spared: Path | None = None) -> None:
+        """Have the pool keep only those records, and the ones `in_use` by the live run."""
+        states = _states_in(self._run_dir)
+        needed = set(in_use)
+        for path in states:
+            needed.update(self._noted.get((path, path.stat().st_mtime_ns)) or state_file.read_digests(path))
+        pool.tidy(needed, written, {path.parent / checkpoint.LINKS_FOLDER for path in states}, spared)
 
 
 @contextmanager

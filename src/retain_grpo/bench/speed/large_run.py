@@ -152,7 +152,7 @@ def _compare(large: _Training, small: _Training, prompts: int) -> Iterator[Measu
     for work in (small.launch, small.train, small.train, small.save, small.train):
         work()
     steps = [(large.train(), small.train()) for _ in range(_STEPS)]
-    ours, peer = np.mean(steps, axis=0) * 1000  # the few steps that free tokens differ, so the pairs have no interval
+    ours, peer = (1000 * np.mean(steps, axis=0)).tolist()  # a few steps also free tokens, so pairs are not alike
     yield Measurement(f"Our part of a step of {_BATCH} × {_N} rollouts there", ours, "a tenth of the prompts", peer)
 
     saves = []
