@@ -36,12 +36,6 @@ def test_the_advantages_are_verls(name):
     assert estimators.ESTIMATORS[name](rewards, group) == pytest.approx(expected[:, 0].numpy(), abs=1e-5)
 
 
-def test_maxrl_divides_by_the_groups_mean():
-    rewards = np.array([1.0, 0, 0, 0, 1, 1, 0, 0, 0, 0])
-    advantages = estimators.maxrl(rewards, np.repeat([0, 1, 2], [4, 4, 2]))
-    assert advantages == pytest.approx([3, -1, -1, -1, 1, 1, -1, -1, 0, 0], abs=1e-4)
-
-
 @pytest.mark.parametrize(("entropy", "kl"), [(0, 0), (0.05, 0), (0, 0.5)])
 def test_the_gradient_is_that_of_verls_token_mean_loss(trainer_on, entropy, kl):
     trainer = trainer_on("many_answers")

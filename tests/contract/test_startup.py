@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import verl
@@ -202,6 +203,22 @@ def test_the_trainer_class_follows_the_memory(launch):
     recipe = type("Recipe", (RetainTrainerMixin, stock), {})
     assert type(recipe(launch(*EMA))).__name__ == "RetainRecipe"
     assert type(recipe(launch("algorithm.adv_estimator=grpo"))) is recipe
+
+
+def test_maxrl_is_registered_only_for_a_run_that_names_it_and_never_over_a_recipes_own(launch):
+    from verl.trainer.ppo.v1 import get_trainer_cls
+
+    stock = get_trainer_cls("sync")
+    config = launch("algorithm.adv_estimator=maxrl", "actor_rollout_ref.rollout.n=8")
+    with patch.dict(ADV_ESTIMATOR_REGISTRY):
+        stock(launch("algorithm.adv_estimator=grpo"))
+        assert "maxrl" not in ADV_ESTIMATOR_REGISTRY
+        assert type(stock(config)) is stock
+        assert measure_unit(config, (0, 1)) == pytest.approx(7, rel=1e-4)
+        assert measure_unit(config, (-1, 1)) == pytest.approx(7, rel=1e-4)
+        ADV_ESTIMATOR_REGISTRY["maxrl"] = print
+        stock(config)
+        assert ADV_ESTIMATOR_REGISTRY["maxrl"] is print
 
 
 def test_importing_verl_loads_the_plugin_and_no_trainer():

@@ -1,4 +1,4 @@
-"""Review, rescue and rehearsal under verl's own estimators, with what real recipes add to them."""
+"""Review, rescue and rehearsal under other estimators, with what real recipes add to them."""
 
 import statistics
 from collections import Counter, defaultdict
@@ -23,8 +23,8 @@ def rloo(reward, group):
     return reward - (sum(group) - reward) / (len(group) - 1)
 
 
-def grpo(reward, group):
-    return (reward - statistics.mean(group)) / (statistics.stdev(group) + 1e-6)
+def maxrl(reward, group):
+    return (reward - statistics.mean(group)) / (statistics.mean(group) + 1e-6)
 
 
 def assert_trains_as_specified(run, estimator):
@@ -41,8 +41,7 @@ def assert_trains_as_specified(run, estimator):
             groups[row.prompt].append(shaped_score(row)["score"])
         for row in real:
             expected = estimator(shaped_score(row)["score"], groups[row.prompt])
-            # Where a group's scores are equal, GRPO divides their rounding error by 1e-6.
-            assert row.advantage == pytest.approx(expected, abs=0.1 if len(set(groups[row.prompt])) == 1 else 1e-4)
+            assert row.advantage == pytest.approx(expected, abs=1e-4)
         assert any(abs(weight - 1) > 0.1 for row in real for weight in row.rollout_is_weights)
         for row in replayed:
             assert shaped_score(row)["acc"] and row.prompt != UNSOUND
@@ -105,10 +104,10 @@ def test_rloo_on_two_ranks_with_rollout_correction_and_a_shaped_reward(new_run):
     assert "The settings differ" not in resumed.log
 
 
-def test_grpo_on_ray_trainer_with_a_kl_loss(new_run):
-    own = ["algorithm.adv_estimator=grpo", "trainer.use_v1=false", "actor_rollout_ref.actor.use_kl_loss=true"]
+def test_maxrl_on_ray_trainer_with_a_kl_loss(new_run):
+    own = ["algorithm.adv_estimator=maxrl", "trainer.use_v1=false", "actor_rollout_ref.actor.use_kl_loss=true"]
     run = new_run(SHAPED, *own, *RECIPE, ending=True).train()
-    assert_trains_as_specified(run, grpo)
+    assert_trains_as_specified(run, maxrl)
     assert all(row.kl == 0 for row in run.real_and_replayed(6)[1])
 
 

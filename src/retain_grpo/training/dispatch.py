@@ -24,6 +24,10 @@ def choose_trainer(cls: type, config: Any = None, *_args: Any, **_kwargs: Any) -
 
     The plugin installs this as `__new__` of verl's trainer base classes.
     """
+    if getattr(getattr(config, "algorithm", None), "adv_estimator", None) == "maxrl":
+        from retain_grpo.training.step.maxrl_estimator import offer_maxrl
+
+        offer_maxrl()
     if not uses_memory(config):
         return object.__new__(cls)
     if _name(cls) not in _SUPPORTED and not issubclass(cls, RetainTrainerMixin):

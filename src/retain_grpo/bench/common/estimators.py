@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from retain_grpo.core.maxrl import maxrl
 from retain_grpo.core.units import GroupUnits
 from retain_grpo.util.types import Floats, Ints
 
@@ -22,11 +23,6 @@ def grpo(rewards: Floats, group: Ints) -> Floats:
     centred = dr_grpo(rewards, group)
     variance = np.bincount(group, centred**2) / np.maximum(np.bincount(group) - 1, 1)
     return centred / (np.sqrt(variance)[group] + _EPSILON)
-
-
-def maxrl(rewards: Floats, group: Ints) -> Floats:
-    """The same, over the group's mean, after MaxRL (arXiv 2602.02710). Rewards must not be negative."""
-    return dr_grpo(rewards, group) / (_group_mean(rewards, group) + _EPSILON)
 
 
 def unit_of(estimator: Estimator, n: int) -> float:
