@@ -100,12 +100,17 @@ class PromptMemory:
         `step` is stored with them.
         """
         groups = update_bank(self.bank, rewards)
-        intervals = self.scheduler.record(groups)
+        intervals = self.scheduler.record(groups, np.array([self.can_rescue(key) for key in groups.keys], dtype=bool))
         if self.settings.keeps_responses:
             self._keep_successes(rewards, groups, fetch, step)
             for key, mean in zip(groups.keys, groups.after.mean.tolist(), strict=True):
                 self.kept.draws.record_mean(key, mean)
         return Observation(rewards, groups, intervals)
+
+    def can_rescue(self, key: PromptKey) -> bool:
+        """Whether rescue is on, and the prompt has a kept response with a use left."""
+        max_uses = self.settings.rescue_max_uses or math.inf
+        return self.settings.rescue and key in self.kept and self.kept.entry(key).rescues < max_uses
 
     def _reviews_in(self, size: int) -> int:
         """How many places of a batch go to protected prompts. At least one is left for training prompts."""

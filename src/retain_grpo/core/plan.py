@@ -8,7 +8,6 @@ The trainers and the benchmarks all take a step in this way:
     # Then update the policy on the real rollouts and on plan.replays.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -128,13 +127,10 @@ def plan_step(
 def _rollouts_to_rescue(memory: PromptMemory, observation: Observation) -> Ints:
     """The position of one rollout of each group that has no success now, but has a kept one with a use left."""
     groups = observation.groups
-    max_uses = memory.settings.rescue_max_uses or math.inf
     rollouts = []
-    if memory.settings.rescue:
-        for group in np.flatnonzero(groups.successes == 0):
-            key = groups.keys[group]
-            if key in memory.kept and memory.kept.entry(key).rescues < max_uses:
-                rollouts.append(np.flatnonzero(groups.of_rollout == group)[0])
+    for group in np.flatnonzero(groups.successes == 0):
+        if memory.can_rescue(groups.keys[group]):
+            rollouts.append(np.flatnonzero(groups.of_rollout == group)[0])
     return np.array(rollouts, dtype=np.int64)
 
 

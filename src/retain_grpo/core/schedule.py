@@ -47,24 +47,26 @@ class PromptScheduler:
         warming_up = entries.visits < max(1, self._bank.settings.warmup_steps)
         self.weights[self._positions(keys)] = np.where(warming_up, 1.0, weights)
 
-    def record(self, groups: Groups) -> Ints:
-        """Update the weights and the rests from a step's groups. A rest doubles after each perfect group.
+    def record(self, groups: Groups, rescuable: Bools | bool = False) -> Ints:
+        """Update the weights and the rests from a step's groups. A rest doubles after each group that earns one.
 
         Returns each prompt's new review interval in sweeps, (prompts,). It is 0 for one that does not rest, and for one
-        that is not among `keys`, such as a protected prompt.
+        that is not among `keys`, such as a protected prompt. `rescuable`, (prompts,), marks those that a kept response
+        would rescue.
         """
         scheduled = self.holds(groups.keys)
         keys = list(compress(groups.keys, scheduled))
         self.refresh(keys)
         positions = self._positions(keys)
         doubled = np.minimum(np.maximum(2, 2 * self._interval[positions]), self._settings.review_max_interval)
-        self._interval[positions] = np.where(self._may_rest(groups)[scheduled], doubled, 0)
+        may_rest = self._are_mastered(groups) | (self._always_fail(groups) & np.logical_not(rescuable))
+        self._interval[positions] = np.where(may_rest[scheduled], doubled, 0)
         self._due_in[positions] = self._drawn_in[positions] + self._interval[positions]
         intervals = np.zeros(len(groups.keys), dtype=np.int64)
         intervals[scheduled] = self._interval[positions]
         return intervals
 
-    def _may_rest(self, groups: Groups) -> Bools:
+    def _are_mastered(self, groups: Groups) -> Bools:
         """Which prompts had nothing but successes and are now mastered, (prompts,).
 
         A shaped reward may never reach the top of its range, so mastery is measured against what that group scored.
@@ -72,6 +74,16 @@ class PromptScheduler:
         perfect_score = groups.group_mean
         share = np.divide(groups.after.mean, perfect_score, out=np.ones_like(perfect_score), where=perfect_score > 0)
         return (groups.successes == groups.count) & is_mastered(share, self._bank.settings.rollout_n)
+
+    def _always_fail(self, groups: Groups) -> Bools:
+        """Which prompts have had `review_failures` visits, and show no sign of a success, (prompts,).
+
+        A failure may earn a shaped reward, so the mean is measured against what this group of failures scored. One
+        earlier success lifts it by about `1 / n`, and takes many visits to fade to `1 / n**2`.
+        """
+        never_better = groups.after.mean <= groups.group_mean + self._bank.settings.rollout_n**-2
+        tried_enough = groups.after.visits >= (self._settings.review_failures or np.inf)
+        return (groups.successes == 0) & never_better & tried_enough
 
     def holds(self, keys: Sequence[PromptKey]) -> Bools:
         """Which of `keys` are drawn by this schedule."""

@@ -80,6 +80,7 @@ class MemorySettings:
 
     degradation_gamma: float = _zero_or_more(0.0)
     review_max_interval: int = field(default=0, metadata={"ge": 0, "lt": _LARGEST})
+    review_failures: int = field(default=0, metadata={"ge": 0, "lt": _LARGEST})
     rescue: bool = False
     rescue_weight: float = _zero_or_more(1.0)
     rescue_max_uses: int | None = field(default=1, metadata={"ge": 1, "lt": _LARGEST})  # None: no limit
@@ -133,6 +134,8 @@ class MemorySettings:
     def _check_replay(self) -> None:
         if self.rescue and not self.rescue_weight:
             raise RetainError("With a rescue_weight of 0, rescue would teach nothing. Raise it, or set rescue=false.")
+        if self.review_failures and not self.review_max_interval:
+            raise RetainError("review_failures lets prompts rest, so it needs review_max_interval above 0.")
         if self.rehearsal_weight and not self.review_max_interval:
             raise RetainError("rehearsal_weight trains on resting prompts, so it needs review_max_interval above 0.")
         if self.keeps_responses and self.kept_responses_max_mb == 0:

@@ -125,6 +125,7 @@ def test_a_value_out_of_bounds_is_named(name, value):
     [
         ({"rescue": True, "rescue_weight": 0}, "rescue_weight of 0"),
         ({"rehearsal_weight": 1}, "needs review_max_interval"),
+        ({"review_failures": 2}, "needs review_max_interval"),
         ({"rescue": True, "kept_responses_max_mb": 0}, "need kept_responses_max_mb"),
         ({"protect_files": ["old.parquet", ""]}, "empty path"),
         ({**PROTECTING, "anchor_weight": 0}, "anchor_weight must not be 0"),
