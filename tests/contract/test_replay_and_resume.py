@@ -1,14 +1,11 @@
 """What a run's replays amount to, how the count of rescues is carried on, and what a resume says of its settings."""
 
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hydra.utils import instantiate
-from omegaconf import OmegaConf
 
-from retain_grpo import training
 from retain_grpo.data.keys import identify
 from retain_grpo.store import checkpoint, edits, state_file
 from retain_grpo.training.config import resumed
@@ -114,20 +111,35 @@ def test_a_resume_names_the_settings_that_differ(launch, caplog):
     ]
 
 
+ANCHOR_IN_0_2 = {
+    "keep_max_luck": "null",
+    "rescue_weight": "1.0",
+    "anchor_weight": "6.4",
+    "anchor_floor": "0.3",
+    "anchor_fall_gamma": "16.0",
+    "anchor_row_share": "0.5",
+}
+RETAIN_IN_0_2 = {
+    "skip_zero_advantage": "false",
+    "keep_max_luck": "null",
+    "anchor_weight": "null",
+    "anchor_row_share": "null",
+    "review_max_interval": "32",
+    "rehearsal_weight": "3.0",
+}
+
+
 @pytest.mark.parametrize(
     ("command", "expected"),
     [
-        ("+preset=anchor", {"rescue_max_uses": "null", "kept_responses_max_mb": "7", "rescue": "false"}),
-        ("+preset=anchor algorithm.rescue=true ++algorithm.rescue_max_uses=2", {"kept_responses_max_mb": "7"}),
+        ("+preset=anchor", {"rescue_max_uses": "null", **ANCHOR_IN_0_2}),
+        ("+preset=anchor ++algorithm.rescue_max_uses=2", ANCHOR_IN_0_2),
+        ("+preset=retain", {"rescue_max_uses": "null", **RETAIN_IN_0_2}),
         ("algorithm.adv_estimator=ema_grpo algorithm.rescue=true", {"rescue_max_uses": "null"}),
         ("algorithm.adv_estimator=ema_grpo", {}),
     ],
 )
-def test_a_checkpoint_of_0_2_is_compared_with_that_releases_preset(configure, monkeypatch, caplog, command, expected):
-    # The old preset is made to differ from today's in two ways: it lacks one key, and has one more.
-    then = dict(OmegaConf.load(Path(training.__file__).parent / "conf" / "preset" / "anchor.yaml").algorithm)
-    del then["rescue"]
-    monkeypatch.setitem(resumed._PRESETS_OF_0_2, "anchor", then | {"kept_responses_max_mb": 7})
+def test_a_checkpoint_of_0_2_is_compared_with_that_releases_preset(configure, caplog, command, expected):
     config = configure(*command.split(), "actor_rollout_ref.rollout.n=8", return_hydra_config=True)
     instantiate(config.hydra.callbacks.retain_grpo).check(config)
     folder = SAMPLES / "release_0.2.0" / "run" / "global_step_2"

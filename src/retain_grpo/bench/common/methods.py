@@ -106,7 +106,7 @@ def on_policy(
 ) -> None:
     """verl's loop: a batch of prompts, `n` rollouts of each, one update.
 
-    `keys` are those of `Loss`, and ours under `algorithm.`. Unless it is set, pre-init is on only under `ema_grpo`.
+    `keys` are those of `Loss`, and ours under `algorithm.`. Unless it is set, pre-init is on only where it is read.
     `sound_only` is the oracle of `TrainerMemory`.
     """
     recipe = trainer.recipe
@@ -115,7 +115,8 @@ def on_policy(
     settings = MemorySettings(**keys)
     memory = TrainerMemory(trainer, bank, settings, sound_only)
     uses_ema = adv_estimator == _EMA
-    pre_init = uses_ema if pre_init_memory_bank is None else pre_init_memory_bank
+    reads_the_bank = uses_ema or settings.degradation_gamma > 0
+    pre_init = reads_the_bank if pre_init_memory_bank is None else pre_init_memory_bank
     units = EmaUnits(memory.bank) if uses_ema else group_units(ESTIMATORS[adv_estimator], recipe.n)
     if settings.protect_files:
         memory.protect_earlier_stage()

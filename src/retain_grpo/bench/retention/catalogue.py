@@ -55,7 +55,8 @@ def methods() -> list[Method]:
         _verl("review", adv_estimator="ema_grpo", review_max_interval=32),
         _verl("retain", **preset("retain")),
         _verl("anchor", **preset("anchor")),
-        _verl("anchor_light", rescue=True, review_max_interval=8, anchor_weight=1.6, anchor_row_share=0.125),
+        _verl("anchor_maxrl", **preset("anchor") | {"adv_estimator": "maxrl"}),
+        _verl("anchor_entropy", **preset("anchor"), entropy_coeff=0.05),
         _verl(
             "anchor_heavy",
             rescue=True,

@@ -4,8 +4,8 @@ algorithm:
   prompt_memory: true
   pre_init_memory_bank: false
   skip_zero_advantage: auto
+  keep_max_luck: 0.1
   rescue: true
-  anchor_weight: 6.4
-  anchor_floor: 0.3
-  anchor_fall_gamma: 16.0
-  anchor_row_share: 0.5
+  rescue_weight: 3.0
+  anchor_weight: 1.6
+  anchor_row_share: 0.0625
