@@ -90,9 +90,15 @@ def search_of(**figures_by_method):
 def test_only_anchors_give_up_accuracy_for_the_lapse_limit(task, rate):
     rising = [(0.6, 5), (0.7, 10), (0.8, 20)]
     search = search_of(grpo=[(0.5, 2), (0.6, 20), (0.55, 60)], rlep=rising, anchor=rising)
-    assert default_rates(task, search) == {"grpo": 2, "grpo_no_skip": 2, "rlep": 3, "anchor": rate}
+    assert default_rates(task, search) == {"grpo": 2, "grpo_no_skip": 2, "retain": 2, "rlep": 3, "anchor": rate}
     assert grids_to_extend(task, search) == (["rlep"] if rate == 2 else ["rlep", "anchor"])
     assert set(default_rates("chain", search).values()) == {2}
+
+
+def test_of_rates_that_tie_on_held_out_prompts_the_lowest_is_taken():
+    held_out = {1: 0.59, 2: 0.596, 4: 0.6}
+    runs = [run_of("grpo", lr, heldout_pass_at_1=rate, lapsed=0, mastered=1) for lr, rate in held_out.items()]
+    assert default_rates("chain", arms_of(runs))["grpo"] == 2
 
 
 def test_anchors_that_never_meet_the_limit_take_their_calmest_rate():

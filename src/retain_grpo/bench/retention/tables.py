@@ -10,6 +10,8 @@ from retain_grpo.bench.common.trainer import FORWARD_COST
 from retain_grpo.bench.retention.catalogue import TASKS
 from retain_grpo.util.table import Table
 
+_TIE = 0.005  # in held-out pass@1. Four seeds cannot tell rates apart by less
+
 
 def lapse_rate(arm: Arm) -> float:
     """Lapses per mastered prompt, pooled over the seeds."""
@@ -107,6 +109,7 @@ def cost_table(arms: Sequence[Arm], baseline: Arm) -> Table:
 def default_rates(task: str, search: Sequence[Arm]) -> dict[str, float]:
     """Each method's most accurate rate on the search seeds.
 
+    On held-out prompts, the lowest of the rates that tie with it wins, since that one forgets least.
     Where the task is judged on its training prompts, a rate that memorises them always wins. So there anchors take the
     most accurate rate within a limit on lapses, or else the calmest.
     """
@@ -118,8 +121,12 @@ def default_rates(task: str, search: Sequence[Arm]) -> dict[str, float]:
     for label, candidates in by_label(search).items():
         if figure == "pass_at_1" and label.startswith("anchor"):
             candidates = [arm for arm in candidates if lapse_rate(arm) <= limit] or [min(candidates, key=lapse_rate)]
-        rates[label] = baseline_of(candidates, figure).lr
-    rates["grpo_no_skip"] = rates["grpo"]  # the same gradients, so it needs no search of its own
+        best = max(arm.mean(figure) for arm in candidates)
+        tie = _TIE if figure == "heldout_pass_at_1" else 0.0
+        rates[label] = min(arm.lr for arm in candidates if arm.mean(figure) >= best - tie)
+    # The first has the same gradients as GRPO. The presets were searched on the chains alone.
+    for label in ("grpo_no_skip", "anchor", "retain"):
+        rates.setdefault(label, rates["grpo"])
     return rates
 
 
