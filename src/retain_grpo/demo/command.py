@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from retain_grpo.demo import task
+from retain_grpo.training.presets import preset_file
 from retain_grpo.util.errors import RetainError
 
 MODEL_KEY = "actor_rollout_ref.model.path"
@@ -88,7 +89,7 @@ def _estimator_of(preset: str) -> str:
     """The preset's own, or else `grpo`, since verl's default needs a critic. Hydra refuses an unknown preset later."""
     from omegaconf import OmegaConf
 
-    path = Path(__file__).parents[1] / "training" / "conf" / "preset" / f"{preset}.yaml"
+    path = preset_file(preset)
     return OmegaConf.select(OmegaConf.load(path), "preset_estimator", default="grpo") if path.is_file() else "grpo"
 
 

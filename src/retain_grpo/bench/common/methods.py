@@ -7,7 +7,6 @@ import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from importlib.resources import files
 from itertools import islice
 from typing import Any
 
@@ -17,6 +16,7 @@ from retain_grpo.bench.common.trainer import Loss, Trainer
 from retain_grpo.core.baseline import ema_terms
 from retain_grpo.core.settings import MASTERY_FILTERS, BankSettings, MemorySettings
 from retain_grpo.core.units import EmaUnits
+from retain_grpo.training.presets import preset_file
 from retain_grpo.util.errors import RetainError
 
 _EMA = "ema_grpo"
@@ -91,8 +91,7 @@ def preset(name: str) -> dict[str, Any]:
     """The settings of `+preset=name`, from the file that verl's launch reads."""
     import yaml
 
-    text = files("retain_grpo").joinpath(f"training/conf/preset/{name}.yaml").read_text(encoding="utf-8")
-    config = yaml.safe_load(text)
+    config = yaml.safe_load(preset_file(name).read_bytes())
     del config["algorithm"]["prompt_memory"]  # `on_policy` always has one
     return {"adv_estimator": config["preset_estimator"], **config["algorithm"]}
 

@@ -9,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from retain_grpo.store.state_file import State
 from retain_grpo.training.config.options import DEFAULTS, plain_value
+from retain_grpo.training.presets import preset_file
 from retain_grpo.util.log import logger
 
 # Checkpoints of releases up to 0.2.0 record no settings. These are the presets that they were trained with.
@@ -52,7 +53,7 @@ def note_settings_of_0_2(config: DictConfig, named: Container[str]) -> None:
     earlier = {}
     preset = config.hydra.runtime.choices.get("preset")
     if preset in _PRESETS_OF_0_2:
-        today = OmegaConf.load(Path(__file__).parents[1] / "conf" / "preset" / f"{preset}.yaml")
+        today = OmegaConf.load(preset_file(preset))
         earlier = {key: DEFAULTS[key] for key in today.algorithm if key in DEFAULTS} | _PRESETS_OF_0_2[preset]
     if config.algorithm.get("rescue"):
         earlier["rescue_max_uses"] = None
