@@ -12,10 +12,10 @@ import pytest
 
 from retain_grpo import RetainError
 from retain_grpo.core.kept import KeptResponse, KeptResponses
-from retain_grpo.store import checkpoint, pool, run_folder, run_tokens, segment, state_file
+from retain_grpo.store import checkpoint, edits, pool, run_folder, run_tokens, segment, state_file
 from retain_grpo.store.catalogue import Catalogue, LostTokens
 from support.checkpoints import FakeRun, contents, stored
-from support.kills import after_each_kill, full_at
+from support.kills import after_each_kill, full_at, killed_at
 from support.locks import held_elsewhere
 from support.paths import SAMPLES
 
@@ -220,6 +220,38 @@ def test_a_full_disk_at_any_file_operation_loses_nothing_on_disk_or_in_memory(tm
         shutil.rmtree(run.folder)
         shutil.copytree(start, run.folder, copy_function=os.link)
     assert operation > 15
+
+
+@pytest.mark.parametrize("fault", ["kill", "full disk"])
+def test_a_fault_at_any_file_operation_of_a_pack_an_edit_or_a_next_stages_launch(tmp_path, fault):
+    run = FakeRun(tmp_path / "runs" / "first", prompts=8, changed=3).run(2)
+    folder = run.at(2)
+    shutil.rmtree(folder / "kept_tokens")  # as release 0.2.0 left it, so that there is something to pack
+    start = shutil.copytree(tmp_path / "runs", tmp_path / "start")
+
+    def work():
+        FakeRun(tmp_path / "runs" / "second", resumed=folder)
+        edits.pack(folder)
+        opened = checkpoint.read(folder)
+        opened.kept.remove(KEY)
+        edits.commit(opened, {KEY})
+
+    def afterwards(error=None):
+        if KEY not in checkpoint.read(folder).kept:
+            edits.undo(folder)
+        second = FakeRun(tmp_path / "runs" / "second", resumed=folder)
+        edits.pack(folder)
+        shutil.rmtree(run.folder / "kept_responses")
+        assert stored(folder) == run.saved[2] == contents(second.bank, run.state, second.kept)
+
+    for operation in count(1):
+        if not (killed_at(operation, work) if fault == "kill" else full_at(operation, work, afterwards)):
+            break
+        if fault == "kill":
+            afterwards()
+        shutil.rmtree(tmp_path / "runs")
+        shutil.copytree(start, tmp_path / "runs")
+    assert operation > 10
 
 
 def test_a_full_disk_between_saves_does_not_stop_the_run(tmp_path, monkeypatch, caplog):
