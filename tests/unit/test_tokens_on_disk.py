@@ -272,6 +272,8 @@ def test_a_renamed_checkpoint_is_a_checkpoint(tmp_path, cli, name):
     assert stored(folder) == run.saved[2]
     assert cli("kept", folder, "delete", "--key", KEY)[0] == cli("bank", folder)[0] == 0
     assert "39 kept responses" in cli("kept", folder)[1]
+    shutil.rmtree(run.at(1))
+    assert f"Name one, such as {folder}" in cli("kept", tmp_path)[2]
 
 
 def test_a_state_file_from_another_step_is_refused(tmp_path):

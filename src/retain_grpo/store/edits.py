@@ -29,6 +29,8 @@ def find_checkpoint(path: Path) -> Path:
     for run_dir in (path, path / "checkpoints"):
         if found := checkpoint.latest_with_state(run_dir, checkpoint.marked_step(run_dir)):
             return found
+    if others := sorted(each.parent.name for each in path.glob(f"*/{checkpoint.STATE_FILE}")):
+        raise RetainError(f"A restart would take no checkpoint of {path}. Name one, such as {path / others[-1]}.")
     raise RetainError(f"{path} is not a checkpoint of a run with a memory, and holds none.")
 
 
