@@ -87,6 +87,12 @@ def test_a_run_from_it_keeps_each_prompts_last_whole_success(from_bank, caplog):
     assert "scored otherwise" not in caplog.text
 
 
+def test_their_tokens_go_to_the_disk_as_they_are_read(from_bank, monkeypatch, tmp_path):
+    monkeypatch.setattr("retain_grpo.store.run_folder.HELD_BYTES", 1)
+    assert list(from_bank()) == ["a:y2", "b:y345"]
+    assert len(list(tmp_path.glob("run/kept_responses/*.tokens"))) == 2
+
+
 def test_a_response_that_the_run_could_not_hold_is_left_out(from_bank, caplog):
     assert list(from_bank("data.max_response_length=3")) == ["a:y2"]
     assert "1 right responses" in caplog.text

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -47,8 +48,12 @@ def restore(
     data: RunData,
     scale: RewardScale,
     tokenizer: "PreTrainedTokenizerBase | None",
+    write_out: Callable[[], None] = lambda: None,
 ) -> Origin:
-    """Fill an empty memory's bank and kept responses. A checkpoint's memory wins over `memory_bank_init_path`."""
+    """Fill an empty memory's bank and kept responses. A checkpoint's memory wins over `memory_bank_init_path`.
+
+    `write_out` moves kept tokens from memory to the run's disk, for a run that has locked its folder.
+    """
     memory.kept.set_bound(None)  # until the run knows which prompts are protected
     resumed = _folder_to_resume(config.trainer)
     if resumed is not None and (source := _memory_to_resume(resumed)):
@@ -67,7 +72,7 @@ def restore(
         stored = open_bank(path, data.training.table, scale)
         count_covered(stored, data.training.table, path)
         _absorb(memory.bank, stored, path, data)
-        keep_right_responses(memory, stored, path, config, tokenizer)
+        keep_right_responses(memory, stored, path, config, tokenizer, write_out)
         return Origin(resumed)
     if not checkpoint.holds_memory(path):
         raise RetainError(

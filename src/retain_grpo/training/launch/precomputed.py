@@ -1,5 +1,6 @@
 """Takes up the right responses of a precomputed bank, so that a run from it keeps what pre-init would have."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,8 +22,12 @@ def keep_right_responses(
     path: Path,
     config: DictConfig,
     tokenizer: "PreTrainedTokenizerBase | None",
+    write_out: Callable[[], None],
 ) -> None:
-    """Keep those responses beside the bank `stored`, from `path`, that this run could have sampled itself."""
+    """Keep those responses beside the bank `stored`, from `path`, that this run could have sampled itself.
+
+    `write_out` moves kept tokens from memory to the run's disk.
+    """
     if not memory.settings.keeps_responses or stored.measured_with.get(right_responses.COUNT) == 0:
         return
     if right_responses.COUNT not in stored.measured_with:
@@ -47,6 +52,7 @@ def keep_right_responses(
             continue
         memory.kept.keep(response.key, replace(response, step=0))
         memory.kept.draws.record_mean(response.key, stored.mean(response.key))
+        write_out()
     logger.info("Kept %d right responses of %s.", len(memory.kept), path)
     if too_long:
         logger.warning(

@@ -85,7 +85,7 @@ def start_or_resume(
     bank.measured_with = describe_run(config, tokenizer, options.bank.reward_range)
     memory = PromptMemory(bank, data.training.table.keys, options.memory, config.data.get("seed") or 0)
     storage = RunStorage(config, options, memory, tokenizer)
-    origin = restore(memory, config, options, data, judge.scale, tokenizer)
+    origin = restore(memory, config, options, data, judge.scale, tokenizer, storage.write_out)
     rescorer = Rescorer(config, options, data, judge, tokenizer, storage.scorer)
     dropped = rescorer.review(memory.kept, origin.state.scorer)
     _restore_anchors(memory, origin, data, judge)

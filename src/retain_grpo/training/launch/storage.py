@@ -64,6 +64,8 @@ class RunStorage:
         if not only_validates(config):
             check_storage(config, memory.settings)
             self._lock = lock_run(self._folder)
+            # Until `go_on_from` it only takes tokens, such as those that come with a precomputed bank.
+            self._writer = CheckpointWriter(self._folder, memory.kept, rotates=False)
         self._reported = 0  # evictions
         self._warned_at: dict[bool, int] = {}  # the step, by whether protected responses had gone
 
