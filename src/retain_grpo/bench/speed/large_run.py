@@ -79,6 +79,7 @@ class _Training:
             "+preset=anchor",
             "algorithm.pre_init_memory_bank=true",
             "algorithm.anchor_row_share=0.125",
+            "algorithm.keep_max_luck=null",  # every prompt has the same gold answer
             f"actor_rollout_ref.model.path={spell(scratch / 'model')}",
             f"actor_rollout_ref.rollout.n={_N}",
             f"reward.custom_reward_function.path={REWARD}",
@@ -145,6 +146,7 @@ def _compare(large: _Training, small: _Training, prompts: int) -> Iterator[Measu
     for work in (large.launch, large.train, large.train, large.save, large.train):  # step 1 scores the whole store
         work()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    assert len(large.run.memory.kept) == prompts, "the figures are for a full store"
     store = large.run.memory.kept.nbytes / 1e6
     size = f"{prompts:,} prompts of {_PROMPT_TOKENS + _RESPONSE_TOKENS:,} tokens"
     yield Measurement(f"Our peak memory in the driver, {size}", peak / 1e6, "the store", store, "MB")
