@@ -8,6 +8,7 @@ Where the paper's terms are:
     stored responses                 kept.py; the code calls them kept, and training on one a replay
     rescue, rehearsal, anchors       plan.py, with the slip in anchors.py and the unit u in units.py
     skipping under a regulariser     idle.py
+    how many prompts fell            mixture.py
 
 `PromptMemory` in memory.py holds the bank, the schedule and the kept responses together.
 """

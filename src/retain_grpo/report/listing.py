@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,15 +22,8 @@ MAX_SLIPS = 100
 _SHORTER_RESPONSES = (4_000, 2_000, 1_000, 500, 250)
 # Each part of the table leaves this share of the room that it finds to the parts that follow.
 _RESERVED = 0.3
-_TAGS = (
-    "recovered",
-    "cut_off",
-    "protected",
-    "unanchored",
-    "pooled",
-    "never_solved",
-    "too_few_samples",
-)  # beside a fall's
+# The columns of the findings that become tags, beside those of a fall.
+_TAGS = ("recovered", "cut_off", "protected", "unanchored", "pooled", "never_solved", "too_few_samples")
 
 Row = dict[str, Any]
 
@@ -138,18 +132,15 @@ def _in_turn(sets: list[Findings]) -> pd.DataFrame:
 
     Tier 0 is the forgotten and the unanchored, with the same prompts in other runs. Those share a number in `together`.
     """
-    leading: dict[str, set[str]] = {}
+    leading: dict[str, set[str]] = defaultdict(set)
     for each in sets:
-        leading.setdefault(each.prompts.name, set()).update(
-            each.table.key[each.table.forgotten | each.table.unanchored]
-        )
+        leading[each.prompts.name].update(each.table.key[each.table.forgotten | each.table.unanchored])
     ranked = []
     for number, each in enumerate(sets):
         table = listable(each.table)
         tier = np.select([table.key.isin(leading[each.prompts.name]), table.recovered | table.cut_off], [0, 1], 2)
-        order = np.lexsort(
-            ((table.after - table.before).fillna(0), -table.slip.fillna(0), table.p_value, ~table.forgotten, tier)
-        )
+        change = (table.after - table.before).fillna(0)
+        order = np.lexsort((change, -table.slip.fillna(0), table.p_value, ~table.forgotten, tier))
         best = table.assign(tier=tier, set_number=number, set_name=each.prompts.name).iloc[order]
         best = best.head(max(MAX_PROMPTS, (tier == 0).sum()))
         ranked.append(best.assign(place=best.groupby("tier").cumcount()))

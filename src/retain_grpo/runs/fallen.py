@@ -71,10 +71,11 @@ class _Profile:
             totals = np.array([fallen_share, 1 - fallen_share])
         weight = _CONSTRAINT_WEIGHT * self._prompts.sum()
         roots = np.sqrt(self._prompts)
-        targets = np.concatenate([2 * roots, weight * totals])
+        constraints = weight * np.column_stack([parts, totals])
         for _ in range(_NEWTON_STEPS):
             scaled = self._likelihoods * (roots / (self._likelihoods @ shares))[:, None]
-            goal, _ = optimize.nnls(np.vstack([scaled, weight * parts]), targets, maxiter=100 * len(shares))
+            system = np.vstack([_with_fewer_rows(np.column_stack([scaled, 2 * roots])), constraints])
+            goal, _ = optimize.nnls(system[:, :-1], system[:, -1], maxiter=100 * len(shares))
             before = self._fit_of(shares)
             shares = max([shares, *(shares + size * (goal - shares) for size in _STEP_SIZES)], key=self._fit_of)
             if self._fit_of(shares) - before < _SETTLED:
@@ -91,3 +92,15 @@ class _Profile:
         part = self._start * (self._fallen == side)
         blend = (fallen_share - present) / (side - present)
         return (1 - blend) * self._start + blend * part / part.sum()
+
+
+def _with_fewer_rows(system: Floats) -> Floats:
+    """A least squares problem with the same solution, and no more rows than columns. Its last column is the target.
+
+    Many kinds of visit make thousands of rows, on which the solver is slow.
+    """
+    if len(system) <= system.shape[1]:
+        return system
+    products = system.T @ system
+    # Neighbouring points of the grid are nearly alike, so rounding can leave the products short of positive definite.
+    return np.linalg.cholesky(products + np.diag(1e-10 * products.diagonal() + 1e-12)).T
