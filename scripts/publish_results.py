@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from retain_grpo.bench.baseline import baseline_table
 from retain_grpo.bench.common.arms import Arm, Column, arms_of, baseline_of, by_label, gain_in, table_of
 from retain_grpo.bench.common.results import Record, read_results
+from retain_grpo.bench.report.estimates import estimates_table
 from retain_grpo.bench.report.run import costs_table, falls_table
 from retain_grpo.bench.retention import tables as retention
 from retain_grpo.bench.retention.catalogue import TASKS, methods
@@ -86,6 +87,7 @@ def tables(root: Path) -> dict[str, Table]:
         "training_stages": stages.outcome_table(_read(root, "training_stages", "training-stages"), "products_sums"),
         "baseline": baseline_table(_read(root, "baseline", "baseline")),
         "report_falls": falls_table(of_report["falls"]),
+        "report_estimates": estimates_table(of_report["estimates"]),
         "report_costs": costs_table(of_report["costs"]),
         "speed": speed_table(_read(root, "speed", "speed")),
     }

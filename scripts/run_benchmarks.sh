@@ -78,5 +78,5 @@ retain-grpo bench stages --seeds 10 11 12 --output results/stages.json
 retain-grpo bench training-stages --output results/training_stages.json
 retain-grpo bench baseline --output results/baseline.json
 retain-grpo bench speed --output results/speed.json
-retain-grpo bench report --output results/report.json
+retain-grpo bench report --policies build/policies --output results/report.json
 python scripts/publish_results.py

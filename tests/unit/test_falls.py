@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from retain_grpo.bench.report.estimates import Simulation, simulated
 from retain_grpo.bench.report.falls import Scenario, as_visits, measure
 from retain_grpo.runs.falls import SHAPES, search_falls
 
@@ -52,6 +53,15 @@ def test_too_few_samples_are_told_from_no_fall():
 def test_nine_in_ten_late_collapses_are_found():
     result = measure(Scenario("", [0.95] * 5 + [0], changed=100, prompts=10_000), seeds=[200])
     assert result["found"] >= 90 and result["false"] <= 5
+
+
+@pytest.mark.parametrize("simulation", [Simulation(4, 8, 1000, learn=True), Simulation(2, 8, 1000, uneven=True)])
+def test_partial_falls_among_17_000_prompts_are_estimated_within_30_percent(simulation):
+    (run,) = simulated(simulation, seeds=[0])["seeds"]
+    # An uneven run has both visits of 64% of its prompts.
+    assert run["fallen"] == (pytest.approx(640, abs=50) if simulation.uneven else 1000)
+    low, high = run["estimated_fallen_interval"]
+    assert run["estimated_fallen"] == pytest.approx(run["fallen"], rel=0.3) and 0 < low <= run["fallen"] <= high
 
 
 @pytest.mark.parametrize(("visits", "n"), [(2, 64), (6, 8), (25, 8), (60, 1)])

@@ -63,7 +63,8 @@ def add_to(commands: Any) -> None:
     add("--only", nargs="+", default=[], help="some of: storage, step, skipping")
 
     add = benchmark("report", _report, "the falls that the report finds, and its cost (Linux)", needs_output=False)
-    add("--only", nargs="+", default=[], help="some of: falls, history, dumps")
+    add("--only", nargs="+", default=[], help="some of: falls, estimates, trained, history, dumps")
+    add("--policies", type=Path, metavar="FOLDER", help="keep the pretrained policies of `trained`")
     add("--prompts", type=int, default=200_000, help="of the large run, whose dumps take 8 GB in TMPDIR")
     add("--epochs", type=int, default=20)
 
@@ -168,7 +169,9 @@ def _speed(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
+    from retain_grpo.bench.report.estimates import estimates_table
     from retain_grpo.bench.report.run import BENCHMARK, costs_table, falls_table, run_report
 
-    results = run_report(args.only, args.prompts, args.epochs)
-    _finish(args, BENCHMARK, results, [falls_table(results["falls"]), costs_table(results["costs"])])
+    results = run_report(args.only, args.prompts, args.epochs, args.policies)
+    tables = [falls_table(results["falls"]), estimates_table(results["estimates"]), costs_table(results["costs"])]
+    _finish(args, BENCHMARK, results, tables)

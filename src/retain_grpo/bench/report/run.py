@@ -1,4 +1,4 @@
-"""The report's benchmarks: the falls that it finds, and what it costs on a large simulated run (Linux)."""
+"""The report's benchmarks: the falls that it finds and estimates, and its cost on a large simulated run (Linux)."""
 
 import json
 import multiprocessing
@@ -14,37 +14,48 @@ from typing import Any
 
 import numpy as np
 
+from retain_grpo.bench.report import estimates
 from retain_grpo.bench.report import falls as report_falls
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.groups import update_bank
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.data.keys import PromptIdentity
 from retain_grpo.report import page
-from retain_grpo.store.history_writer import History, PromptList
+from retain_grpo.store.history_writer import History, Lengths, PromptList
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.table import Table
 from retain_grpo.util.types import Ints
 
 BENCHMARK = "report"
-PARTS = ("falls", "history", "dumps")
+PARTS = ("falls", "estimates", "trained", "history", "dumps")
 _ROLLOUTS = 8
 _BATCH = 2_000
 _OPENINGS = 3
 _PATIENCE_MS = 300_000
 
 
-def run_report(only: Sequence[str], prompts: int, epochs: int) -> dict[str, Any]:
-    """`prompts` and `epochs` size the large run, in which one prompt in a hundred collapses in the last epoch."""
+def run_report(only: Sequence[str], prompts: int, epochs: int, policies: Path | None = None) -> dict[str, Any]:
+    """`prompts` and `epochs` size the large run, in which one prompt in a hundred collapses in the last epoch.
+
+    `policies` is a folder that keeps the pretrained policies of the part `trained`.
+    """
     if not set(only) <= set(PARTS):
         raise RetainError(f"--only takes some of: {', '.join(PARTS)}.")
     if prompts < 1 or epochs < 2:
         raise RetainError("The large run needs --prompts of 1 or more, and --epochs of 2 or more.")
     large = report_falls.Scenario("large", [0.95] * (epochs - 1) + [0.0], prompts // 100, prompts, _ROLLOUTS)
-    results: dict[str, Any] = {"falls": [], "costs": []}
+    results: dict[str, Any] = {"falls": [], "estimates": [], "costs": []}
     for part in only or PARTS:
         print(f"Measuring: {part}", file=sys.stderr)
         if part == "falls":
             results["falls"] = list(map(report_falls.measure, report_falls.SCENARIOS))
+        elif part == "estimates":
+            results["estimates"] += map(estimates.simulated, estimates.SIMULATIONS)
+        elif part == "trained":
+            from retain_grpo.bench.report.trained import trained  # the one part that needs torch
+
+            with tempfile.TemporaryDirectory() as scratch:
+                results["estimates"] += trained(policies or Path(scratch))
         else:
             results["costs"].append(_cost(part, large))
     return results
@@ -179,7 +190,8 @@ def _write_history(run: Path, successes: Ints) -> None:
     for step, batch, right in _steps(successes):
         rewards = (np.arange(_ROLLOUTS) < right[:, None]).ravel()
         groups = update_bank(bank, Rewards.of([keys[prompt] for prompt in batch for _ in range(_ROLLOUTS)], rewards))
-        history.record(step, groups, _ROLLOUTS, np.zeros(len(batch), dtype=np.int64))
+        lengths = Lengths(np.full(len(rewards), 500), cut_off=~rewards & (np.arange(len(rewards)) % 20 == 0))
+        history.record(step, groups, _ROLLOUTS, np.zeros(len(batch), dtype=np.int64), lengths)
         history.flush(step)
 
 
