@@ -46,7 +46,8 @@ def test_it_starts_training_with_full_coverage_and_no_pre_init(launch, cli, tiny
         assert [read(key) for key in keys] == pytest.approx([float(expected[text]) for text in texts], abs=1e-12)
 
 
-ROWS = [scripted.row(prompt, index=index, text=prompt) for index, prompt in enumerate(["a:", "b:", "c:"])]
+TRUTHS = {"a:": "4", "b:": "4", "c:": "5"}
+ROWS = [scripted.row(prompt, truth, index=index, text=prompt) for index, (prompt, truth) in enumerate(TRUTHS.items())]
 # Each prompt's responses. One that starts with y is right, and one that ends in ... was cut off.
 SAID = {"a:": ["y1", "y2", "n", "y..."], "b:": ["n", "y345", "n", "n"], "c:": ["n", "n", "n", "y..."]}
 
@@ -91,6 +92,11 @@ def test_their_tokens_go_to_the_disk_as_they_are_read(from_bank, monkeypatch, tm
     monkeypatch.setattr("retain_grpo.store.run_folder.HELD_BYTES", 1)
     assert list(from_bank()) == ["a:y2", "b:y345"]
     assert len(list(tmp_path.glob("run/kept_responses/*.tokens"))) == 2
+
+
+def test_a_success_that_luck_explains_is_left_out(from_bank):
+    # A guess at a or b is right half the time. Of four guesses, 3 or more are with chance 5/16, and 2 with 11/16.
+    assert list(from_bank("algorithm.keep_max_luck=0.4")) == ["a:y2"]
 
 
 def test_a_response_that_the_run_could_not_hold_is_left_out(from_bank, caplog):

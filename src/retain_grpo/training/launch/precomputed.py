@@ -61,3 +61,12 @@ def keep_right_responses(
             too_long,
             path,
         )
+
+
+def drop_lucky_responses(memory: PromptMemory) -> None:
+    """Hold a precomputed bank's responses to `keep_max_luck`, as pre-init's are. The guessable must be known."""
+    for key, needed in memory.guessable.items():
+        if key not in memory.kept or key in memory.protected:
+            continue
+        if round(memory.kept.entry(key).pass_rate * memory.bank.settings.rollout_n) < needed:
+            memory.kept.remove(key)

@@ -21,6 +21,7 @@ from retain_grpo.training.config.run_data import RunData
 from retain_grpo.training.config.skipping import Skipping
 from retain_grpo.training.config.unit import measure_unit
 from retain_grpo.training.launch.origin import Origin, restore
+from retain_grpo.training.launch.precomputed import drop_lucky_responses
 from retain_grpo.training.launch.rescoring import Rescorer
 from retain_grpo.training.launch.storage import RunStorage
 from retain_grpo.training.sampler import PromptQueue
@@ -91,6 +92,8 @@ def start_or_resume(
     _restore_anchors(memory, origin, data, judge)
     if options.memory.keep_max_luck and options.memory.keeps_responses:
         _find_guessable(memory, data)
+        if origin.earlier_run is None:  # so any kept response is a precomputed bank's
+            drop_lucky_responses(memory)
     queue = _restore_schedule(memory, origin, config.data.train_batch_size)
     storage.go_on_from(origin, data)
     units = _choose_units(config, options, memory, data, judge)
