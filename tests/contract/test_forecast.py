@@ -84,6 +84,13 @@ def test_a_steps_cost_from_an_earlier_runs_dumps(doctor, dumps, overrides, skipp
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=0.02)
 
 
+def test_prompts_whose_answer_may_be_guessed_are_not_anchored(doctor, tmp_path):
+    choices = [row(f"q{number}", "AB"[number % 2], index=number) for number in range(128)]
+    short_run = f"{ANCHORS} data.train_files={write_rows(tmp_path / 'choices.parquet', choices)}"
+    assert doctor(short_run)["forecast"]["replayed_rows_a_step"] == 32
+    assert doctor(f"{short_run} algorithm.keep_max_luck=0.1")["forecast"]["replayed_rows_a_step"] == 0
+
+
 def test_the_share_of_idle_rows_that_stays_is_shown(doctor):
     assert doctor(f"algorithm.skip_zero_advantage=true {KL_LOSS}")["command"]["idle rows kept"] == "0.25"
 

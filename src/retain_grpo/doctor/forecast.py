@@ -77,7 +77,7 @@ def forecast(
     }
     assumptions = list(outcomes.assumptions)
     if options.memory.keeps_responses:
-        assumptions.append("every success can be kept, and every anchored response has slipped")
+        assumptions.append("no success is cut off or refused by keep_key, and every anchored response has slipped")
     if size.filters_groups:
         assumptions.append("verl replaces each group that it drops with one more, where it may sample a surplus")
     if earlier is not None:
@@ -110,6 +110,7 @@ def _size_of(config: DictConfig, options: Options, data: RunData, memory: Prompt
         n=config.actor_rollout_ref.rollout.n,
         steps=len(steps),
         starts_known=options.pre_inits or sum(key in memory.bank for key in trained) > len(trained) / 2,
+        successes_to_keep=[memory.guessable.get(key, 1) for key in trained],
         filters_groups=filters_groups(config),
         saves=len(saves),
         kept_checkpoints=[step - origin.step for step in (saves[-retained:] if retained else saves)],

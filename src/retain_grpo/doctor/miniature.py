@@ -43,6 +43,7 @@ class RunSize:
     n: int
     steps: int
     starts_known: bool  # whether the memory has seen the training prompts before step 1
+    successes_to_keep: Sequence[int]  # for each training prompt; over 1 if its answer may be guessed
     filters_groups: bool
     saves: int
     kept_checkpoints: Sequence[int]  # the steps, from 1, whose checkpoints are there at the end
@@ -108,6 +109,8 @@ class _Miniature:
         bank = PromptMemoryBank.from_settings(replace(options.bank, reward_range=None))
         settings = replace(options.memory, kept_responses_max_mb=None)
         self._memory = PromptMemory(bank, range(self._prompts), settings, seed)
+        needed = np.resize(self._rng.permutation(size.successes_to_keep), self._prompts).tolist()
+        self._memory.guessable = {key: count for key, count in enumerate(needed) if count > 1}
 
     def run(self) -> dict[str, float]:
         """Take every step. Returns the fields of `Expected`, at the real run's scale."""

@@ -26,6 +26,7 @@ from retain_grpo.training.config.options import Options, uses_memory
 from retain_grpo.training.config.run_data import RunData, unreadable_message
 from retain_grpo.training.launch.origin import restore
 from retain_grpo.training.launch.room import check_room
+from retain_grpo.training.launch.start import find_guessable
 from retain_grpo.training.launch.storage import check_storage, only_validates
 from retain_grpo.util.errors import RetainError
 
@@ -80,6 +81,7 @@ def rehearse(found: Preview, bank: Path | None, earlier_runs: Sequence[Path], ex
             check_room(config, options.memory, data, memory.kept, origin.earlier_run)
         if options.memory.keeps_responses:
             check_kept_lengths(config, memory.kept)
+        find_guessable(memory, data)
         if table.keys and not only_validates(config):
             forecast(found, config, options, data, memory, origin, example)
 

@@ -91,7 +91,7 @@ def start_or_resume(
     dropped = rescorer.review(memory.kept, origin.state.scorer)
     _restore_anchors(memory, origin, data, judge)
     if options.memory.keep_max_luck and options.memory.keeps_responses:
-        _find_guessable(memory, data)
+        find_guessable(memory, data)
         if origin.earlier_run is None:  # so any kept response is a precomputed bank's
             drop_lucky_responses(memory)
     queue = _restore_schedule(memory, origin, config.data.train_batch_size)
@@ -117,7 +117,8 @@ def _restore_anchors(memory: PromptMemory, origin: Origin, data: RunData, judge:
         logger.warning("algorithm.protect_row_share does nothing, since no prompt is protected. Set protect_files.")
 
 
-def _find_guessable(memory: PromptMemory, data: RunData) -> None:
+def find_guessable(memory: PromptMemory, data: RunData) -> None:
+    """Apply `algorithm.keep_max_luck` to the training prompts, and say how many it affects."""
     prompts = data.training.table.prompts
     memory.find_guessable({key: Answer(prompt.data_source, prompt.truth_digest) for key, prompt in prompts.items()})
     if memory.guessable:
