@@ -7,6 +7,8 @@ Where the paper's terms are:
     review, the degradation sampler  schedule.py
     stored responses                 kept.py; the code calls them kept, and training on one a replay
     rescue, rehearsal, anchors       plan.py, with the slip in anchors.py and the unit u in units.py
+    guessable answers                luck.py
+    protected prompts                protected.py
     skipping under a regulariser     idle.py
     how many prompts fell            mixture.py
 
