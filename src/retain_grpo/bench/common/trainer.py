@@ -213,7 +213,7 @@ class Trainer:
         scores = self.policy(self.problems.prompts[rows.problem], rows.responses, with_entropies=loss.entropy_coeff > 0)
         total = -(torch.from_numpy(rows.advantages).to(scores.log_probs, non_blocking=True) * scores.log_probs).sum()
         row_weights = torch.from_numpy(np.append(weights, np.ones(len(rows.problem) - len(sampled)))).to(total)
-        if loss.entropy_coeff:
+        if scores.entropies is not None:
             total = total - loss.entropy_coeff * row_weights @ scores.entropies.sum(dim=1)
         if loss.kl_loss_coef:
             reference = self.score(sampled.problem, sampled.responses, self._reference)

@@ -52,8 +52,14 @@ def _rehearsal(trainer: Trainer, weight: float, row_share: float) -> None:
 
 def _anchors(trainer: Trainer, weight: float, floor: float, row_share: float) -> None:
     """What `algorithm.protect_files` does."""
-    keys = {"anchor_weight": weight, "anchor_floor": floor, "protect_row_share": row_share, "anchor_row_share": 0}
-    on_policy(trainer, protect_files=_PROTECTING.protect_files, **keys)
+    on_policy(
+        trainer,
+        protect_files=_PROTECTING.protect_files,
+        protect_row_share=row_share,
+        anchor_weight=weight,
+        anchor_floor=floor,
+        anchor_row_share=0,
+    )
 
 
 GRPO = Method("grpo", on_policy)
