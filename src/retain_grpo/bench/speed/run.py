@@ -1,18 +1,26 @@
 """Runs the parts of `bench speed`, and shows them as a table."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 
 import torch
 
 from retain_grpo.bench.common.results import Record
-from retain_grpo.bench.speed import steps, storage
+from retain_grpo.bench.speed import driver, steps, storage
+from retain_grpo.bench.speed.measurement import Measurement
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.table import Table
 
 BENCHMARK = "speed"
-_PARTS = {"storage": storage.measure_storage, "step": steps.hooks, "skipping": steps.skipping}
+_PARTS: dict[str, Callable[[], Iterator[Measurement]]] = {
+    "storage": storage.measure_storage,
+    "driver": driver.peak_memory,
+    "step": steps.hooks,
+    "skipping": partial(steps.skipping, kl_loss=False),
+    "skipping_kl": partial(steps.skipping, kl_loss=True),
+}
 
 
 def run_speed(only: Sequence[str]) -> Record:

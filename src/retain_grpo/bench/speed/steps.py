@@ -1,4 +1,4 @@
-"""The cost of whole steps through main_ppo on the CPU back end, in wall time from verl's own timers."""
+"""The cost of whole steps through main_ppo on the CPU back end, from verl's own timers."""
 
 from collections.abc import Iterator
 
@@ -12,6 +12,10 @@ from retain_grpo.demo.task import write_prompts
 from retain_grpo.demo.tiny_model import TinyModel
 
 _GRPO = ("algorithm.adv_estimator=grpo", f"reward.custom_reward_function.path={half_tied_reward.__file__}")
+_CPU_CLOCK = f"{__package__}.cpu_clock"  # not imported here, since it changes the clocks of its process
+_STEPS = 2
+# At its dearest: the floor has every drawn anchor replayed, and the shared gold answers do not count as guessable.
+_ANCHOR_PRESET = ("+preset=anchor", "algorithm.anchor_floor=0.01", "algorithm.keep_max_luck=null")
 
 
 def _seconds(steps: StepMetrics, *timers: str) -> list[float]:
@@ -38,22 +42,32 @@ def hooks() -> Iterator[Measurement]:
         yield measure("A watched step of 1,024 × 8 rollouts, tiny model", 1024, 2, "+preset=watch")
 
 
-def skipping() -> Iterator[Measurement]:
-    """SmolLM2 on four prompts a step, two of them with no advantage. With a rate of 0, all runs sample alike."""
-    worked = "".join(f"{a} * {a + 3} = {a * (a + 3)}\n" for a in range(2, 6))
-    prompts = [(f"{worked}{11 + row} * 7 =", half_tied_reward.TIED if row % 2 else "mixed") for row in range(16)]
-    with MainPpo.started(threads=2) as main_ppo:
+def skipping(kl_loss: bool) -> Iterator[Measurement]:
+    """SmolLM2 on six prompts a step, three of them with no advantage. With a rate of 0, all runs sample alike.
+
+    Times are CPU time, summed over the run's processes.
+    """
+    prompts = []
+    for row in range(6 * _STEPS):
+        prompts.append((f"2 * 5 = 10\n{11 + row} * 7 =", half_tied_reward.TIED if row % 2 else "mixed"))
+    overrides = [
+        *_GRPO,
+        "data.shuffle=false",
+        f"actor_rollout_ref.model.external_lib={_CPU_CLOCK}",
+        f"actor_rollout_ref.actor.use_kl_loss={kl_loss}",
+    ]
+    with MainPpo.started() as main_ppo:
         path = main_ppo.scratch / "prompts.parquet"
         write_prompts(path, prompts)
-        job = Job(main_ppo.line_ending_smol(), path, Recipe(16, 0, steps=4, batch_prompts=4, lr=0.0, response_limit=6))
-        overrides = [*_GRPO, "data.shuffle=false"]
-        skipped = main_ppo.run(job, [*overrides, "algorithm.skip_zero_advantage=true"])[1:]
-        stock = main_ppo.run(job, overrides)[1:]
-        # Pre-init fills the store, so that every step has its whole share of anchors.
-        anchored = main_ppo.run(job, [*overrides, "+preset=anchor", "algorithm.pre_init_memory_bank=true"])[1:]
-    share = np.mean([step["retain/skipped_token_share"] for step in skipped])
-    passes = ("old_log_prob", "update_actor")
-    what = f"The actor's passes with {share:.0%} of the tokens skipped, SmolLM2"
+        recipe = Recipe(len(prompts), 0, _STEPS, batch_prompts=6, lr=0.0, response_limit=6)
+        job = Job(main_ppo.line_ending_smol(), path, recipe)
+        stock = main_ppo.run(job, overrides)
+        skipped = main_ppo.run(job, [*overrides, "algorithm.skip_zero_advantage=auto"])
+        anchored = main_ppo.run(job, [*overrides, *_ANCHOR_PRESET])
+    loss = "a KL loss" if kl_loss else "no KL loss"
+    passes = ("old_log_prob", "ref", "update_actor") if kl_loss else ("old_log_prob", "update_actor")
+    idle = np.mean([step["retain/zero_advantage_token_share"] for step in skipped])
+    what = f"The model's passes with {idle:.0%} of the tokens idle and {loss}, SmolLM2"
     yield Measurement.paired(what, _seconds(skipped, *passes), "stock verl", _seconds(stock, *passes))
-    what = "A step of +preset=anchor on those batches"
+    what = f"A step of +preset=anchor on those batches, with {loss}"
     yield Measurement.paired(what, _seconds(anchored, "step"), "stock GRPO", _seconds(stock, "step"))
