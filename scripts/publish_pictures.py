@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from retain_grpo.bench.report.browser import chromium
+from retain_grpo.demo.second_stage import data_files
 from retain_grpo.report.page import write_report
 
 DEMO = Path("runs/demo")
@@ -27,7 +28,8 @@ def main() -> None:
     shutil.copyfile(DEMO / "forgetting.png", IMAGES / "forgetting.png")
     with tempfile.TemporaryDirectory() as folder:
         page = Path(folder, "report.html")
-        write_report([DEMO / "stage_2" / name for name in ("grpo", "protected")], page)
+        stage = DEMO / "stage_2"
+        write_report([stage / "grpo", stage / "protected"], page, data_files(stage))
         photograph(page, IMAGES / "report.png")
 
 

@@ -14,10 +14,12 @@ from matplotlib.image import imread
 
 from retain_grpo.cpu.launch import QuickLauncher, session_members, supervised
 from retain_grpo.demo import second_stage, task
-from retain_grpo.demo.command import prepare_command
+from retain_grpo.demo.command import REWARD, prepare_command
+from retain_grpo.report.page import write_report
 from support.oracle import Oracle
+from support.pages import clear_filters, column, export, legend, opened
 from support.paths import ROOT
-from support.runs import N, base_overrides, output_of, pre_initialised
+from support.runs import N, Run, base_overrides, output_of, pre_initialised
 
 RETAIN_GRPO = str(Path(sys.executable).with_name("retain-grpo"))
 
@@ -89,7 +91,7 @@ def test_the_example_scripts_train_and_evaluate_through_the_overlay_alone(new_ru
     assert "4 problems, first against last" in output
 
 
-def test_protected_sums_survive_a_second_stage_that_ruins_them_under_grpo(launcher, tmp_path):
+def test_protected_sums_survive_a_second_stage_that_ruins_them_under_grpo(launcher, cli, tmp_path):
     first_stage = task.half_taught_model()
     first_stage.teach([task.SUMS] * 40)
     first_stage.save(tmp_path / "model")
@@ -101,6 +103,45 @@ def test_protected_sums_survive_a_second_stage_that_ruins_them_under_grpo(launch
     assert protected.differences[-1] > max(plain.differences[-1] - 0.1, plain.differences[0] + 0.1)
     second_stage.draw(runs, tmp_path / "picture.png")
     assert imread(tmp_path / "picture.png").std() > 0
+
+    stage = tmp_path / "stage_2"
+    data = second_stage.data_files(stage)
+    write_report([stage / "grpo", stage / "protected"], tmp_path / "report.html", data)
+    shown = read_the_page_and_export(tmp_path / "report.html", tmp_path / "prompts.csv")
+    flags = ["--selection", tmp_path / "prompts.csv", "--export", tmp_path / "chosen.parquet"]
+    assert cli("report", stage / "grpo", "--data", *data, *flags, "--output", tmp_path / "again.html")[0] == 0
+    own = [f"algorithm.protect_files={tmp_path}/chosen.parquet", f"reward.custom_reward_function.path={REWARD}"]
+    own += ["algorithm.adv_estimator=grpo", "algorithm.pre_init_memory_bank=false", "trainer.total_training_steps=1"]
+    third = Run(launcher, tmp_path / "model", first_stage.tokenizer, data[0], tmp_path / "third", own).train()
+    assert sorted(third.prompts.query("protected").text) == sorted(shown)
+    assert third.metrics[1]["retain/anchored_responses"] > 0
+
+
+def read_the_page_and_export(path, selection):
+    """Walk the demo's page as its reader would. Returns the prompts that the table showed when it was exported."""
+    with opened(path) as (page, faults):
+        assert "pass rate of 'sums' in validation fell from" in page.locator(".verdict").first.text_content()
+        assert "algorithm.protect_files=FILE" in page.locator(".advice").first.text_content()
+        assert "'sums' were kept: 64 of the 64, in validation" in page.text_content(".protection")
+        assert {"grpo: sums", "grpo: differences", "protected: sums"} < set(legend(page, "validation"))
+
+        page.select_option("#versus", "here 1")
+        page.click("#prompts td button")
+        prompt, gold = page.locator("#prompt-texts pre").all_text_contents()
+        assert gold == dict(task.SUMS)[prompt]
+        assert page.locator("#prompt-runs h3").all_text_contents() == ["grpo", "protected"]
+        assert page.locator("#prompt-runs pre").count() == 4
+        page.keyboard.press("Escape")
+
+        clear_filters(page)
+        page.select_option("#set", "training")
+        page.fill("#search", "3-")
+        shown = column(page, 1)
+        page.select_option("#run", "1")
+        assert sorted(column(page, 1)) == sorted(shown) == [f"3-{number}=" for number in range(8)]
+        export(page, selection)
+        assert not faults
+    return shown
 
 
 def test_the_demo_says_which_defaults_another_model_changes(tmp_path, capsys):

@@ -76,7 +76,8 @@ def prepare_command(folder: Path, overrides: Sequence[str]) -> list[str]:
             task.half_taught_model(width).save(settings[MODEL_KEY])
     if DATA_KEY not in given:
         settings |= {DATA_KEY: folder / "sums.parquet", "reward.custom_reward_function.path": REWARD}
-        task.write_prompts(settings[DATA_KEY], task.SUMS)
+        if not settings[DATA_KEY].exists():
+            task.write_prompts(settings[DATA_KEY], task.SUMS, "sums")
     if "trainer.total_epochs" in given:
         del settings["trainer.total_training_steps"]
     if MODEL_KEY in given:

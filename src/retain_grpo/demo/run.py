@@ -45,7 +45,8 @@ def run_demo(folder: Path, overrides: Sequence[str]) -> dict[str, Any]:
 
         # Our own run folders hold verl's validation dumps beside the checkpoints.
         runs = [run.parent if folder in run.parents and run.name == "checkpoints" else run for run in runs]
-        write_report(runs, folder / "report.html")
+        data = second_stage.data_files(folder / "stage_2") if len(runs) > 1 else []  # which name the sources
+        write_report(runs, folder / "report.html", data)
         summary["report"] = folder / "report.html"
     return summary
 

@@ -24,7 +24,7 @@ _SETTINGS = {
     "algorithm.pre_init_memory_bank": False,
     # High on purpose, so that a few steps forget as much as a long run would.
     "actor_rollout_ref.actor.optim.lr": 5e-3,
-    "actor_rollout_ref.rollout.val_kwargs.n": 2,
+    "actor_rollout_ref.rollout.val_kwargs.n": 4,  # the fewest from which the report estimates a fall
     "trainer.total_training_steps": 24,
     "trainer.test_freq": 6,
 }
@@ -39,18 +39,20 @@ class Curves:
     differences: list[float]
 
 
+def data_files(folder: Path) -> list[Path]:
+    """The sums and the differences of the second stage in `folder`."""
+    return [folder / "sums.parquet", folder / "differences.parquet"]
+
+
 def run_second_stage(launcher: QuickLauncher, folder: Path, model: Path) -> dict[str, Curves]:
     """Train `model`, which can do the sums, in a subfolder for each of the two runs."""
-    sums = folder / "sums.parquet"
-    differences = folder / "differences.parquet"
+    sums, differences = data_files(folder)
     task.write_prompts(sums, task.SUMS, "sums")
     task.write_prompts(differences, task.DIFFERENCES, "differences")
     shared = {**_SETTINGS, MODEL_KEY: model, DATA_KEY: differences, "data.val_files": [sums, differences]}
-    # So high a rate needs more anchors than the default share.
-    protection = {"algorithm.protect_files": sums, "algorithm.anchor_row_share": 0.5}
     return {
         PLAIN: _train(launcher, folder / PLAIN, shared, {}),
-        PROTECTED: _train(launcher, folder / PROTECTED, shared, protection),
+        PROTECTED: _train(launcher, folder / PROTECTED, shared, {"algorithm.protect_files": sums}),
     }
 
 
@@ -58,7 +60,8 @@ def _train(launcher: QuickLauncher, folder: Path, shared: dict[str, Any], own: d
     print(f"\nStage 2, on differences: GRPO {shlex.join(as_overrides(own)) or 'alone'}", file=sys.stderr)
     folder.mkdir(exist_ok=True)
     progress = Progress(folder)
-    overrides = as_overrides(tiny_model_settings(folder) | shared | own)
+    dumps = {"trainer.rollout_data_dir": folder / "rollouts"}  # for the responses in the report
+    overrides = as_overrides(tiny_model_settings(folder) | dumps | shared | own)
     with launcher.main_ppo(overrides, progress.log, **progress.variables) as process:
         progress.follow(process)
     validation = Validation(folder / "validation")

@@ -75,6 +75,7 @@ function rolloutsAt(run, steps) {
 
 function drawOverlays(runs, axis) {
   const traces = { training: [], validation: [], memory: [] };
+  const kinds = [];
   runs.forEach((run, number) => {
     const color = colour(number);
     const along = (set) => (axis === "steps" ? set.steps : rolloutsAt(run, set.steps));
@@ -94,10 +95,19 @@ function drawOverlays(runs, axis) {
         );
       }
     }
-    heldOutOf(run).forEach((set, place) => {
-      const style = { color, dash: DASHES[place % DASHES.length] };
-      traces.validation.push(line(`${run.name}: ${set.name}`, along(set), set.batch_pass_rate, style));
-    });
+    for (const set of heldOutOf(run)) {
+      // A mean would hide that one source fell as another rose. More lines than there are dashes could not be told apart.
+      const bySource = set.sources.length > 1 && set.sources.length * heldOutOf(run).length <= DASHES.length;
+      const where = heldOutOf(run).length > 1 ? `${set.name}, ` : "";
+      const parts = bySource ? set.sources.map((each) => [where + each.source, each.pass_rate]) : [[set.name, set.batch_pass_rate]];
+      for (const [name, rates] of parts) {
+        // One source, or one set, has the same dash in every run.
+        const kind = !bySource && set.sources.length === 1 ? where + set.sources[0].source : name;
+        if (!kinds.includes(kind)) kinds.push(kind);
+        const dash = DASHES[kinds.indexOf(kind) % DASHES.length];
+        traces.validation.push(line(`${run.name}: ${name}`, along(set), rates, { color, dash }));
+      }
+    }
   });
   const options = { x: axis === "steps" ? "step" : "training rollouts" };
   return drawAll(Object.fromEntries(Object.entries(traces).map(([name, each]) => [name, [each, options]])));
