@@ -30,6 +30,7 @@ _PLAIN_TEXT_FORMS = (
     (r"(?<=\d) ?\\text\{ ?k\}$", r"\\text{ thousand}"),
 )
 _TYPED_NAME = re.compile(rf"{TEXT_GROUP}|(?<![\\A-Za-z])({TYPED_NAMES})(?![A-Za-z])")
+_BRACKETED_ROOT = re.compile(r"\\sqrt\(((?:[^()]|\([^()]*\))*)\)")
 _PERCENT = re.compile(r" ?(?:\\text\{ ?(?:\\?%|per ?cent) ?\}|\\?%|\uff05|\(\\?%\)|\bper ?cent\b)")
 _ORDINAL_ENDING = re.compile(r"(?<=\d)\^\{?(?:\\[a-z]+\{)?(?:st|nd|rd|th)\}+$")
 _STYLE = re.compile(r"\\(?:text(?:bf|it|rm|sf|tt)?|math(?:bf|it|rm|sf)|mbox)(?![a-z])|[{}]")
@@ -167,6 +168,7 @@ def _spelt_out(text: str) -> str:
     for typed, latex in _PLAIN_TEXT_FORMS:
         text = re.sub(typed, latex, text)
     text = _TYPED_NAME.sub(lambda found: rf"\{found[1]} " if found[1] else found[0], text)
+    text = _with_braced_roots(text)
     text = _GROUPED_DIGITS.sub(lambda found: re.sub(r"\D", "", found[0]), text)
     text = _GROUPED_DECIMALS.sub(lambda found: found[0].replace(" ", ""), text)
     text = _E_NOTATION.sub(_with_a_power_of_ten, text)
@@ -174,6 +176,15 @@ def _spelt_out(text: str) -> str:
     text = re.sub(r"\\(?:mathrm|text)\{([ei])\}", r" \1", text)
     text = re.sub(r"(?:\^\\circ|\^\{\\circ\}|°) ?(?:\\(?:text|mathrm)\{ ?([CF])\}|([CF]))$", r"\\text{\1\2}", text)
     return _PERCENT.sub("%", text).strip()
+
+
+def _with_braced_roots(text: str) -> str:
+    """`text` with `\\sqrt (x)` as `\\sqrt{x}`. math-verify takes the next character for the radicand, even a space."""
+    text = re.sub(r"\\sqrt +(?=[({])", r"\\sqrt", text)
+    text = re.sub(r"\\sqrt +(\d+|[a-z])", r"\\sqrt{\1}", text)
+    while _BRACKETED_ROOT.search(text):  # one may hold another
+        text = _BRACKETED_ROOT.sub(r"\\sqrt{\1}", text)
+    return text
 
 
 def _with_a_power_of_ten(number: re.Match[str]) -> str:

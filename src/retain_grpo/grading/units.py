@@ -52,6 +52,7 @@ _BRACKETED = re.compile(r"\( ?°?[^\W\d](?:[^\W\d]|[ /.'-])*(?:\^?[23]|\^\{[23]\
 _PLAIN = re.compile(rf"(?:(?<=[\d}})])|(?<=[\d}})] )|(?<=\\pi ))[^\W\d_](?:[^\W\d_]|{_POWER}|[ /.'-])*$")
 _ENDS_A_VALUE = re.compile(r"(?:[\d})\]!%]|\\pi|\\circ)$")
 _IN_A_BASE = re.compile(r"\(?(-?\d[\dA-F.]*)\)?(?:_\{? ?\(?| \(?base )(\d+)\)? ?\}?")
+_UPRIGHT_DIGITS = re.compile(r"\\(?:text|mathrm)\{([\dA-F]+)\}")
 _LONGEST_WORDS = 120
 
 
@@ -82,7 +83,8 @@ def units_agree(one: frozenset[str], other: frozenset[str]) -> bool:
 
 def quantities(latex: str) -> list[Quantity]:
     """The ways to read `latex`. There are two for "6 m", where m may be a variable."""
-    if numeral := _IN_A_BASE.fullmatch(latex):  # math-verify drops the base, which must agree as a unit does
+    # math-verify drops the base, which must agree as a unit does.
+    if numeral := _IN_A_BASE.fullmatch(_UPRIGHT_DIGITS.sub(r"\1", latex)):
         return [Quantity(numeral[1], frozenset({f"base {numeral[2]}"}))]
     whole = Quantity(latex)
     start = max(0, len(latex) - _LONGEST_WORDS)
