@@ -28,9 +28,12 @@ def slip(then: NDArray[np.float32], now: Floats, rounding: float = 0.0) -> Float
     return np.where(fall <= allowance, 0.0, -np.expm1(-fall))
 
 
-def anchor_advantages(settings: MemorySettings, unit: float, token_slip: Floats) -> Floats:
-    """The advantage `w * u * (slip + f)` of each token of an anchored response, (response tokens,)."""
-    return settings.anchor_strength * unit * (token_slip + settings.anchor_floor)
+def anchor_advantages(settings: MemorySettings, unit: float, token_slip: Floats, floored: bool = True) -> Floats:
+    """The advantage `w * u * (slip + f)` of each token of an anchored response, (response tokens,).
+
+    A transcript is not `floored`, so it holds what the starting model gave it, and teaches nothing new.
+    """
+    return settings.anchor_strength * unit * (token_slip + settings.anchor_floor * floored)
 
 
 def draw_anchors(memory: PromptMemory, rollouts: int, tokens: int) -> list[PromptKey]:

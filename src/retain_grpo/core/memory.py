@@ -49,6 +49,7 @@ class PromptMemory:
         self.anchor_rng = np.random.default_rng([seed, 1])  # its own stream, so anchors do not change the batches
         self.protected = ProtectedPrompts({})
         self.reviewable: list[PromptKey] = []
+        self.transcripts: set[PromptKey] = set()  # the protected whose response is given text, and no success
         self.guessable: dict[PromptKey, int] = {}  # how many of a group must succeed for one to be kept, if over 1
 
     def protect(

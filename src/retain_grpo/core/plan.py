@@ -118,7 +118,8 @@ def plan_step(
         then = first_scores[key] if response.log_probs is None else response.log_probs
         token_slip = slip(then, now[key], rounding)
         slips[key] = float(token_slip[response.policy_tokens].mean())
-        advantages = anchor_advantages(settings, unit, token_slip) * response.policy_tokens
+        floored = key not in memory.transcripts
+        advantages = anchor_advantages(settings, unit, token_slip, floored) * response.policy_tokens
         if advantages.any():
             replays.append(Replay("anchor", key, response, advantages, now[key]))
     return StepPlan(replays, slips, first_scores)

@@ -69,6 +69,10 @@ class BankSettings:
             )
 
 
+def _as_list(paths: str | list[str] | None) -> list[str]:
+    return [paths] if isinstance(paths, str) else paths or []
+
+
 def _zero_or_more(default: float | None) -> Any:
     """A field for a finite number of at least 0. The bounds have the names that pydantic reads."""
     return field(default=default, metadata={"ge": 0, "allow_inf_nan": False})
@@ -88,12 +92,13 @@ class MemorySettings:
     keep_max_luck: float | None = field(default=None, metadata={"gt": 0, "lt": 1})  # None: any success is kept
     keep_key: str | None = field(default=None, metadata={"min_length": 1})
     kept_responses_max_mb: float | None = _zero_or_more(None)  # None: no bound
-    anchor_weight: float | None = _zero_or_more(None)  # None: PROTECTING_WEIGHT with protect_files, else no anchors
+    anchor_weight: float | None = _zero_or_more(None)  # None: PROTECTING_WEIGHT if it `protects`, else no anchors
     anchor_floor: float = _zero_or_more(0.0)
     anchor_fall_gamma: float = _zero_or_more(0.0)
     anchor_row_share: float | None = _zero_or_more(None)  # None: see `own_row_share`
     anchor_token_share: float = _zero_or_more(1.0)
     protect_files: str | list[str] | None = None
+    protect_transcripts: str | list[str] | None = None
     protect_row_share: float = field(default=0.0625, metadata={"gt": 0, "allow_inf_nan": False})
     protect_review_share: float = field(default=0.0, metadata={"ge": 0, "lt": 1})  # training prompts need room too
 
@@ -105,18 +110,28 @@ class MemorySettings:
     @property
     def protected_paths(self) -> list[str]:
         """`protect_files` as a list."""
-        return [self.protect_files] if isinstance(self.protect_files, str) else self.protect_files or []
+        return _as_list(self.protect_files)
+
+    @property
+    def transcript_paths(self) -> list[str]:
+        """`protect_transcripts` as a list."""
+        return _as_list(self.protect_transcripts)
+
+    @property
+    def protects(self) -> bool:
+        """Whether any file is named to be protected."""
+        return bool(self.protect_files or self.protect_transcripts)
 
     @property
     def anchor_strength(self) -> float:
         """`anchor_weight`, with its default filled in. 0 means no anchors."""
         if self.anchor_weight is None:
-            return PROTECTING_WEIGHT if self.protect_files else 0.0
+            return PROTECTING_WEIGHT if self.protects else 0.0
         return self.anchor_weight
 
     @property
     def own_row_share(self) -> float:
-        """`anchor_row_share`, with its default filled in. `protect_files` alone anchors none of the run's own."""
+        """`anchor_row_share`, with its default filled in. Protection alone anchors none of the run's own."""
         if self.anchor_row_share is None:
             return OWN_ROW_SHARE if self.anchor_weight or self.anchor_fall_gamma else 0.0
         return self.anchor_row_share
@@ -142,15 +157,18 @@ class MemorySettings:
             raise RetainError("rescue, rehearsal_weight and anchors need kept_responses_max_mb above 0, or null.")
 
     def _check_anchors(self) -> None:
-        if "" in self.protected_paths:
-            raise RetainError("protect_files has an empty path. Name a file, or set it to null.")
-        if self.protect_files and not self.anchor_strength:
-            raise RetainError("protect_files are protected by anchors, so anchor_weight must not be 0.")
+        for name, paths in (("protect_files", self.protected_paths), ("protect_transcripts", self.transcript_paths)):
+            if "" in paths:
+                raise RetainError(f"{name} has an empty path. Name a file, or set it to null.")
+            if paths and not self.anchor_strength:
+                raise RetainError(f"{name} are protected by anchors, so anchor_weight must not be 0.")
+        if self.anchor_floor and self.protect_transcripts and not (self.protect_files or self.own_row_share):
+            raise RetainError("Transcripts are anchored with no floor, so anchor_floor would do nothing. Leave it out.")
         if self.protect_review_share and not self.protect_files:
             raise RetainError("protect_review_share rolls out protected prompts, so it needs protect_files.")
-        if self.anchor_strength and not (self.anchor_token_share and (self.own_row_share or self.protect_files)):
+        if self.anchor_strength and not (self.anchor_token_share and (self.own_row_share or self.protects)):
             raise RetainError("Anchors need anchor_row_share and anchor_token_share above 0. Or set anchor_weight=0.")
-        unasked = self.anchor_weight is None and not self.protect_files
+        unasked = self.anchor_weight is None and not self.protects
         shapes = ("anchor_floor", "anchor_fall_gamma", "anchor_row_share", "anchor_token_share", "protect_row_share")
         for name in shapes:
             if unasked and getattr(self, name) != getattr(MemorySettings, name):

@@ -16,6 +16,7 @@ import numpy as np
 from retain_grpo.util.errors import RetainError
 
 PREVIEW_CHARACTERS = 400
+_TRANSCRIPT = "|transcript|"  # in the place of the index, which is JSON and so never a bare word
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,16 @@ def _digest(content: list[Any]) -> str:
 def source_of(key: str) -> str:
     """The `data_source` in a key, for a prompt whose row is not at hand."""
     return key.partition("|")[0]
+
+
+def transcript_key(source: str, digest: str) -> str:
+    """The key of a row of a protected transcript, from a digest of its tokens."""
+    return source.replace("|", "/") + _TRANSCRIPT + digest
+
+
+def is_transcript(key: str) -> bool:
+    """Whether the key is a transcript's, which has no prompt to sample and no reward."""
+    return key.startswith(_TRANSCRIPT, key.find("|"))
 
 
 def _field(struct: Any, name: str) -> Any:

@@ -111,6 +111,7 @@ def _features(options: Options, skipping: Skipping) -> dict[str, str]:
         "rehearsal": memory.rehearsal_weight,
         "anchors": memory.anchor_strength,
         "protected prompts": memory.protect_files,
+        "protected transcripts": memory.protect_transcripts,
         "skipping": skipping.in_update,
     }
     features = {name: "on" if value else "off" for name, value in switches.items()}

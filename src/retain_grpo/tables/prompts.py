@@ -52,12 +52,12 @@ def _messages_in(cell: Any) -> list[dict[str, Any]]:
     """A cell's chat messages, with `role` and `content` or ShareGPT's `from` and `value`. Empty if it has none."""
     turns = structure_in(cell)
     if _is_list_with(turns, "from") and _is_list_with(turns, "value"):
-        turns = [{"role": _role(turn["from"]), "content": turn["value"]} for turn in turns]
+        turns = [{"role": chat_role(turn["from"]), "content": turn["value"]} for turn in turns]
     return [turn | {"content": text_of(turn["content"])} for turn in turns] if _is_list_with(turns, "content") else []
 
 
-def _role(speaker: Any) -> str:
-    """The role of a ShareGPT turn. A chat template would drop a turn of an unknown one in silence."""
+def chat_role(speaker: Any) -> str:
+    """A turn's role, from ShareGPT's names too. A chat template would drop a turn of an unknown one in silence."""
     if column_name(speaker) not in _ROLES:
         raise RetainError(f"a turn is from {str(speaker)[:60]!r}, which is none of {', '.join(_ROLES)}.")
     return _ROLES[column_name(speaker)]
@@ -105,7 +105,7 @@ def text_of(content: Any) -> str:
     parts = content if isinstance(content, list) else [content]
     texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
     if not all(isinstance(text, str) for text in texts):
-        raise RetainError("a message holds an image or other media, and the offline tools take text prompts only.")
+        raise RetainError("a message holds an image or other media, and this takes text prompts only.")
     return "".join(map(str, texts))
 
 

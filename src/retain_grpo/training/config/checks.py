@@ -162,6 +162,9 @@ def _replay_conflicts(config: DictConfig, options: Options) -> Iterator[str]:
     for path in options.memory.protected_paths:
         if "://" not in path and not Path(path).is_file():
             yield f"algorithm.protect_files names {path}, which is not a file."
+    for path in options.memory.transcript_paths:
+        if not Path(path).expanduser().is_file():
+            yield f"algorithm.protect_transcripts names {path}, which is not a file."
 
 
 def check_kept_lengths(config: DictConfig, kept: KeptResponses) -> None:

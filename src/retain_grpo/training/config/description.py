@@ -20,11 +20,10 @@ def describe_run(
     """
     model = config.actor_rollout_ref.model
     rollout = config.actor_rollout_ref.rollout
-    template_arguments = _plain(config.data.get("apply_chat_template_kwargs"))
     template = model.get("custom_chat_template") or (None if tokenizer is None else tokenizer.chat_template)
     record = provenance.describe(
         model=model.get("lora_adapter_path") or model.path,
-        chat_template=[template, template_arguments],
+        chat_template=[template, template_arguments(config)],
         n=rollout.n,
         sampling=Sampling(rollout.temperature, rollout.top_p, rollout.top_k),
         response_length=rollout.response_length,
@@ -34,6 +33,11 @@ def describe_run(
     if tokenizer is None:
         del record["chat_template"]
     return record
+
+
+def template_arguments(config: DictConfig) -> dict[str, Any]:
+    """What verl passes to the chat template with each prompt."""
+    return _plain(config.data.get("apply_chat_template_kwargs"))
 
 
 def uses_builtin_scorer(config: DictConfig) -> bool:

@@ -6,6 +6,7 @@ from omegaconf import DictConfig
 
 from retain_grpo.data.keys import PromptIdentity
 from retain_grpo.data.prompts import Dataset, KeyedDataset, PromptTable
+from retain_grpo.tables.transcripts import read_transcripts
 from retain_grpo.training.config.data_checks import check_batch_size, check_dataset, single_visit_warning
 from retain_grpo.training.config.options import Options
 from retain_grpo.util.errors import RetainError
@@ -55,6 +56,7 @@ class RunData:
         for message in filter(None, warnings):
             logger.warning(message)
         check_dataset(config, training)
+        _check_transcripts(options.memory.transcript_paths)
         protected = None
         if options.memory.protect_files:
             protected = _read_protected(config, options.memory.protected_paths, training.table, tokenizer, processor)
@@ -71,6 +73,16 @@ class RunData:
         # verl collates a batch column by column, so every row must have the training data's columns.
         row = self._protected.row_of(key)
         return {name: row.get(name) for name in self.training.row_fields}
+
+
+def _check_transcripts(paths: list[str]) -> None:
+    """Read every row, so that `doctor` names the bad ones too. A launch reads them again, with its tokenizer."""
+    try:
+        chats = sum(1 for _ in read_transcripts(paths))
+    except RetainError as error:
+        raise RetainError(f"Cannot use algorithm.protect_transcripts: {error}") from error
+    if chats:
+        logger.info("algorithm.protect_transcripts hold %d chats.", chats)
 
 
 def _read_protected(

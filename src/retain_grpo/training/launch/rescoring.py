@@ -15,6 +15,7 @@ import torch
 from omegaconf import DictConfig
 
 from retain_grpo.core.kept import KeptResponse, KeptResponses, Scorer
+from retain_grpo.data.keys import is_transcript
 from retain_grpo.store.scorer import changes, with_code_of
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.run_data import RunData
@@ -92,7 +93,7 @@ class Rescorer:
         stale = []
         reasons: dict[str, None] = {}
         completed: dict[int, Scorer] = {}  # by the identity of the earlier scorer, which many responses share
-        for key, earlier in [(key, kept.entry(key).scored_by) for key in kept]:
+        for key, earlier in [(key, kept.entry(key).scored_by) for key in kept if not is_transcript(str(key))]:
             if changed := changes(earlier, self.scorer):
                 stale.append(str(key))
                 reasons |= dict.fromkeys(changed)

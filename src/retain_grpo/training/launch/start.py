@@ -12,6 +12,7 @@ from retain_grpo.core.luck import Answer
 from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.core.units import EmaUnits, GroupUnits, Units
+from retain_grpo.data.keys import PromptIdentity, is_transcript
 from retain_grpo.data.prompts import Dataset
 from retain_grpo.store.history_writer import History, PromptList
 from retain_grpo.training.config.checks import advice, check_kept_lengths
@@ -24,6 +25,7 @@ from retain_grpo.training.launch.origin import Origin, restore
 from retain_grpo.training.launch.precomputed import drop_lucky_responses
 from retain_grpo.training.launch.rescoring import Rescorer
 from retain_grpo.training.launch.storage import RunStorage
+from retain_grpo.training.launch.transcripts import keep_transcripts
 from retain_grpo.training.sampler import PromptQueue
 from retain_grpo.training.step.media import Media
 from retain_grpo.training.step.rollouts import RolloutJudge
@@ -48,12 +50,13 @@ class Start:
     queue: PromptQueue | None  # None if verl's own sampler chooses the prompts
     units: Units
     sampled: frozenset[str]  # the protected prompts that an earlier launch has sampled
+    transcripts: dict[str, PromptIdentity]  # the rows of `protect_transcripts`, by key
 
     def begin_history(self, history: History) -> None:
         """Go on with the resumed run's history, or begin a new one with what the bank already holds."""
         origin = self.origin
         trained = self.data.training.table.keys
-        prompts = PromptList(self.data.prompts, set(trained), self.memory.protected)
+        prompts = PromptList(self.data.prompts | self.transcripts, set(trained), self.memory.protected)
         history.begin(prompts, origin.state.history_segments, origin.earlier_run, origin.continues_history)
         if not origin.continues_history:
             known = list(dict.fromkeys([*trained, *self.memory.protected]))
@@ -89,6 +92,7 @@ def start_or_resume(
     origin = restore(memory, config, options, data, judge.scale, tokenizer, storage.write_out)
     rescorer = Rescorer(config, options, data, judge, tokenizer, storage.scorer)
     dropped = rescorer.review(memory.kept, origin.state.scorer)
+    transcripts = keep_transcripts(memory, config, tokenizer, origin.step, storage.write_out)
     _restore_anchors(memory, origin, data, judge)
     if options.memory.keep_max_luck and options.memory.keeps_responses:
         find_guessable(memory, data)
@@ -104,7 +108,7 @@ def start_or_resume(
 
     folder = Path(config.trainer.default_local_dir).absolute()
     sampled = frozenset(origin.state.sampled) - dropped
-    return Start(folder, data, judge, skipping, media, memory, origin, storage, queue, units, sampled)
+    return Start(folder, data, judge, skipping, media, memory, origin, storage, queue, units, sampled, transcripts)
 
 
 def _restore_anchors(memory: PromptMemory, origin: Origin, data: RunData, judge: RolloutJudge) -> None:
@@ -113,6 +117,7 @@ def _restore_anchors(memory: PromptMemory, origin: Origin, data: RunData, judge:
     if memory.settings.anchor_strength:
         of_earlier_stages = [key for key in memory.kept if key not in data.training.table.prompts]
         memory.protect(reviewable=data.protected_keys, others=of_earlier_stages, source_of=judge.source_of)
+        memory.transcripts = {key for key in of_earlier_stages if is_transcript(str(key))}
     if not memory.protected and memory.settings.protect_row_share != MemorySettings.protect_row_share:
         logger.warning("algorithm.protect_row_share does nothing, since no prompt is protected. Set protect_files.")
 

@@ -1,0 +1,209 @@
+"""`algorithm.protect_transcripts`, from a user's file to the rows that the actor would get."""
+
+import copy
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from retain_grpo import RetainError
+from retain_grpo.training.step.actor_batch import BatchShape
+from retain_grpo.training.step.micro_batches import Cut
+from retain_grpo.training.step.protocol import RowSummary
+from support.launches import GRPO, N, numbered
+
+ROWS = numbered(2)
+UNIT = 0.75  # of Dr. GRPO, for one success among four
+TEMPLATE = (
+    "{% for message in messages %}{{ message.role[0] }}:{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}({{ call.name }}){% endfor %}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+# As Qwen3's, it keeps the reasoning of the last turn alone.
+FORGETFUL = TEMPLATE.replace("message.content", "message.content if loop.last else message.content.split('#')[-1]")
+
+
+def chat(*texts, **columns):
+    turns = [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
+    return {"messages": turns, **columns}
+
+
+@pytest.fixture
+def start(launch, tiny, tmp_path):
+    def started(chats, overrides="", template=TEMPLATE, file="chat.jsonl", **options):
+        path = tmp_path / file
+        if isinstance(chats, bytes):
+            path.write_bytes(chats)
+        elif path.suffix == ".parquet":
+            pd.DataFrame(chats).to_parquet(path)
+        else:
+            path.write_text("".join(json.dumps(each) + "\n" for each in chats))
+        tokenizer = copy.deepcopy(tiny.tokenizer)
+        tokenizer.chat_template = template
+        settings = f"{GRPO} algorithm.norm_adv_by_std_in_grpo=false algorithm.protect_transcripts={path} {overrides}"
+        return launch(ROWS, overrides=settings, tokenizer=tokenizer, **options).begin(options.get("resume") or 0)
+
+    return started
+
+
+@pytest.fixture
+def kept(tiny):
+    """Each kept row of a run as text, with brackets around the tokens that are trained on."""
+
+    def texts(run):
+        rows = []
+        for response in map(run.run.memory.kept.__getitem__, run.run.memory.kept):
+            tokens = tiny.tokenizer.convert_ids_to_tokens(response.response_ids.tolist())
+            marked = (
+                f"[{token}]" if counts else token for token, counts in zip(tokens, response.policy_tokens, strict=True)
+            )
+            rows.append(tiny.tokenizer.decode(response.prompt_ids) + "".join(marked).replace("][", ""))
+        return rows
+
+    return texts
+
+
+def step(run, probability, rewards=(0,) * 2 * N):
+    """One step under a policy that gives every token this probability, then a save. Returns the plan's replays."""
+    run.observe(ROWS, rewards)
+    lengths = np.full(2 * N, 100)
+    actor = SimpleNamespace(
+        shape=BatchShape(mini_batch=2 * N, update=Cut(ranks=1), scoring=Cut(ranks=1)),
+        summary=lambda: RowSummary.of(lengths > 0, lengths + 2, lengths, np.ones(800), lengths.cumsum() - lengths),
+        score=lambda rows: [np.full(len(row.response_mask), np.log(probability)) for row in rows],
+    )
+    plans = []
+    planned = run.run.reporter.planned
+    run.run.reporter.planned = lambda step, plan, *rest: plans.append(plan) or planned(step, plan, *rest)
+    run.run.plan(run.observed, actor)
+    run.run.reporter.planned = planned
+    run.run.save(run.step, lambda: None)
+    return plans[0].replays
+
+
+def test_only_the_assistants_turns_count_and_nothing_is_sampled(start, kept):
+    run = start([chat("hi", "ho", "and?", "so", "unanswered"), chat("x", "y"), chat("x", "y")])
+    assert kept(run) == ["u:hi<end>\na:[ho<end>]\nu:and?<end>\na:[so<end>]", "u:x<end>\na:[y<end>]"]
+    assert run.pre_initialised == []
+
+
+def test_a_template_that_rewrites_earlier_turns_gives_each_turn_its_own_context(start, kept):
+    run = start([chat("p", "why#a", "q", "because#b")], template=FORGETFUL)
+    assert kept(run) == ["u:p<end>\na:[why#a<end>]", "u:p<end>\na:a<end>\nu:q<end>\na:[because#b<end>]"]
+
+
+def test_a_template_with_no_end_of_turn_still_holds_the_stop(start, kept, tiny):
+    assert kept(start([chat("1+1=", "2")], template=tiny.tokenizer.chat_template)) == ["1+1=[2<end>]"]
+
+
+def test_the_runs_own_template_and_its_arguments_apply(start, kept, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEMPLATE", "{{ opening }}{{ tools | length }}" + TEMPLATE)
+    own = "actor_rollout_ref.model.custom_chat_template=${oc.env:TEMPLATE} +data.apply_chat_template_kwargs.opening=Z"
+    assert kept(start([chat("x", "y", tools=[{"name": "f"}])], own)) == ["Z1u:x<end>\na:[y<end>]"]
+
+
+CALL = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+WITH_A_TOOL = [{"role": "user", "content": "x"}, CALL, {"role": "tool", "content": "7"}, chat("", "y")["messages"][1]]
+
+
+@pytest.mark.parametrize(
+    ("file", "chats"),
+    [
+        ("chat.parquet", [{"messages": WITH_A_TOOL}]),
+        ("chat.parquet", [{"messages": json.dumps(WITH_A_TOOL)}]),
+        ("chat.jsonl", ("\ufeff" + json.dumps({"messages": WITH_A_TOOL}) + "\r\n\r\n").encode()),
+        ("chat.json", json.dumps([{"messages": WITH_A_TOOL}], indent=2).encode("utf-16")),
+    ],
+)
+def test_files_as_people_save_them_give_the_same_rows(start, kept, file, chats):
+    assert kept(start(chats, file=file)) == ["u:x<end>\na:[(f)<end>]\nt:7<end>\na:[y<end>]"]
+
+
+def test_sharegpts_form_is_read(start, kept):
+    turns = [{"from": "human", "value": "x"}, {"from": "gpt", "value": "y"}]
+    assert kept(start([{"conversations": turns}])) == ["u:x<end>\na:[y<end>]"]
+
+
+def test_bad_rows_are_named_together(start):
+    narrated = {"messages": [{"role": "narrator", "content": "x"}]}
+    with pytest.raises(RetainError) as refusal:
+        start([chat("x", "y"), chat("x"), {"text": "x"}, chat("x", " "), narrated, chat("x", "y", images=["a.png"])])
+    causes = ["no turn of the assistant's", "no `messages`, only text", "is empty", "'narrator'", "images"]
+    first, *lines = str(refusal.value).splitlines()
+    assert "protect_transcripts: 5 rows" in first
+    for number, (line, cause) in enumerate(zip(lines, causes, strict=True), start=2):
+        assert f"chat.jsonl, line {number}:" in line and cause in line
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (TEMPLATE.replace("message.content", "message.content.split('#')[-1]"), "leaves out part of turn 2"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+    ],
+)
+def test_a_chat_that_the_template_cannot_write_whole_is_refused(start, template, cause):
+    with pytest.raises(RetainError, match=f"line 1: .*{cause}"):
+        start([chat("x", "why#y")], template=template)
+
+
+def test_chats_that_are_too_long_are_named_and_never_cut(start, kept, caplog):
+    limits = "data.max_prompt_length=8 data.max_response_length=3"
+    assert kept(start([chat("xx", "yy"), chat("xxx", "y"), chat("x", "yyy")], limits)) == ["u:xx<end>\na:[yy<end>]"]
+    assert "2 chats of algorithm.protect_transcripts exceed" in caplog.text
+    assert "line 2: a prompt of 9 tokens" in caplog.text and "line 3: a prompt of 7 tokens, and 4 after" in caplog.text
+    with pytest.raises(RetainError, match=r"No chat of .* fits"):
+        start([chat("xxx", "y")], limits, name="other")
+
+
+def test_they_hold_their_first_probabilities_with_no_floor_through_a_resume_and_a_new_reward(start, tmp_path):
+    chats = [chat("x", "y", "x", "y", data_source="small talk"), chat("p", "q")]
+    settings = "algorithm.anchor_weight=2 algorithm.anchor_floor=0.5 algorithm.protect_row_share=1"
+    run = start(chats, settings)
+    own = step(run, 0.8, rewards=[1] * 2 * N)
+    assert len(own) == 2 and not any("transcript" in replay.key for replay in own)  # the floor acts on successes alone
+
+    resumed = start(
+        chats, f"{settings} algorithm.success_threshold=0.5 algorithm.on_reward_change=drop", resume=1, name="next"
+    )
+    replays = {replay.key.partition("|")[0]: replay.advantages for replay in step(resumed, 0.2)}
+    slipped = 2 * UNIT * 0.75
+    assert replays.keys() == {"chat", "small talk"}
+    assert replays["chat"] == pytest.approx([slipped] * 2)
+    assert replays["small talk"] == pytest.approx([slipped] * 2 + [0] * 8 + [slipped] * 2)
+    metrics = resumed.run.reporter.metrics()
+    assert [metrics[f"retain/protected/{source}/slip"] for source in replays] == pytest.approx([0.75, 0.75])
+
+
+def test_a_chat_that_left_its_file_is_let_go_and_an_earlier_stages_stay(start, kept, caplog):
+    step(start([chat("a", "b"), chat("c", "d"), chat("e", "f", data_source="earlier")]), 0.8)
+    resumed = start([chat("c", "d")], resume=1, name="next")
+    assert kept(resumed) == ["u:c<end>\na:[d<end>]", "u:e<end>\na:[f<end>]"]
+    assert "1 rows of transcripts that the memory held are no longer protected" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("algorithm.anchor_weight=0", "anchor_weight must not be 0"),
+        ("algorithm.anchor_floor=0.1", "would do nothing"),
+        ("algorithm.protect_review_share=0.5", "needs protect_files"),
+        ("algorithm.protect_transcripts=absent.jsonl", "absent.jsonl, which is not a file"),
+    ],
+)
+def test_settings_that_cannot_act_on_them_are_refused(start, setting, cause):
+    with pytest.raises(RetainError, match=cause):
+        start([chat("x", "y")], setting)
+
+
+def test_the_report_and_kept_show_them(start, report, cli, tmp_path):
+    run = start([chat("x", "y")])
+    step(run, 0.8)
+    step(run, 0.4)
+    ((source,),) = [each["protected"] for each in report(tmp_path / "run")]
+    assert (source["source"], source["prompts"], source["never_solved"]) == ("chat", 1, 0)
+    assert source["slip"] == pytest.approx(0.5)
+    status, listed, _ = cli("kept", tmp_path / "run" / "global_step_2", "list")
+    assert status == 0 and "chat|transcript|" in listed and "nan" not in listed
