@@ -37,7 +37,7 @@ def add_to(commands: Any) -> None:
 
     add = benchmark("stages", _stages, "how much of one stage of GRPO survives the next, in the same trainer")
     add("--pairs", nargs="+", default=["products_sums", "sums_differences"], help="those two (the default), or chain")
-    add("--methods", nargs="+", default=[], help=f"grpo, mixing, kl, rehearsal or anchors (default: all). {_SETTINGS}")
+    add("--methods", nargs="+", default=[], help=f"default: all; a wrong name lists them. {_SETTINGS}")
     add("--seeds", nargs="+", type=int, default=[0, 1, 2], help="default: 0 1 2")
     add("--steps", type=int, help="of each stage (default: as in the docs)")
     add("--lr", type=float, help="of both stages (default: as in the docs)")
@@ -46,7 +46,7 @@ def add_to(commands: Any) -> None:
     _add_machine_flags(add)
 
     add = benchmark("training", _training, "grpo, ema_grpo and the presets through main_ppo (Linux)")
-    add("--task", default="addition", help="addition (a tiny model) or products (SmolLM2-135M-Instruct)")
+    add("--task", default="addition", help="addition or chain (tiny models), or products (SmolLM2-135M-Instruct)")
     add("--methods", nargs="+", default=[], help="default: all")
     add("--seeds", nargs="+", type=int, default=[0, 1, 2])
     add("--epochs", type=int, help="the rollout budget, in passes over the data")

@@ -52,6 +52,17 @@ class TrainerMemory:
         for batch in self._trainer.roll_out_earlier():
             self.observe(batch)
 
+    def protect_transcripts(self) -> None:
+        """Keep a right response to each of the earlier stage's problems, as `algorithm.protect_transcripts` would."""
+        problems = self._trainer.problems
+        earlier = self._trainer.earlier.tolist()
+        self.core.protect(reviewable=(), others=earlier)
+        self.core.transcripts = set(earlier)
+        for problem, answer in zip(earlier, problems.answers[np.searchsorted(problems.owner, earlier)], strict=True):
+            prompt = problems.prompts[problem]
+            length = response_mask(answer[None], problems.end).sum()
+            self.core.kept.keep(problem, KeptResponse.of(prompt[prompt != PAD], answer[:length]))
+
     def observe(self, batch: Rollouts) -> Observation:
         """Show the memory these rollouts."""
         trainer = self._trainer

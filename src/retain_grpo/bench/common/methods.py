@@ -119,6 +119,8 @@ def on_policy(
     units = EmaUnits(memory.bank) if uses_ema else group_units(ESTIMATORS[adv_estimator], recipe.n)
     if settings.protect_files:
         memory.protect_earlier_stage()
+    if settings.protect_transcripts:
+        memory.protect_transcripts()
     shuffled = trainer.shuffled()
     while True:
         new = memory.admit_new_problems()

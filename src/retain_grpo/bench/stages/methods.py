@@ -62,6 +62,12 @@ def _anchors(trainer: Trainer, weight: float, floor: float, row_share: float) ->
     )
 
 
+def _transcripts(trainer: Trainer, weight: float, row_share: float) -> None:
+    """What `algorithm.protect_transcripts` does, given a right response to each of stage 1's training prompts."""
+    keys = {"anchor_weight": weight, "protect_row_share": row_share, "anchor_row_share": 0}
+    on_policy(trainer, protect_transcripts=["stage_1.jsonl"], **keys)
+
+
 GRPO = Method("grpo", on_policy)
 METHODS = (
     GRPO,
@@ -76,6 +82,9 @@ METHODS = (
             "floor": _PROTECTING.anchor_floor,
             "row_share": _PROTECTING.protect_row_share,
         },
+    ),
+    Method(
+        "transcripts", _transcripts, {"weight": _PROTECTING.anchor_strength, "row_share": _PROTECTING.protect_row_share}
     ),
 )
 
