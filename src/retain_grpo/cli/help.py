@@ -19,6 +19,7 @@ _DESCRIPTIONS = {
     "compare": "Show the change in pass@k between evaluations, and the problems that were learned or forgotten by more "
     "than sampling noise explains.",
     "report": "Write one HTML page of what runs learned and forgot, from verl's dumps or from the memory's history.",
+    "import": "Make a memory from a finished run, even one that had none, so that the next run rests what it mastered.",
     "kept": "Count, read, edit or export the right responses that a run has kept.",
     "bank": "Show a summary of a bank, or the record of some of its prompts.",
     "bench": "Run one of the benchmarks that the docs' figures come from.",
@@ -33,6 +34,7 @@ _EXAMPLES = {
     "eval": "eval --model_dir runs/mine --datasets math500.jsonl --n 32",
     "compare": "compare runs/mine/eval/step_0.json runs/mine/eval/step_100.json",
     "report": "report runs/mine --output report.html",
+    "import": "import runs/mine --data train.parquet --output runs/memory",
     "bank": f"bank {_CHECKPOINT} --search triangle",
     "kept": "kept runs/mine list",
     "kept list": "kept runs/mine list --sort slip --limit 5",

@@ -1,6 +1,6 @@
 """Pools a step's rollouts by prompt, and moves each prompt's mean in the bank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -51,15 +51,23 @@ def update_bank(bank: PromptMemoryBank, rewards: Rewards) -> Groups:
 
     count = total(rewards.valid).astype(np.int64)
     group_mean = total(rewards.scaled.clip(0, 1)) / count
+    groups = groups_of_counts(bank, keys, count, total(rewards.success).astype(np.int64), group_mean)
+    return replace(groups, of_rollout=of_rollout, mean_reward=total(rewards.value) / count)
+
+
+def groups_of_counts(
+    bank: PromptMemoryBank, keys: list[PromptKey], count: Ints, successes: Ints, group_mean: Floats
+) -> Groups:
+    """As `update_bank`, for distinct prompts of whose rollouts only the totals are known. Arrays are (prompts,)."""
     before = bank.entries(keys)
     after = visited(before, group_mean, bank.settings.rollout_n)
     bank.put(keys, after)
     return Groups(
         keys=keys,
-        of_rollout=of_rollout,
+        of_rollout=np.repeat(np.arange(len(keys)), count),
         count=count,
-        successes=total(rewards.success).astype(np.int64),
-        mean_reward=total(rewards.value) / count,
+        successes=successes,
+        mean_reward=group_mean,
         group_mean=group_mean,
         alpha=dynamic_alpha(before.mean, group_mean, bank.settings.rollout_n),
         before=before,

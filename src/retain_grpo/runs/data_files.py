@@ -19,21 +19,26 @@ from retain_grpo.util.files import atomic_writer
 class DataFiles:
     """The distinct prompts of some verl files. `sources`, `texts` and `golds` are by prompt key."""
 
-    def __init__(self, paths: Sequence[Path], prompt_key: str = "prompt") -> None:
+    def __init__(self, paths: Sequence[Path], prompt_key: str = "prompt", like_verl: bool = False) -> None:
+        """`like_verl` makes sure of the keys that training would use, and is slower."""
         self._paths = paths
         self._prompt_key = prompt_key
+        self._like_verl = like_verl
         self.sources: dict[str, str] = {}
         self.texts: dict[str, str] = {}
         self.golds: dict[str, str | None] = {}
         self._keys: dict[tuple[str, int], str] = {}  # by text and digest of the ground truth
         self.pooled: set[str] = set()  # the keys that `match` gives for rows that differ in their media
+        self.first_copies: dict[str, str] = {}  # for each other row with such a text and truth, the key that it gives
         contents: dict[str, str] = {}
-        for _, row, prompt in training_rows(paths, prompt_key):
+        for _, row, prompt in training_rows(paths, prompt_key, like_verl=like_verl):
             self.sources[prompt.key] = prompt.data_source or UNKNOWN_SOURCE
             text = self.texts.setdefault(prompt.key, text_of(row[prompt_key]))
             truth = (row.get("reward_model") or {}).get("ground_truth")
             self.golds[prompt.key] = gold_text(truth)
             first = self._keys.setdefault((text, _digest(truth)), prompt.key)
+            if first != prompt.key and first.rpartition("|")[2] == prompt.key.rpartition("|")[2]:
+                self.first_copies[prompt.key] = first
             if any(map(row.get, Columns.media)):
                 content = (prompt.key_with_media or prompt.key).rpartition("|")[2]  # the digest, which covers media
                 if contents.setdefault(first, content) != content:
@@ -49,7 +54,7 @@ class DataFiles:
 
     def rows(self, keys: Collection[str]) -> dict[str, Row]:
         """The whole rows of some prompts, by key. The files are read again, so that no others are ever held."""
-        rows = training_rows(self._paths, self._prompt_key) if keys else ()
+        rows = training_rows(self._paths, self._prompt_key, like_verl=self._like_verl) if keys else ()
         return {prompt.key: row for _, row, prompt in rows if prompt.key in keys}
 
     @cached_property

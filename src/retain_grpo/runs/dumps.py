@@ -38,6 +38,7 @@ _GROUPS_THAT_SHOW_FILTERING = 200
 _VISIT_TYPE = np.dtype(
     [
         *((name, np.int32) for name in ("prompt", "step", "count", "successes", "cut_off", "characters")),
+        ("reward", np.float32),
         ("right_at", np.int64),  # the byte offset of a right rollout, or _NO_ROW
         ("wrong_at", np.int64),
         ("equal_rewards", np.bool_),
@@ -72,6 +73,7 @@ class _Visit:
     successes: int = 0
     cut_off: int = 0
     characters: int = 0
+    reward: float = 0.0
     right_at: int = _NO_ROW
     wrong_at: int = _NO_ROW
     equal_rewards: bool = True
@@ -79,7 +81,7 @@ class _Visit:
     def record(self, prompt: int, step: int) -> tuple:
         """The fields of _VISIT_TYPE."""
         pooled = group_in(self.first_uid) != group_in(self.last_uid)  # verl sorts a dump by uid
-        counts = (self.count, self.successes, self.cut_off, self.characters)
+        counts = (self.count, self.successes, self.cut_off, self.characters, self.reward)
         return prompt, step, *counts, self.right_at, self.wrong_at, self.equal_rewards, pooled
 
 
@@ -182,6 +184,7 @@ class Dumps:
 
         visits: dict[int, _Visit] = {}
         success_key = self._judging.rule.success_key or ""
+        low, high = self._judging.reward_range or UNIT_RANGE
         latest = None
         for offset, row in read_dump(path, leave_out):
             score = row["score"]
@@ -198,6 +201,8 @@ class Dumps:
                 if row.get("overlong"):  # the one sign in a dump that a response ran out of room, and only under DAPO
                     visit.cut_off += 1
             visit.count += 1
+            if score > low:
+                visit.reward += 1 if score >= high else (score - low) / (high - low)
             if type(output := row.get("output")) is str:
                 visit.characters += len(output)
             visit.last_uid = row.get("uid")

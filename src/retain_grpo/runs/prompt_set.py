@@ -30,8 +30,8 @@ class PromptSet:
 
     A prompt is the number of its row in `prompts`, whose columns are those of `prompt_table`. A visit is one step's
     rollouts of a prompt. `visits` has `prompt`, `step`, `count` (1 or more) and `successes`, ordered by prompt and then
-    by step. Where the files show them, it also has `equal_rewards` (whether all rollouts got one reward), `cut_off`
-    (the wrong ones that ran out of room), and the responses' summed `tokens` or `characters`.
+    by step. Where the files show them, it also has `reward` (their sum, each from 0 to 1), `equal_rewards` (whether all
+    got one reward), `cut_off` (the wrong ones that ran out of room), and their summed `tokens` or `characters`.
 
     `find_response` takes (prompt, first step, last step, whether a right one is preferred). It is None where the files
     hold no responses. `doubt` says why the counts can support no verdict, where that is so.

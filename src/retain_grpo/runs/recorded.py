@@ -103,6 +103,8 @@ def _read_tables(folder: Path, data: DataFiles, notes: list[str]) -> Recorded:
     )
     lengths = ["tokens", "cut_off"] if rows.tokens.any() else []
     visits = rows.loc[rows["count"] > 0, ["prompt", "step", "count", "successes", *lengths]].reset_index(drop=True)
+    # Rounded, so that the mean's 32 bits do not lift four right of five above the threshold of mastery.
+    visits["reward"] = (rows.group_mean * rows["count"])[rows["count"] > 0].round(4).to_numpy(np.float32)
     if _has_two_rewards(rows):
         visits["equal_rewards"] = (visits.successes == 0) | (visits.successes == visits["count"])
     prompts["unanchored"] = prompts.protected & _lacks_kept_response(prompts, visits, folder.parent, notes)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
@@ -77,11 +77,25 @@ def restore(
     if not checkpoint.holds_memory(path):
         raise RetainError(
             f"memory_bank_init_path names the folder {path}, which has no {checkpoint.BANK_FILE}. Give a global_step_N "
-            "folder of a run with a memory. To protect a stage that had none, name its data in algorithm.protect_files."
+            "folder of a run with a memory. Of a run that had none, `retain-grpo import` makes one, and "
+            "algorithm.protect_files protects its prompts."
         )
-    state, _ = _restore_checkpoint(memory, path, data, tokenizer)
+    state, covered = _restore_checkpoint(memory, path, data, tokenizer)
+    if state.sampler is not None and not state.history_segments:  # only `retain-grpo import` writes such a state
+        return Origin(resumed, state=checkpoint.State(sampler=_imported_schedule(memory, state.sampler, path, covered)))
     # That run's history, schedule and random state stay its own.
     return Origin(resumed, path.absolute().parent, checkpoint.State(sampled=state.sampled, scorer=state.scorer))
+
+
+def _imported_schedule(memory: PromptMemory, sampler: dict[str, Any], path: Path, covered: int) -> dict[str, Any]:
+    """The rests of an imported memory that holds `covered` training prompts, with the order that `data.seed` gives."""
+    if memory.scheduler.keys and not covered:
+        raise RetainError(
+            f"{path} holds none of the training prompts. Import it again, with this run's files as --data."
+        )
+    if memory.settings.review_max_interval < 2:
+        logger.warning("No prompt of %s rests, since algorithm.review_max_interval is below 2. Set it to 8.", path)
+    return sampler | {"scheduler": sampler["scheduler"] | {"rng": memory.scheduler.rng.bit_generator.state}}
 
 
 def _folder_to_resume(trainer: DictConfig) -> Path | None:
