@@ -8,7 +8,15 @@ from support.paths import ROOT, TESTS
 from support.runs import Run
 from support.scripted import write_prompts
 
-LONGEST_FILES = ["test_demo", "test_trainers", "test_estimators", "test_watching", "test_restarts", "test_skipping"]
+LONGEST_FILES = [
+    "test_demo",
+    "test_tutorial",
+    "test_trainers",
+    "test_estimators",
+    "test_watching",
+    "test_restarts",
+    "test_skipping",
+]
 
 
 def pytest_collection_modifyitems(items):

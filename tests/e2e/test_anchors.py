@@ -111,6 +111,31 @@ def test_doctors_forecast_is_within_a_fifth_of_the_run(run, cli, tmp_path, monke
     assert expected["pre_init_share_of_rollouts"] == pytest.approx(N * len(PROTECTED) / len(run.scored()))
 
 
+def test_transcripts_are_pushed_by_their_slip_from_the_start_and_resume_exactly(new_run, tmp_path):
+    turns = [
+        {"role": role, "content": text}
+        for role, text in zip(["user", "assistant"] * 2, ["hi", "ho", "so", "no"], strict=True)
+    ]
+    pd.DataFrame({"messages": [turns]}).to_parquet(tmp_path / "chat.parquet")
+    template = "{% for turn in messages %}{{ turn.content }}<end>{% endfor %}"
+    run = new_run(
+        TRUTHS,
+        "algorithm.adv_estimator=grpo",
+        f"algorithm.protect_transcripts={tmp_path}/chat.parquet",
+        f"actor_rollout_ref.model.custom_chat_template='{template}'",
+        "trainer.total_training_steps=3",
+        SAVE_WEIGHTS,
+        ending=True,
+    ).train()
+    policies = policies_of(run)
+    for step in (2, 3):
+        (row,) = [row for row in run.actor_rows(step)[0] if not row.counted]
+        assert (row.prompt, row.response, row.response_mask) == ("hi", "hosono", [1, 1, 1, 0, 0, 0, 1, 1, 1])
+        slip = (1 - (row.log_probs_under(policies[step]) - row.log_probs_under(policies[1])).exp()).clamp(min=0)
+        assert row.advantages == pytest.approx((1.6 * UNIT * slip * torch.tensor(row.response_mask)).tolist(), abs=1e-4)
+    torch.testing.assert_close(run.resumed_at(2).weights(3), run.weights(3), rtol=0, atol=0)
+
+
 def test_it_resumes_exactly(run):
     resumed = run.resumed_at(3)
     resumed.assert_same_as(run)

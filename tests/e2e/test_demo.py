@@ -8,7 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import psutil
+import pytest
 import verl
 from matplotlib.image import imread
 
@@ -91,9 +93,29 @@ def test_the_example_scripts_train_and_evaluate_through_the_overlay_alone(new_ru
     assert "4 problems, first against last" in output
 
 
-def test_protected_sums_survive_a_second_stage_that_ruins_them_under_grpo(launcher, cli, tmp_path):
-    first_stage = task.half_taught_model()
-    first_stage.teach([task.SUMS] * 40)
+@pytest.fixture(scope="module")
+def first_stage():
+    tiny = task.half_taught_model()
+    tiny.teach([task.SUMS] * 40)
+    return tiny
+
+
+def test_transcripts_alone_keep_the_sums(launcher, first_stage, tmp_path):
+    """The next test shows that GRPO loses them, with these settings."""
+    first_stage.save(tmp_path / "model")
+    chats = [
+        [{"role": "user", "content": sum_}, {"role": "assistant", "content": answer}] for sum_, answer in task.SUMS
+    ]
+    pd.DataFrame({"messages": chats}).to_parquet(tmp_path / "sft.parquet")
+    runs = {"chats": {"algorithm.protect_transcripts": tmp_path / "sft.parquet", "trainer.test_freq": 24}}
+    (curves,) = second_stage.run_second_stage(launcher, tmp_path / "stage_2", tmp_path / "model", runs).values()
+    assert curves.sums[-1] > curves.sums[0] - 0.1 > 0.75
+    assert curves.differences[-1] > curves.differences[0] + 0.1
+    log = (tmp_path / "stage_2" / "chats" / "verl.log").read_text()
+    assert "Protected 'sft': a slip of" in log and "Pre-init" not in log
+
+
+def test_protected_sums_survive_a_second_stage_that_ruins_them_under_grpo(launcher, first_stage, cli, tmp_path):
     first_stage.save(tmp_path / "model")
     runs = second_stage.run_second_stage(launcher, tmp_path / "stage_2", tmp_path / "model")
     plain, protected = runs["grpo"], runs["protected"]

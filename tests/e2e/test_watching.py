@@ -50,6 +50,28 @@ def test_a_watched_run_has_the_stock_runs_batches_order_metrics_and_weights(stoc
     assert cli("report", watched.checkpoints, "--output", tmp_path / "report.html")[0] == 0
 
 
+def test_a_run_from_an_import_spends_its_first_sweep_on_what_was_not_mastered(stock, cli, tmp_path):
+    memory = tmp_path / "memory"
+    status, _, said = cli("import", stock.folder, "--data", stock.data, "--output", memory, "--success_threshold", 1)
+    assert status == 0 and "8 of the 8 prompts" in said
+    oracle = Oracle(N)
+    latest = {}
+    for step in stock.steps:
+        rollouts = [(prompt, min(max(reward, 0), 1)) for prompt, _, reward in stock.rollouts(step)]
+        oracle.step(rollouts)
+        latest |= {prompt: [reward for other, reward in rollouts if other == prompt] for prompt, _ in rollouts}
+    mastered = {prompt for prompt, rewards in latest.items() if min(rewards) == 1 and oracle.mastered(prompt)}
+    assert {"p00:", "p01:"} <= mastered
+
+    flags = [*said.splitlines()[-1].split(), "algorithm.reward_range=[0,1]"]
+    due = 8 - len(mastered)
+    sizes = [f"data.train_batch_size={due}", f"actor_rollout_ref.actor.ppo_mini_batch_size={due}"]
+    run = stock.sibling("imported").train(*flags, *sizes, "trainer.total_training_steps=1")
+    assert {prompt for prompt, *_ in run.rollouts(1)} == latest.keys() - mastered
+    oracle.step([(prompt, min(max(reward, 0), 1)) for prompt, _, reward in run.rollouts(1)])
+    run.assert_bank_matches(oracle, 1)
+
+
 @pytest.fixture(scope="module")
 def switched(stock):
     own = ["algorithm.adv_estimator=reinforce_plus_plus", "algorithm.skip_zero_advantage=true"]

@@ -44,16 +44,19 @@ def data_files(folder: Path) -> list[Path]:
     return [folder / "sums.parquet", folder / "differences.parquet"]
 
 
-def run_second_stage(launcher: QuickLauncher, folder: Path, model: Path) -> dict[str, Curves]:
-    """Train `model`, which can do the sums, in a subfolder for each of the two runs."""
+def run_second_stage(
+    launcher: QuickLauncher, folder: Path, model: Path, runs: dict[str, dict[str, Any]] | None = None
+) -> dict[str, Curves]:
+    """Train `model`, which can do the sums, in a subfolder for each run.
+
+    `runs` has each one's own settings, by its name. The default is the demo's two.
+    """
     sums, differences = data_files(folder)
     task.write_prompts(sums, task.SUMS, "sums")
     task.write_prompts(differences, task.DIFFERENCES, "differences")
     shared = {**_SETTINGS, MODEL_KEY: model, DATA_KEY: differences, "data.val_files": [sums, differences]}
-    return {
-        PLAIN: _train(launcher, folder / PLAIN, shared, {}),
-        PROTECTED: _train(launcher, folder / PROTECTED, shared, {"algorithm.protect_files": sums}),
-    }
+    runs = runs or {PLAIN: {}, PROTECTED: {"algorithm.protect_files": sums}}
+    return {name: _train(launcher, folder / name, shared, own) for name, own in runs.items()}
 
 
 def _train(launcher: QuickLauncher, folder: Path, shared: dict[str, Any], own: dict[str, Any]) -> Curves:

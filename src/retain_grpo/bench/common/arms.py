@@ -34,8 +34,8 @@ class Arm:
         return float(self.values(figure).mean())
 
     def pairs(self, baseline: "Arm") -> list[tuple[Record, Record]]:
-        """This arm's run and the baseline's, for each seed that both have."""
-        return [(run, baseline.runs[seed]) for seed, run in self.runs.items() if seed in baseline.runs]
+        """This arm's run and the baseline's, for each seed that both have, in the seeds' order."""
+        return [(run, baseline.runs[seed]) for seed, run in sorted(self.runs.items()) if seed in baseline.runs]
 
     def gains(self, baseline: "Arm", figure: Figure) -> list[float]:
         return [_value(run, figure) - _value(rival, figure) for run, rival in self.pairs(baseline)]

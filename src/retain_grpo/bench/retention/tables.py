@@ -1,6 +1,6 @@
 """Retention results as tables, and the rule that picks learning rates. The terminal, docs and paper all show these."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -104,6 +104,24 @@ def cost_table(arms: Sequence[Arm], baseline: Arm) -> Table:
         mean_of("Lucky", "lucky_share", ".0%", scale=1),
     ]
     return table_of(arms, baseline, columns)
+
+
+def mean_gains_table(tasks: Sequence[Sequence[Arm]]) -> Table:
+    """Each method's held-out gains over the first, with each seed's averaged over the tasks.
+
+    Every task must have the same methods, and each method the same seeds on all of them.
+    """
+    gains: dict[str, Callable[[Arm, Arm], list[float]]] = {
+        "Held-out pass@1": lambda arm, baseline: arm.gains(baseline, "heldout_pass_at_1"),
+        "Held-out pass@16": lambda arm, baseline: arm.gains(baseline, "heldout_pass_at_16"),
+        "pass@1 at equal cost": gains_at_equal_cost,
+    }
+    baselines, *others = zip(*tasks, strict=True)
+    rows = []
+    for arms in others:
+        cells = [points(np.mean(list(map(gain, arms, baselines)), axis=0)) for gain in gains.values()]
+        rows.append([arms[0].label, *cells])
+    return Table(["Method", *gains], rows)
 
 
 def default_rates(task: str, search: Sequence[Arm]) -> dict[str, float]:

@@ -1,0 +1,23 @@
+"""docs/tutorial.md, run as it is written."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from support.paths import ROOT
+from support.runs import output_of
+
+
+def test_the_advice_on_a_stock_run_keeps_what_it_forgot(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(encoding="utf-8"), re.DOTALL)
+    script = "set -e\n" + "echo NEXT BLOCK\n".join(blocks)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    said = output_of(["bash", "-c", script], {"PATH": path}, tmp_path, time_limit=1800)
+    _, _, report, protected, compared = said.split("NEXT BLOCK")
+
+    assert "pass rate of 'sums' in validation fell" in report
+    assert "algorithm.protect_files=FILE" in report and "algorithm.skip_zero_advantage=auto" in report
+    assert "Replay added" in protected and "Skipping left" in protected
+    assert "protected: The protected prompts of 'sums' were kept" in compared and compared.count("sums|") == 3
