@@ -66,8 +66,8 @@ def _examine_commands(
     earlier: RunFiles | None,
 ) -> list[Findings]:
     # These import verl.
+    from retain_grpo.doctor.dry_run import dry_run
     from retain_grpo.doctor.preview import as_launched, preview
-    from retain_grpo.doctor.rehearsal import rehearse
 
     results: list[Findings] = []
     earlier_runs: list[Path] = []
@@ -80,7 +80,7 @@ def _examine_commands(
             data = found.config.data
             data.train_files = list(map(str, train_files)) or data.train_files
             data.prompt_key = prompt_key or data.prompt_key
-            rehearse(found, bank, earlier_runs, earlier)
+            dry_run(found, bank, earlier_runs, earlier)
             if earlier is not None and "forecast" not in found.sections:
                 found.warnings.append("--run was not used. A forecast needs a run with a memory, and its data.")
             earlier_runs.append(Path(found.config.trainer.default_local_dir).absolute())

@@ -39,7 +39,7 @@ _ONLY_READING = {
 }
 
 
-def rehearse(found: Preview, bank: Path | None, earlier_runs: Sequence[Path], example: RunFiles | None) -> None:
+def dry_run(found: Preview, bank: Path | None, earlier_runs: Sequence[Path], example: RunFiles | None) -> None:
     """Add what the launch would say to `found`, which must have a config.
 
     `bank` is a file to hold against the command. `earlier_runs` are the folders that commands before it would fill.
