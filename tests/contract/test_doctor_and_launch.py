@@ -214,7 +214,7 @@ def test_each_command_of_a_script_is_checked(doctor, folder):
     write_rows(folder / "second.parquet", [row("a", index=0), row("b", index=1)])
     variables = {"DRY_RUN": "1", "FIRST_FILE": "train.parquet", "SECOND_FILE": "second.parquet", "BATCH_SIZE": "2"}
     printed = subprocess.check_output(ROOT / "scripts/two_stage_example.sh", env=os.environ | variables, text=True)
-    report = doctor(printed)
+    report = doctor(f"{printed.strip()} algorithm.memory_bank_init_path=runs/two_stage/stage_1/global_step_200")
     assert [each["data"]["rows"] for each in report["commands"]] == [8, 2]
     (error,) = report["errors"]
     assert error.startswith("command 2: verl cannot score")

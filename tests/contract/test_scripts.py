@@ -42,13 +42,13 @@ def test_training_variants(configure, method, script, nodes):
 
 @pytest.mark.parametrize(
     ("script", "anchors"),
-    [("watch_example.sh", ["off"]), ("dapo_anchor_example.sh", ["on"]), ("two_stage_example.sh", ["on", "on"])],
+    [("watch_example.sh", ["off"]), ("dapo_anchor_example.sh", ["on"]), ("two_stage_example.sh", [None, "on"])],
 )
 def test_the_recipes_pass_verls_validation_and_our_checks(script, anchors, tmp_path):
     (tmp_path / "first.parquet").touch()
     commands = dry_run(script, RUN_DIR="/my runs/a,b", FIRST_FILE=str(tmp_path / "first.parquet"))
     runs = [preview(Command({}, words[3:])) for words in commands]
-    assert [(run.errors, run.sections["command"]["anchors"]) for run in runs] == [([], each) for each in anchors]
+    assert [(run.errors, run.sections["command"].get("anchors")) for run in runs] == [([], each) for each in anchors]
     for run in runs:
         validate_config(run.config, need_reference_policy(run.config), need_critic(run.config))
 

@@ -30,7 +30,7 @@ def add_to(commands: Any) -> None:
         add(f"--{name}", nargs="+", type=Path, metavar="DIR", help=f"trainer.{name}, one for each run, if elsewhere")
     add("--data", nargs="+", type=Path, default=[], metavar="FILE", help="the runs' verl files, for sources and export")
     add("--prompt_key", default="prompt", help="as data.prompt_key")
-    add("--export_forgotten", type=Path, metavar="FILE", help="write their rows in --data, for protect_files")
+    add("--export_forgotten", type=Path, metavar="FILE", help="write their rows in --data")
     add("--export", type=Path, metavar="FILE", help="write the rows in --data that the next two flags choose")
     add("--selection", type=Path, metavar="CSV", help="choose the prompts in a file that the page exported")
     add("--pass_rate", nargs=2, type=float, metavar=("LO", "HI"), help="choose by the latest visit's, from 0 to 1")
