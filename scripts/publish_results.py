@@ -9,12 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from retain_grpo.bench.baseline import baseline_table
-from retain_grpo.bench.common.arms import Arm, Column, arms_of, baseline_of, by_label, gain_in, table_of
+from retain_grpo.bench.common.arms import Arm, arms_of, by_label, gain_in, table_of
 from retain_grpo.bench.common.results import Record, read_results
 from retain_grpo.bench.report.estimates import estimates_table
 from retain_grpo.bench.report.run import costs_table, falls_table
 from retain_grpo.bench.retention import tables as retention
-from retain_grpo.bench.retention.catalogue import TASKS, methods
+from retain_grpo.bench.retention.catalogue import methods
 from retain_grpo.bench.speed.run import speed_table
 from retain_grpo.bench.stages import tables as stages
 from retain_grpo.bench.training.one_stage import training_table
@@ -24,6 +24,13 @@ from retain_grpo.util.table import Table
 PAGES = ("README.md", "docs/benchmarks.md", "docs/benchmark-stages.md", "docs/report.md")
 _CHAINS = ("chain", "guessable_chain")
 _PUBLISHED = (*_CHAINS, "addition", "long_addition", "many_answers", "two_phase")
+_HEADLINE = ("grpo", "maxrl", "entropy", "rlep", "retain", "anchor")
+_BRIEF = [
+    gain_in("heldout_pass_at_1", "Held-out pass@1"),
+    gain_in("heldout_pass_at_16", "Held-out pass@16"),
+    retention.LAPSES,
+    retention.COST,
+]
 _BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _COLOURS = {"grpo": "black", "mixing": "#e69f00", "kl": "#cc79a7", "rehearsal": "#009e73", "anchors": "#0072b2"}
 
@@ -33,48 +40,60 @@ def _read(root: Path, name: str, benchmark: str) -> Record:
 
 
 def retention_arms(root: Path, *names: str) -> list[Arm]:
-    """The arms of these results files together, in the order of the benchmark's methods."""
+    """The arms of these results files together, in the order of the benchmark's methods, so with GRPO's first."""
     order = [method.name for method in methods()]
     runs = [run for name in names for run in _read(root, name, "retention")["runs"]]
-    return arms_of(sorted(runs, key=lambda run: (order.index(run["method"]), -run["n"])))
+    return arms_of(sorted(runs, key=lambda run: (order.index(run["method"]), -run["n"], len(run["settings"]))))
 
 
 def best_rates(root: Path) -> dict[str, dict[str, float]]:
     return {task: retention.default_rates(task, retention_arms(root, f"search_{task}")) for task in _PUBLISHED}
 
 
-def _headline(reported: dict[str, list[Arm]], labels: tuple[str, ...], columns: list[Column]) -> Table:
-    """The same few arms and columns on several tasks."""
+def _stacked(title: str, parts: dict[str, Table]) -> Table:
+    """Tables with the same columns as one. A new first column, `title`, names each row's part."""
+    (header,) = {tuple(part.header) for part in parts.values()}
+    return Table([title, *header], [[name, *row] for name, part in parts.items() for row in part.rows])
+
+
+def _headline(root: Path) -> Table:
+    """The presets and the best peers, over 10 epochs, and `anchor` over 3 with a KL loss."""
     rows = []
-    for task, arms in reported.items():
-        grpo = baseline_of(arms, TASKS[task].judged_on)
-        shown = table_of([arm for arm in arms if arm.label in labels], grpo, columns)
-        rows += [[task, *row] for row in shown.rows]
-    return Table(["Task", *shown.header], rows)
+    for task in _CHAINS:
+        long = [arm for arm in retention_arms(root, f"retention_{task}") if arm.label in _HEADLINE]
+        short = [arm for arm in retention_arms(root, f"kl_{task}") if "idle_row_share" not in arm.label]
+        for epochs, arms in (("10", long), ("3, KL", short)):
+            shown = table_of(arms, arms[0], _BRIEF)
+            rows += [[task, epochs, method, *figures] for method, _lr, *figures in shown.rows]
+    return Table(["Task", "Epochs", "Method", *(title for title, _ in _BRIEF)], rows)
+
+
+def _chain_tables(root: Path) -> dict[str, Table]:
+    reported = {task: retention_arms(root, f"retention_{task}") for task in _CHAINS}
+    current = {f"cost_{task}": retention.cost_table(arms, arms[0]) for task, arms in reported.items()}
+    current["both_chains"] = retention.mean_gains_table(list(reported.values()))
+    current["headline"] = _headline(root)
+    with_kl = {task: retention_arms(root, f"kl_{task}") for task in _CHAINS}
+    current["kl"] = _stacked("Task", {task: table_of(arms, arms[0], _BRIEF) for task, arms in with_kl.items()})
+    for name, method in (("idle_rows", "entropy"), ("resting", "anchor")):
+        parts = {}
+        for task in _CHAINS:
+            arms = retention_arms(root, f"retention_{task}", f"variants_{task}")
+            of_method = [arm for arm in arms if arm.label.partition(":")[0] == method]
+            parts[task] = table_of(of_method, of_method[0], [*_BRIEF, retention.EQUAL_COST])
+        current[name] = _stacked("Task", parts)
+    return current
 
 
 def _retention_tables(root: Path) -> dict[str, Table]:
     reported = {task: retention_arms(root, f"retention_{task}") for task in _PUBLISHED}
-    current = {}
-    for task, arms in reported.items():
-        grpo = baseline_of(arms, TASKS[task].judged_on)
-        current[task] = retention.accuracy_table(arms, grpo)
-        if task in _CHAINS:
-            current[f"cost_{task}"] = retention.cost_table(arms, grpo)
+    current = {task: retention.accuracy_table(arms, arms[0]) for task, arms in reported.items()}
     sweep = by_label(retention_arms(root, "rates_addition", "retention_addition"))
     swept = [arm for rates in sweep.values() if len(rates) > 1 for arm in rates]
-    (grpo,) = [arm for arm in sweep["grpo"] if arm == baseline_of(reported["addition"], "pass_at_1")]
+    (grpo,) = [arm for arm in sweep["grpo"] if arm == reported["addition"][0]]
     current["rates"] = retention.accuracy_table(swept, grpo)
     ablations = retention_arms(root, "ablation_addition")
-    current["ablation"] = retention.accuracy_table(ablations, baseline_of(ablations, "pass_at_1"))
-    columns = [
-        gain_in("heldout_pass_at_1", "Held-out pass@1"),
-        gain_in("heldout_pass_at_16", "Held-out pass@16"),
-        retention.LAPSES,
-        retention.COST,
-    ]
-    chains = {task: reported[task] for task in _CHAINS}
-    current["headline"] = _headline(chains, ("grpo", "maxrl", "entropy", "retain", "anchor"), columns)
+    current["ablation"] = retention.accuracy_table(ablations, ablations[0])
     return current
 
 
@@ -83,6 +102,7 @@ def tables(root: Path) -> dict[str, Table]:
     of_report = _read(root, "report", "report")
     current = {
         **_retention_tables(root),
+        **_chain_tables(root),
         "training_addition": training_table(_read(root, "training_addition", "training")["runs"]),
         "training_stages": stages.outcome_table(_read(root, "training_stages", "training-stages"), "products_sums"),
         "baseline": baseline_table(_read(root, "baseline", "baseline")),
@@ -91,10 +111,11 @@ def tables(root: Path) -> dict[str, Table]:
         "report_costs": costs_table(of_report["costs"]),
         "speed": speed_table(_read(root, "speed", "speed")),
     }
-    results = _read(root, "stages", "stages")
-    for pair in results["pairs"]:
-        current[pair] = stages.outcome_table(results, pair)
-        current[f"{pair}_cost"] = stages.cost_table(results, pair)
+    for results in (_read(root, "stages", "stages"), _read(root, "stages_chain", "stages")):
+        for pair in results["pairs"]:
+            name = "stages_chain" if pair == "chain" else pair  # `chain` is the table within a run
+            current[name] = stages.outcome_table(results, pair)
+            current[f"{name}_cost"] = stages.cost_table(results, pair)
     return current
 
 

@@ -10,11 +10,16 @@ from retain_grpo import RetainError
 from retain_grpo.bench.common.arms import arms_of
 from retain_grpo.bench.common.results import read_results, write_results
 from retain_grpo.bench.retention.catalogue import methods, tuned_rates
-from retain_grpo.bench.retention.tables import accuracy_table, cost_table, default_rates, grids_to_extend
+from retain_grpo.bench.retention.tables import (
+    accuracy_table,
+    cost_table,
+    default_rates,
+    grids_to_extend,
+    mean_gains_table,
+)
 from retain_grpo.bench.stages import tables as stage_tables
 from retain_grpo.bench.stages.methods import METHODS as STAGE_METHODS
 from retain_grpo.bench.stages.pairs import PAIRS
-from retain_grpo.bench.training import one_stage
 from support.paths import ROOT
 
 
@@ -68,6 +73,20 @@ def test_gains_are_paired_by_seed_and_lapses_are_pooled():
     assert column(table, "Gain") == ["", "+10.0"]
     assert column(table, "Lapses") == ["0.200", "0.100"]
     assert column(table, "Seeds") == ["2", "1"]
+
+
+def test_a_seeds_gains_are_averaged_over_the_tasks_before_the_interval_is_taken():
+    def task(gains):
+        held_out = {("grpo", seed): 0.5 for seed in gains} | {("ours", seed): 0.5 + gains[seed] for seed in gains}
+        runs = []
+        for (method, seed), rate in held_out.items():
+            curves = {"compute": [0, 9], "heldout_pass_at_1": [0, rate]}
+            figures = {"heldout_pass_at_1": rate, "heldout_pass_at_16": 2 * rate, "compute": 9, "curves": curves}
+            runs.append(run_of(method, seed=seed, **figures))
+        return arms_of(runs)
+
+    table = mean_gains_table([task({0: 0.1, 1: 0.3}), task({1: -0.1, 0: 0.1})])
+    assert table.rows == [["ours", "+10.0 ± 0.0", "+20.0 ± 0.0", "+10.0 ± 0.0"]]
 
 
 def test_a_label_shows_the_settings_that_differ():
@@ -153,22 +172,24 @@ def test_every_committed_run_has_the_settings_that_ship():
     results = [json.loads(path.read_text()) for path in ROOT.glob("results/*.json")]
     runs = [run for each in results if each["benchmark"] == "retention" for run in each["runs"]]
     assert "anchor" in {run["method"] for run in runs}
+    of_variants = {"kl_loss_coef", "idle_row_share", "review_max_interval", "review_failures"}
     for run in runs:
         # A variant adds these to its method's own settings.
-        own = {key: value for key, value in run["settings"].items() if key not in ("kl_loss_coef", "sound_only")}
+        added = of_variants - set(shipped[run["method"]])
+        own = {key: value for key, value in run["settings"].items() if key not in added}
         assert own == shipped[run["method"]], f"measure {run['method']} on {run['task']} again"
 
 
-def test_the_committed_stages_have_the_default_settings():
-    results = read_results(ROOT / "results/stages.json", "stages")
-    assert results["pairs"] == {name: asdict(PAIRS[name]) for name in ("products_sums", "sums_differences")}
-    defaults = {method.name: method.settings for method in STAGE_METHODS}
-    assert all(run["settings"] == defaults[run["method"]] for run in results["runs"]), "measure them again"
-
-
-def test_the_rates_of_the_main_ppo_benchmark_are_the_best_of_its_search():
-    runs = [
-        run for path in ROOT.glob("results/training_search_*.json") for run in read_results(path, "training")["runs"]
-    ]
-    best = {run["method"]: run["lr"] for run in sorted(runs, key=lambda run: run["pass_at_1"])}
-    assert best == one_stage.TASKS["addition"].tuned_rates
+@pytest.mark.parametrize(
+    ("name", "pairs", "changed"),
+    [("stages_chain", ["chain"], {}), ("stages", ["products_sums", "sums_differences"], {"row_share": 0.25})],
+)
+def test_the_committed_stages_have_the_settings_that_the_manual_gives(name, pairs, changed):
+    results = read_results(ROOT / f"results/{name}.json", "stages")
+    assert results["pairs"] == {pair: asdict(PAIRS[pair]) for pair in pairs}
+    for method in STAGE_METHODS:
+        if (name, method.name) == ("stages", "transcripts"):
+            continue
+        settings = {key: changed.get(key, value) for key, value in method.settings.items()}
+        measured = [run["settings"] for run in results["runs"] if run["method"] == method.name]
+        assert measured.count(settings) == len(results["first_stages"]), f"measure {method.name} again"

@@ -50,7 +50,7 @@ def add_to(commands: Any) -> None:
     add("--methods", nargs="+", default=[], help="default: all")
     add("--seeds", nargs="+", type=int, default=[0, 1, 2])
     add("--epochs", type=int, help="the rollout budget, in passes over the data")
-    add("--lr", nargs="+", type=float, default=[], help="default: each method's tuned rate")
+    add("--lr", nargs="+", type=float, default=[], help="default: the task's own")
 
     add = benchmark("training-stages", _training_stages, "products, then sums, through main_ppo (Linux)")
     add("--methods", nargs="+", default=[], help="grpo or protect_files (default: both)")

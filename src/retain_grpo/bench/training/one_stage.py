@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,18 +37,15 @@ _WITH_PRE_INIT = ("ema_grpo", "retain")  # which costs them an epoch of their ro
 
 @dataclass(frozen=True)
 class Task:
-    """The recipe's rate is for a method that is not in `tuned_rates`. A pass rate comes from `samples` responses."""
+    """Every method has the recipe's rate. A pass rate comes from `samples` responses."""
 
     recipe: Recipe
     samples: int
-    tuned_rates: dict[str, float] = field(default_factory=dict)
 
 
 TASKS = {
     "chain": Task(Recipe(256, 500, 80, batch_prompts=32, lr=1e-3, response_limit=10), 8),
-    "addition": Task(
-        Recipe(64, 64, 32, batch_prompts=16, lr=5e-4, response_limit=4), 128, {"grpo": 5e-4, "anchor": 2e-3}
-    ),
+    "addition": Task(Recipe(64, 64, 32, batch_prompts=16, lr=5e-4, response_limit=4), 128),
     "products": Task(Recipe(64, 64, 40, batch_prompts=8, lr=5e-6, response_limit=6), 16),
 }
 
@@ -56,7 +53,7 @@ TASKS = {
 def run_training(
     name: str, methods: Sequence[str], seeds: Sequence[int], epochs: int | None, rates: Sequence[float] = ()
 ) -> Record:
-    """Each method on each seed, at each of `rates` or else at its own."""
+    """Each method on each seed, at each of `rates` or else at the task's."""
     if name not in TASKS or not set(methods) <= set(METHODS):
         raise RetainError(f"Choose a task from {', '.join(TASKS)}, and methods from {', '.join(METHODS)}.")
     task = TASKS[name]
@@ -71,7 +68,7 @@ def run_training(
             write_prompts(prompts, examples[: task.recipe.training_prompts])
             before = _pass_counts(model, examples, task, "before")
             for method in methods or METHODS:
-                for lr in rates or [task.tuned_rates.get(method, task.recipe.lr)]:
+                for lr in rates or [task.recipe.lr]:
                     recipe = replace(task.recipe, lr=lr, steps=(epochs - (method in _WITH_PRE_INIT)) * epoch)
                     started = time.monotonic()
                     trained = main_ppo.train(Job(model, prompts, recipe, seed), [METHODS[method]])
