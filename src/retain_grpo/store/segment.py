@@ -1,7 +1,12 @@
 """The format of a `.tokens` file, which we call a segment: a header line, an index, and then the records.
 
 A record is the arrays of one kept response. It is named by a digest of its bytes, which is also its checksum, so a
-record can move to another segment with no change to any checkpoint.
+record can move to another segment with no change to any checkpoint. Numbers are little-endian:
+
+    header   a line of JSON, with the number of `records` and the `index_digest`
+    index    for each record, the first 16 bytes of its SHA-256, and its size as uint32
+    record   four lengths as int32, with -1 for an absent array, and then those arrays: prompt ids (int32), response ids
+             (int32), log-probabilities (float32) and loss mask (one byte a token)
 """
 
 import hashlib

@@ -1,4 +1,18 @@
-"""`retain_state.npz`: all of a checkpoint's memory but the bank and, since version 2, the tokens of its responses."""
+"""`retain_state.npz`: all of a checkpoint's memory but the bank and, since version 2, the tokens of its responses.
+
+It is a compressed numpy archive with no pickled data. `header` is JSON: the fields of `State`, the `step` (since
+version 4), `kept_keys` and `kept_scorers`. The other arrays have a row for each of `kept_keys`:
+
+    kept_digest                     the name of its record among the tokens
+    kept_step, _reward, _pass_rate  when it was kept, its reward and its group's pass rate; -1 or NaN if unknown
+    kept_slip                       its latest slip, or NaN
+    kept_scorer                     its position in `kept_scorers`
+    kept_place, _means              its position in the draw of anchors, and its prompt's best and latest mean
+    kept_rescues                    how many groups it has rescued; 0 for an earlier version
+    kept_shape                      its prompt's and response's tokens, and whether it has log-probabilities and a mask
+
+Version 1 holds the prompt and response ids itself, end to end, in `kept_lengths` and `kept_tokens`.
+"""
 
 import io
 import json

@@ -1,4 +1,41 @@
-"""The names in verl that we override or call. A verl is judged by whether it has them, and not by its version."""
+"""The names in verl that we override or call. A verl is judged by whether it has them, and not by its version.
+
+The lists below are probed at the start. These others exist only on a live object, or are a matter of behaviour, and
+the tests hold verl to them:
+
+- Both trainers: `__new__`, which we set; `train_dataset`, `train_dataloader`, `global_steps`, `checkpoint_manager`;
+  that a checkpoint's step follows the last `global_step_` in its path; that `find_latest_ckpt_path` gives None for a
+  folder that is gone; `latest_checkpointed_iteration.txt`; `get_max_position_embeddings` and `HFModelConfig.hf_config`;
+  each engine's size of sequence parallelism; `PrecisionType.to_dtype`.
+- V1: `parameter_sync_step`, `reward_loop_manager.reward_loop_worker_handles`; `replay_buffer.partitions` and
+  `_clear_groups`, which is checked as the trainer is made; `compute_advantage_for_multi_trajectories`, which we wrap if
+  it is there, to save a read of the queue; `MetricsAggregator.aggregation_rules`; `ref_in_actor`, `ref_policy_wg` and
+  its dispatch mesh `ref`; that the checkpoint callback runs inside `_save_checkpoint`.
+- V1's queue: row keys `<uid>_<session>_<output>`; the tags `status`, `is_padding`, `prompt_len`, `response_len` and
+  `seq_len`; a row's token fields, `entropy` and `extra_fields.reward_extra_info`; that a dataset's columns reach its
+  rows; `SimpleStorage.total_storage_size`.
+- `RayPPOTrainer`: `async_rollout_manager`, `use_rm`; that `fit` calls `compute_advantage` and
+  `compute_rollout_correction_and_add_to_batch`, which we wrap while it runs.
+- The actor's workers: `_dispatch_info`; `update_actor` and its `mini_batch_size`; `compute_log_prob`; that ranks cut
+  consecutive mini-batches; that the loss's numerator reads `response_mask` and its denominator `loss_mask`;
+  `set_loss_fn`, `ppo_loss` with its metrics `kl_loss` and `actor/entropy_loss`, `Metric.values`, `no_padding_2_padding`
+  and `ActorConfig.global_batch_info`.
+- Images: the attributes that the methods in `MEDIA` read; a row's `raw_prompt` and `multi_modal_inputs`.
+- Data and rewards: `load_reward_manager`, which we wrap, and a manager's `run_single`; `RLHFDataset.dataframe`; that
+  the scorer raises `NotImplementedError` for an unknown source; which sources score -1 or +1;
+  `continuous_token_wiring`; `migrate_legacy_reward_impl` in the program's module; the registry `REWARD_MANAGER` and
+  `get_custom_reward_fn`; `RLHFDataset` with no tokenizer.
+- The CPU back end: `_ROLLOUT_REGISTRY`, `_build_fsdp_module`, `_build_module`, `load_valuehead_model`,
+  `initialize_global_process_group_ray`, `_get_attention_functions` before 0.9.1; a replica's `_server_handle` and
+  `_server_address`; `ReplayBuffer`'s `poll_interval` and `_materialize_batch`; `_run_agent_loop`,
+  `_agent_loop_postprocess`, and the globals `tq` and `list_of_dict_to_tensordict` of `agent_loop_tq`.
+- The CPU back end, in vLLM: `dispatch_cpu_unquantized_gemm` and `init_worker_distributed_environment`, which we wrap;
+  `VllmConfig.instance_id`; that verl calls `process_weights_after_loading` after an update.
+- verl's dumps: a V1 row's `uid`, and that padding's begins with `pad`; that rows are sorted by it; that text is decoded
+  without special tokens.
+- vLLM, in `eval` and `precompute`: `LLM.llm_engine.engine_core.shutdown`.
+- Hydra: `hydra._internal.core_plugins.file_config_source`.
+"""
 
 import inspect
 from collections.abc import Iterable, Iterator
