@@ -74,8 +74,8 @@ def import_memory(prompts: PromptSet, data: DataFiles) -> Imported:
     for _, of_step in visits.groupby("step"):
         sums = of_step.groupby("key")[["count", "successes", "reward"]].sum()
         means = sums.reward.to_numpy(np.float64) / sums["count"].to_numpy()
-        counts = (sums[name].to_numpy(np.int64) for name in ("count", "successes"))
-        schedule.record(groups_of_counts(bank, sums.index.tolist(), *counts, group_mean=means.clip(0, 1)))
+        count, successes = (sums[name].to_numpy(np.int64) for name in ("count", "successes"))
+        schedule.record(groups_of_counts(bank, sums.index.tolist(), count, successes, means.clip(0, 1)))
 
     same_text = "share their text with others that differ in an image, so the dumps cannot tell them apart"
     unsampled = "were never sampled, or are spelt otherwise in the run's files"

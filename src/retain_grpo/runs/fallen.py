@@ -103,4 +103,5 @@ def _with_fewer_rows(system: Floats) -> Floats:
         return system
     products = system.T @ system
     # Neighbouring points of the grid are nearly alike, so rounding can leave the products short of positive definite.
-    return np.linalg.cholesky(products + np.diag(1e-10 * products.diagonal() + 1e-12)).T
+    padded: Floats = products + np.diag(1e-10 * products.diagonal() + 1e-12)
+    return np.asarray(np.linalg.cholesky(padded).T)

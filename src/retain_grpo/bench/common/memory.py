@@ -42,8 +42,8 @@ class TrainerMemory:
             self.core.scheduler.load_state_dict(earlier.scheduler.state_dict())
             self.core.protect(earlier.reviewable)
             problems = self._trainer.problems
-            answers = {key: Answer("", problems.truth_of(key)) for key in range(self._trainer.available)}
-            self.core.find_guessable(answers)
+            available = range(self._trainer.available)
+            self.core.find_guessable({key: Answer("", problems.truth_of(key)) for key in available})
         return new
 
     def protect_earlier_stage(self) -> None:

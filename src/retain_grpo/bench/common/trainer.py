@@ -190,7 +190,8 @@ class Trainer:
         loss = loss or Loss()
         mask = response_mask(batch.responses, self.policy.end)
         per_token = advantages.reshape(len(batch), -1) * mask
-        weights = regulariser_weights(~per_token.any(axis=1), loss.idle_rows_kept, self._seed, self.costs.rollouts)
+        idle = np.count_nonzero(per_token, axis=1) == 0
+        weights = regulariser_weights(idle, loss.idle_rows_kept, self._seed, self.costs.rollouts)
         staying = np.flatnonzero(weights)
         batch = batch[staying]
         per_token = per_token[staying]

@@ -64,8 +64,8 @@ def _anchors(trainer: Trainer, weight: float, floor: float, row_share: float) ->
 
 def _transcripts(trainer: Trainer, weight: float, row_share: float) -> None:
     """What `algorithm.protect_transcripts` does, given a right response to each of stage 1's training prompts."""
-    keys = {"anchor_weight": weight, "protect_row_share": row_share, "anchor_row_share": 0}
-    on_policy(trainer, protect_transcripts=["stage_1.jsonl"], **keys)
+    files = ["stage_1.jsonl"]
+    on_policy(trainer, protect_transcripts=files, protect_row_share=row_share, anchor_weight=weight, anchor_row_share=0)
 
 
 GRPO = Method("grpo", on_policy)
