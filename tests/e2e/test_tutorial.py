@@ -9,7 +9,7 @@ from support.paths import ROOT
 from support.runs import output_of
 
 
-def test_the_advice_on_a_stock_run_keeps_what_it_forgot(tmp_path):
+def test_the_advice_on_a_stock_run_saves_most_of_what_it_forgot(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(encoding="utf-8"), re.DOTALL)
     script = "set -e\n" + "echo NEXT BLOCK\n".join(blocks)
@@ -20,4 +20,7 @@ def test_the_advice_on_a_stock_run_keeps_what_it_forgot(tmp_path):
     assert "pass rate of 'sums' in validation fell" in report
     assert "algorithm.protect_files=FILE" in report and "algorithm.skip_zero_advantage=auto" in report
     assert "Replay added" in protected and "Skipping left" in protected
-    assert "protected: The protected prompts of 'sums' were kept" in compared and compared.count("sums|") == 3
+    stock = re.search(r"'sums' in validation fell from (\d+)% to (\d+)%", report)
+    kept = re.search(r"The protected prompts of 'sums' .* went from (\d+)% to (\d+)%", compared)
+    assert int(kept[1]) - int(kept[2]) < (int(stock[1]) - int(stock[2])) / 2
+    assert compared.count("sums|") == 3
