@@ -167,6 +167,18 @@ def test_anchors_push_stage_1_by_what_it_has_lost_since_the_start(trainer_with, 
     assert min(pushes) < 0 < 0.1 < max(pushes)
 
 
+def test_transcripts_are_pushed_by_what_they_have_lost_and_no_more(trainer_with, problems):
+    trainer = trainer_with(steps=4)
+    start = copy.deepcopy(trainer.policy.model)
+    _, added, model = record_updates(trainer, "transcripts:weight=2,row_share=0.25")[-1]
+    assert len(added.problem) > 0
+    for key, advantages in zip(added.problem, added.advantages, strict=True):
+        problem = problems(FIRST)[key - 8]
+        tokens = (problem.prompt, *problem.answers)
+        ratio = (plain_log_probs(model, *tokens) - plain_log_probs(start, *tokens)).exp().detach().numpy()
+        assert advantages == pytest.approx([*2 * UNIT * (1 - ratio).clip(0), 0, 0], abs=1e-3)
+
+
 def test_rehearsal_pushes_every_token_alike(trainer_with):
     for _, added, _ in record_updates(trainer_with(), "rehearsal:weight=0.5,row_share=0.25"):
         assert added.advantages == pytest.approx(np.tile([0.5 * UNIT, 0.5 * UNIT, 0, 0], (8, 1)), abs=1e-4)

@@ -40,7 +40,8 @@ class TrainerMemory:
             self.core.kept = earlier.kept
             self.core.anchor_rng = earlier.anchor_rng
             self.core.scheduler.load_state_dict(earlier.scheduler.state_dict())
-            self.core.protect(earlier.reviewable)
+            self.core.transcripts = earlier.transcripts
+            self.core.protect(earlier.reviewable, others=sorted(earlier.transcripts))
             problems = self._trainer.problems
             available = range(self._trainer.available)
             self.core.find_guessable({key: Answer("", problems.truth_of(key)) for key in available})
