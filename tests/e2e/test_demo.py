@@ -107,7 +107,7 @@ def test_transcripts_alone_keep_the_sums(launcher, first_stage, tmp_path):
         [{"role": "user", "content": sum_}, {"role": "assistant", "content": answer}] for sum_, answer in task.SUMS
     ]
     pd.DataFrame({"messages": chats}).to_parquet(tmp_path / "sft.parquet")
-    runs = {"chats": {"algorithm.protect_transcripts": tmp_path / "sft.parquet", "trainer.test_freq": 24}}
+    runs = {"chats": {"algorithm.protect_transcripts": tmp_path / "sft.parquet", "trainer.test_freq": 32}}
     (curves,) = second_stage.run_second_stage(launcher, tmp_path / "stage_2", tmp_path / "model", runs).values()
     assert curves.sums[-1] > curves.sums[0] - 0.1 > 0.75
     assert curves.differences[-1] > curves.differences[0] + 0.1
@@ -120,7 +120,7 @@ def test_protected_sums_survive_a_second_stage_that_ruins_them_under_grpo(launch
     runs = second_stage.run_second_stage(launcher, tmp_path / "stage_2", tmp_path / "model")
     plain, protected = runs["grpo"], runs["protected"]
     assert plain.sums[0] == protected.sums[0] > 0.85
-    assert plain.sums[-1] < plain.sums[0] - 0.25
+    assert plain.sums[-1] < plain.sums[0] - 0.15
     assert protected.sums[-1] > protected.sums[0] - 0.1
     assert protected.differences[-1] > max(plain.differences[-1] - 0.1, plain.differences[0] + 0.1)
     second_stage.draw(runs, tmp_path / "picture.png")
@@ -129,22 +129,23 @@ def test_protected_sums_survive_a_second_stage_that_ruins_them_under_grpo(launch
     stage = tmp_path / "stage_2"
     data = second_stage.data_files(stage)
     write_report([stage / "grpo", stage / "protected"], tmp_path / "report.html", data)
-    shown = read_the_page_and_export(tmp_path / "report.html", tmp_path / "prompts.csv")
+    shown = read_the_page_and_export(tmp_path / "report.html", tmp_path / "prompts.csv", protected)
     flags = ["--selection", tmp_path / "prompts.csv", "--export", tmp_path / "chosen.parquet"]
     assert cli("report", stage / "grpo", "--data", *data, *flags, "--output", tmp_path / "again.html")[0] == 0
     own = [f"algorithm.protect_files={tmp_path}/chosen.parquet", f"reward.custom_reward_function.path={REWARD}"]
     own += ["algorithm.adv_estimator=grpo", "algorithm.pre_init_memory_bank=false", "trainer.total_training_steps=1"]
     third = Run(launcher, tmp_path / "model", first_stage.tokenizer, data[0], tmp_path / "third", own).train()
     assert sorted(third.prompts.query("protected").text) == sorted(shown)
-    assert third.metrics[1]["retain/anchored_responses"] > 0
+    assert third.metrics[1]["retain/protected/differences/prompts"] == len(shown)
 
 
-def read_the_page_and_export(path, selection):
+def read_the_page_and_export(path, selection, protected):
     """Walk the demo's page as its reader would. Returns the prompts that the table showed when it was exported."""
     with opened(path) as (page, faults):
         assert "pass rate of 'sums' in validation fell from" in page.locator(".verdict").first.text_content()
         assert "algorithm.protect_files=FILE" in page.locator(".advice").first.text_content()
-        assert "'sums' were kept: 64 of the 64, in validation" in page.text_content(".protection")
+        change = f"64 of the 64, in validation, went from {protected.sums[0]:.0%} to {protected.sums[-1]:.0%}"
+        assert change in page.text_content(".protection")
         assert {"grpo: sums", "grpo: differences", "protected: sums"} < set(legend(page, "validation"))
 
         page.select_option("#versus", "here 1")

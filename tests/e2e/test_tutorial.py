@@ -22,5 +22,5 @@ def test_the_advice_on_a_stock_run_saves_most_of_what_it_forgot(tmp_path):
     assert "Replay added" in protected and "Skipping left" in protected
     stock = re.search(r"'sums' in validation fell from (\d+)% to (\d+)%", report)
     kept = re.search(r"The protected prompts of 'sums' .* went from (\d+)% to (\d+)%", compared)
-    assert int(kept[1]) - int(kept[2]) < (int(stock[1]) - int(stock[2])) / 2
+    assert int(kept[1]) - int(kept[2]) < int(stock[1]) - int(stock[2]) - 15
     assert compared.count("sums|") == 3

@@ -23,10 +23,10 @@ _SETTINGS = {
     "algorithm.skip_zero_advantage": True,
     "algorithm.pre_init_memory_bank": False,
     # High on purpose, so that a few steps forget as much as a long run would.
-    "actor_rollout_ref.actor.optim.lr": 5e-3,
+    "actor_rollout_ref.actor.optim.lr": 3e-3,
     "actor_rollout_ref.rollout.val_kwargs.n": 4,  # the fewest from which the report estimates a fall
-    "trainer.total_training_steps": 24,
-    "trainer.test_freq": 6,
+    "trainer.total_training_steps": 32,
+    "trainer.test_freq": 8,
 }
 
 
