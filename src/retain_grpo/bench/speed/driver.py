@@ -16,7 +16,7 @@ from retain_grpo.demo.tiny_model import TinyModel
 _PROMPTS = 64
 _ROLLOUTS = 4
 _RESPONSE_LIMIT = 16_384
-LONG_GRPO = (
+_LONG_GRPO = (
     "algorithm.adv_estimator=grpo",
     f"reward.custom_reward_function.path={half_tied_reward.__file__}",
     f"actor_rollout_ref.model.external_lib={long_responses.__name__}",
@@ -38,17 +38,19 @@ _ANCHORS = (
 
 
 def peak_memory() -> Iterator[Measurement]:
-    """Two steps on each trainer, with anchors and without us. This needs 6 GB of memory."""
+    """Two steps on each trainer, with anchors and without us."""
     with MainPpo.started() as main_ppo:
         model = main_ppo.scratch / "model"
-        TinyModel(seed=0, width=8).save(model)
+        tiny = TinyModel(seed=0, width=8)
+        tiny.model.resize_token_embeddings(long_responses.VOCABULARY)
+        tiny.save(model)
         prompts = main_ppo.scratch / "prompts.parquet"
-        write_prompts(prompts, [(f"{number:04}=", "mixed") for number in range(2 * _PROMPTS)])
+        write_prompts(prompts, [(f"{number:04}", "mixed") for number in range(2 * _PROMPTS)])
         recipe = Recipe(2 * _PROMPTS, 0, 2, _PROMPTS, n=_ROLLOUTS, lr=0.0, response_limit=_RESPONSE_LIMIT)
         job = Job(model, prompts, recipe)
         size = f"{_PROMPTS * _ROLLOUTS} responses of up to {_RESPONSE_LIMIT:,} tokens"
         for trainer, use_v1 in (("V1", "true"), ("RayPPOTrainer", "false")):
-            overrides = [*LONG_GRPO, f"trainer.use_v1={use_v1}"]
+            overrides = [*_LONG_GRPO, f"trainer.use_v1={use_v1}"]
             ours = _growth_of_driver(main_ppo, job, [*overrides, *_ANCHORS], f"{trainer}_ours")
             stock = _growth_of_driver(main_ppo, job, overrides, f"{trainer}_stock")
             yield Measurement(f"The driver's peak with anchors, {size}, {trainer}", ours, "stock verl", stock, "MB")
