@@ -326,7 +326,7 @@ def test_an_earlier_stage_with_no_memory_or_too_long_responses_is_refused(launch
     narrow = "trainer.use_v1=false data.max_response_length=1"
     with pytest.raises(RetainError, match=r"Raise data\.max_response_length to 2"):
         launch(numbered(4), overrides=f"{ANCHORS} {start} {narrow}", name="second")
-    with pytest.raises(RetainError, match=r"name its data in algorithm\.protect_files"):
+    with pytest.raises(RetainError, match=r"algorithm\.protect_files protects its prompts"):
         launch(numbered(4), overrides=f"{ANCHORS} algorithm.memory_bank_init_path={tmp_path}", name="second")
 
 

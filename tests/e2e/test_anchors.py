@@ -54,7 +54,8 @@ def test_each_token_of_an_anchored_row_is_pushed_by_as_much_as_it_has_slipped(ru
         rows, _ = run.actor_rows(step)
         anchored = [row for row in rows if not row.counted]
         assert all((row.prompt, row.response) in real for row in rows if row.counted)
-        assert 0 < len(anchored) == run.metrics[step]["retain/anchored_responses"] <= 0.5 * 4 * N
+        assert 0 < len(anchored) == run.metrics[step]["retain/anchored_responses"]
+        assert max(Counter(row.prompt[0] for row in anchored).values()) <= 0.5 * 4 * N  # protected, and the run's own
 
         slips = []
         for row in anchored:
@@ -128,12 +129,15 @@ def test_transcripts_are_pushed_by_their_slip_from_the_start_and_resume_exactly(
         ending=True,
     ).train()
     policies = policies_of(run)
-    for step in (2, 3):
-        (row,) = [row for row in run.actor_rows(step)[0] if not row.counted]
-        assert (row.prompt, row.response, row.response_mask) == ("hi", "hosono", [1, 1, 1, 0, 0, 0, 1, 1, 1])
-        slip = (1 - (row.log_probs_under(policies[step]) - row.log_probs_under(policies[1])).exp()).clamp(min=0)
-        assert row.advantages == pytest.approx((1.6 * UNIT * slip * torch.tensor(row.response_mask)).tolist(), abs=1e-4)
-    torch.testing.assert_close(run.resumed_at(2).weights(3), run.weights(3), rtol=0, atol=0)
+    anchored = {step: [row for row in run.actor_rows(step)[0] if not row.counted] for step in run.steps}
+    (chat,) = anchored[2]
+    assert (chat.prompt, chat.response, chat.response_mask) == ("hi", "hosono", [1, 1, 1, 0, 0, 0, 1, 1, 1])
+    for step, rows in anchored.items():
+        slip = (1 - (chat.log_probs_under(policies[step]) - chat.log_probs_under(policies[1])).exp()).clamp(min=0)
+        pushes = 1.6 * UNIT * slip * torch.tensor(chat.response_mask)
+        expected = [pytest.approx(pushes.tolist(), abs=1e-4)] if pushes.any() else []
+        assert [row.advantages for row in rows] == expected
+    torch.testing.assert_close(run.resumed_at(1).weights(3), run.weights(3), rtol=0, atol=0)
 
 
 def test_it_resumes_exactly(run):

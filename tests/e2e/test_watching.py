@@ -112,7 +112,8 @@ def test_rows_that_were_spared_their_forward_pass_get_it_if_they_have_an_advanta
 def test_an_async_stock_checkpoint_with_groups_in_flight_gains_a_memory(new_run):
     settings = ["trainer.v1.trainer_mode=colocate_async", "trainer.total_training_steps=1"]
     stock = new_run(TRUTHS, "algorithm.adv_estimator=grpo", *settings, ending=True).train()
-    switched = stock.resumed_at(1, *REVIEW_AND_REPLAY, "trainer.total_training_steps=4")
+    memory = [*REVIEW_AND_REPLAY, "algorithm.pre_init_memory_bank=true"]
+    switched = stock.resumed_at(1, *memory, "trainer.total_training_steps=4")
     oracle = Oracle(N)
     for step in switched.steps:
         switched.real_and_replayed(step)
