@@ -20,7 +20,7 @@ def _log_probs_at_once(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tens
     return logits.log_softmax(dim=-1).gather(-1, labels[..., None])[..., 0]
 
 
-# On a CPU verl's workers take the tokens one at a time, which here would cost minutes a step. The driver never calls it.
+# On a CPU verl's workers take the tokens one at a time, which would cost minutes a step. The driver is unaffected.
 torch_functional.logprobs_from_logits_v2 = _log_probs_at_once
 
 
