@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tqdm import tqdm
-
 from retain_grpo.core.kept import KeptResponses, Scorer
 from retain_grpo.grading.graders import VERL, Grader
 from retain_grpo.grading.problem import Problem
@@ -14,6 +12,7 @@ from retain_grpo.inspection.browse import Decoder
 from retain_grpo.store.provenance import source_file
 from retain_grpo.store.scorer import RewardFunction
 from retain_grpo.util.errors import RetainError
+from retain_grpo.util.progress import progress
 
 _GRADED_AT_ONCE = 1024
 
@@ -92,7 +91,7 @@ def regrade(keys: Sequence[str], decoder: Decoder, problems: Mapping[str, Proble
             "index, text and ground truth, so give the files that the run trained on or protected."
         )
     pool.check_sources([problems[key] for key in known], "--train_file")
-    with tqdm(total=len(known), desc="Grading", unit="response") as bar:
+    with progress(None, "Grading", "response", len(known)) as bar:
         for start in range(0, len(known), _GRADED_AT_ONCE):
             batch = known[start : start + _GRADED_AT_ONCE]
             grades = pool.grade([(problems[key], decoder.response(key)) for key in batch])
