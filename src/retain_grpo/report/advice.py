@@ -65,7 +65,7 @@ def _on_protection(protected: list[Figures], settings: Mapping[str, Any]) -> Ite
 def _on_training(main: Figures, settings: Mapping[str, Any]) -> Iterator[Advice]:
     if main["set"] != TRAINING:
         return
-    finding = f"{_how_many(main)} training prompts fell"
+    finding = f"{_how_many(main)} of the training prompts fell"
     if main["pass_rate_fell"] and fallen_by_cuts(main) <= _fallen(main):
         yield Advice(f"The pass rate in training lost {_points(main)}. Lower the learning rate.", _LOWER_RATE)
     elif _many_fell(main) and (settings.get("rescue") or settings.get("anchor_weight")):
