@@ -8,8 +8,9 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from measure_transcripts import transcripts_table
 from retain_grpo.bench.baseline import baseline_table
-from retain_grpo.bench.common.arms import Arm, arms_of, by_label, gain_in, table_of
+from retain_grpo.bench.common.arms import Arm, Column, arms_of, gain_in, mean_of, table_of
 from retain_grpo.bench.common.results import Record, read_results
 from retain_grpo.bench.report.estimates import estimates_table
 from retain_grpo.bench.report.run import costs_table, falls_table
@@ -17,20 +18,18 @@ from retain_grpo.bench.retention import tables as retention
 from retain_grpo.bench.retention.catalogue import methods
 from retain_grpo.bench.speed.run import speed_table
 from retain_grpo.bench.stages import tables as stages
-from retain_grpo.bench.training.one_stage import training_table
 from retain_grpo.util.files import atomic_writer, write_json, write_text
 from retain_grpo.util.table import Table
 
-PAGES = ("README.md", "docs/benchmarks.md", "docs/benchmark-stages.md", "docs/report.md")
+PAGES = ("README.md", "docs/benchmarks.md", "docs/report.md")
 _CHAINS = ("chain", "guessable_chain")
-_PUBLISHED = (*_CHAINS, "addition", "long_addition", "many_answers", "two_phase")
+_SHORT = ("addition", "long_addition", "many_answers", "two_phase")
 _HEADLINE = ("grpo", "maxrl", "entropy", "rlep", "retain", "anchor")
-_BRIEF = [
-    gain_in("heldout_pass_at_1", "Held-out pass@1"),
-    gain_in("heldout_pass_at_16", "Held-out pass@16"),
-    retention.LAPSES,
-    retention.COST,
-]
+_GAINS = [gain_in("heldout_pass_at_1", "Held-out pass@1"), gain_in("heldout_pass_at_16", "Held-out pass@16")]
+_BRIEF = [*_GAINS, retention.LAPSES, retention.COST]
+_HELD_OUT = mean_of("Held out", "heldout_pass_at_1")
+_OF_CHAINS = [_HELD_OUT, *_BRIEF, retention.COST_TO_MATCH, retention.REPLAYS_SHARE, retention.LUCKY]
+_OF_SHORT = [_GAINS[0], gain_in("pass_at_1", "Training prompts"), retention.LAPSES]
 _BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _COLOURS = {"grpo": "black", "mixing": "#e69f00", "kl": "#cc79a7", "rehearsal": "#009e73", "anchors": "#0072b2"}
 
@@ -47,76 +46,92 @@ def retention_arms(root: Path, *names: str) -> list[Arm]:
 
 
 def best_rates(root: Path) -> dict[str, dict[str, float]]:
-    return {task: retention.default_rates(task, retention_arms(root, f"search_{task}")) for task in _PUBLISHED}
+    return {task: retention.default_rates(task, retention_arms(root, f"search_{task}")) for task in (*_CHAINS, *_SHORT)}
 
 
 def _stacked(title: str, parts: dict[str, Table]) -> Table:
-    """Tables with the same columns as one. A new first column, `title`, names each row's part."""
+    """Tables with the same columns as one. A new first column, `title`, names each part in its first row."""
     (header,) = {tuple(part.header) for part in parts.values()}
-    return Table([title, *header], [[name, *row] for name, part in parts.items() for row in part.rows])
+    rows = [["" if index else name, *row] for name, part in parts.items() for index, row in enumerate(part.rows)]
+    return Table([title, *header], rows)
+
+
+def _compared(arms: list[Arm], columns: list[Column]) -> Table:
+    """Against the first arm, and without the learning rates."""
+    table = table_of(arms, arms[0], columns)
+    place = table.header.index("lr")
+    header, *rows = ([*row[:place], *row[place + 1 :]] for row in (table.header, *table.rows))
+    return Table(header, rows)
 
 
 def _headline(root: Path) -> Table:
-    """The presets and the best peers, over 10 epochs, and `anchor` over 3 with a KL loss."""
-    rows = []
+    """The presets and the best peers over 10 epochs, and `anchor` over 3 with a KL loss."""
+    parts = {}
     for task in _CHAINS:
-        long = [arm for arm in retention_arms(root, f"retention_{task}") if arm.label in _HEADLINE]
-        short = [arm for arm in retention_arms(root, f"kl_{task}") if "idle_row_share" not in arm.label]
-        for epochs, arms in (("10", long), ("3, KL", short)):
-            shown = table_of(arms, arms[0], _BRIEF)
-            rows += [[task, epochs, method, *figures] for method, _lr, *figures in shown.rows]
-    return Table(["Task", "Epochs", "Method", *(title for title, _ in _BRIEF)], rows)
+        arms = [arm for arm in retention_arms(root, f"retention_{task}") if arm.label in _HEADLINE]
+        parts[f"{task}, 10"] = _compared(arms, _BRIEF)
+    for task in _CHAINS:
+        arms = [arm for arm in retention_arms(root, f"kl_{task}") if "idle_row_share" not in arm.label]
+        parts[f"{task}, 3 with KL"] = _compared(arms, _BRIEF)
+    return _stacked("Task, epochs", parts)
 
 
 def _chain_tables(root: Path) -> dict[str, Table]:
     reported = {task: retention_arms(root, f"retention_{task}") for task in _CHAINS}
-    current = {f"cost_{task}": retention.cost_table(arms, arms[0]) for task, arms in reported.items()}
+    shown = reported | {"chain": retention_arms(root, "retention_chain", "rates_chain")}
+    current = {task: table_of(arms, arms[0], _OF_CHAINS) for task, arms in shown.items()}
     current["both_chains"] = retention.mean_gains_table(list(reported.values()))
     current["headline"] = _headline(root)
-    with_kl = {task: retention_arms(root, f"kl_{task}") for task in _CHAINS}
-    current["kl"] = _stacked("Task", {task: table_of(arms, arms[0], _BRIEF) for task, arms in with_kl.items()})
+    current["kl"] = _stacked("Task", {task: _compared(retention_arms(root, f"kl_{task}"), _BRIEF) for task in _CHAINS})
     for name, method in (("idle_rows", "entropy"), ("resting", "anchor")):
         parts = {}
         for task in _CHAINS:
             arms = retention_arms(root, f"retention_{task}", f"variants_{task}")
             of_method = [arm for arm in arms if arm.label.partition(":")[0] == method]
-            parts[task] = table_of(of_method, of_method[0], [*_BRIEF, retention.EQUAL_COST])
+            parts[task] = _compared(of_method, [_GAINS[0], retention.COST, retention.EQUAL_COST])
         current[name] = _stacked("Task", parts)
     return current
 
 
-def _retention_tables(root: Path) -> dict[str, Table]:
-    reported = {task: retention_arms(root, f"retention_{task}") for task in _PUBLISHED}
-    current = {task: retention.accuracy_table(arms, arms[0]) for task, arms in reported.items()}
-    sweep = by_label(retention_arms(root, "rates_addition", "retention_addition"))
-    swept = [arm for rates in sweep.values() if len(rates) > 1 for arm in rates]
-    (grpo,) = [arm for arm in sweep["grpo"] if arm == reported["addition"][0]]
-    current["rates"] = retention.accuracy_table(swept, grpo)
+def _short_answer_tables(root: Path) -> dict[str, Table]:
+    """A brief table for the manual, and the paper's full ones."""
+    current = {}
+    parts = {}
+    for task in _SHORT:
+        peers = retention_arms(root, f"retention_{task}")
+        current[task] = retention.accuracy_table(peers, peers[0])
+        chosen = [arm for arm in peers if arm.label in ("grpo", "rlep", "ema_grpo", "anchor_heavy")]
+        parts[task] = _compared(chosen, _OF_SHORT)
+    current["short_answers"] = _stacked("Task", parts)
     ablations = retention_arms(root, "ablation_addition")
     current["ablation"] = retention.accuracy_table(ablations, ablations[0])
     return current
 
 
+def _stages_tables(root: Path) -> dict[str, Table]:
+    pretrained = _read(root, "stages", "stages")
+    parts = {pair: stages.brief_table(pretrained, pair) for pair in pretrained["pairs"]}
+    parts["main_ppo"] = stages.brief_table(_read(root, "training_stages", "training-stages"), "products_sums")
+    return {
+        "stages_chain": stages.brief_table(_read(root, "stages_chain", "stages"), "chain"),
+        "stages_pretrained": _stacked("Pair", parts),
+        "transcripts": transcripts_table(_read(root, "transcripts", "transcripts")["runs"]),
+    }
+
+
 def tables(root: Path) -> dict[str, Table]:
-    """By the name of their block in the pages."""
+    """By the name of their block in the pages, or of their file for the paper."""
     of_report = _read(root, "report", "report")
-    current = {
-        **_retention_tables(root),
+    return {
         **_chain_tables(root),
-        "training_addition": training_table(_read(root, "training_addition", "training")["runs"]),
-        "training_stages": stages.outcome_table(_read(root, "training_stages", "training-stages"), "products_sums"),
+        **_short_answer_tables(root),
+        **_stages_tables(root),
         "baseline": baseline_table(_read(root, "baseline", "baseline")),
         "report_falls": falls_table(of_report["falls"]),
         "report_estimates": estimates_table(of_report["estimates"]),
         "report_costs": costs_table(of_report["costs"]),
         "speed": speed_table(_read(root, "speed", "speed")),
     }
-    for results in (_read(root, "stages", "stages"), _read(root, "stages_chain", "stages")):
-        for pair in results["pairs"]:
-            name = "stages_chain" if pair == "chain" else pair  # `chain` is the table within a run
-            current[name] = stages.outcome_table(results, pair)
-            current[f"{name}_cost"] = stages.cost_table(results, pair)
-    return current
 
 
 def with_tables(page: str, current: dict[str, Table]) -> str:
@@ -156,7 +171,7 @@ def _draw_curves(axes: Axes, arms: list[Arm], task: str, title: str) -> None:
 
 def main(root: Path, rates_only: bool) -> None:
     write_json(root / "src/retain_grpo/bench/retention/tuned_rates.json", best_rates(root))
-    for task in _PUBLISHED:
+    for task in (*_CHAINS, *_SHORT):
         for method in retention.grids_to_extend(task, retention_arms(root, f"search_{task}")):
             print(f"On {task}, the default rate of {method} lies on the edge of its grid.", file=sys.stderr)
     if rates_only:

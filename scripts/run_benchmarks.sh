@@ -4,7 +4,7 @@ set -euo pipefail
 if [[ " $* " =~ \ (-h|--help)\  ]]; then sed -nE '/^set /q; s/^#( |$)//p' "$0"; exit; fi
 
 # With --resume, the retention benchmark keeps the runs that results/ holds, and adds the missing ones.
-[[ ${1:-} == --resume ]] || rm -f results/{search,retention,rates,ablation}_*.json
+[[ ${1:-} == --resume ]] || rm -f results/{search,retention,rates,kl,variants,ablation}_*.json
 
 retention() {
   local task=$1 name=$2
@@ -18,13 +18,20 @@ search() {
   retention "$task" search --seeds 100 101 "$@"
 }
 
-chain_methods=(--methods grpo maxrl entropy retain anchor anchor_light)
-for task in chain guessable_chain; do
-  search "$task" --seeds {100..103} "${chain_methods[@]}" --lr 1e-3 2e-3 4e-3
-done
+chain_methods=(--methods grpo maxrl entropy dapo rlep ema_grpo ema_soft retain anchor)
+search_chains() {
+  local task=$1
+  shift
+  search "$task" --seeds {100..103} "$@"
+}
+search_chains chain "${chain_methods[@]}" --lr 1e-3 2e-3 4e-3
+search_chains guessable_chain --methods grpo maxrl entropy dapo rlep ema_grpo ema_soft --lr 1e-3 2e-3 4e-3
+search_chains guessable_chain --methods retain anchor --lr 5e-4 1e-3 2e-3
 # Grids whose best rate lay on their edge.
-search chain --seeds {100..103} --methods anchor --lr 5e-4
-search guessable_chain --seeds {100..103} --methods retain anchor anchor_light --lr 5e-4
+search_chains chain --methods rlep --lr 5e-4
+search_chains chain --methods dapo retain --lr 8e-3
+search_chains guessable_chain --methods maxrl rlep ema_grpo ema_soft --lr 5e-4
+search_chains guessable_chain --methods retain --lr 4e-3
 
 rates=(2.5e-4 5e-4 1e-3 2e-3)
 # Anchors have a finer grid, since theirs must find the highest rate within a limit on lapses.
@@ -54,8 +61,15 @@ search two_phase --seeds 102 103 --methods anchor_heavy --lr "${anchor_rates[@]}
 search long_addition --seeds 102 103 --methods anchor_heavy --lr 4e-4 6e-4 1e-3
 python scripts/publish_results.py --rates-only
 
-retention chain retention "${chain_methods[@]}"
-retention guessable_chain retention "${chain_methods[@]}"
+for task in chain guessable_chain; do
+  retention "$task" retention --seeds {8..23} "${chain_methods[@]}"
+  retention "$task" kl --seeds {8..23} --epochs 3 --lr 2e-3 \
+    --methods grpo:kl_loss_coef=0.01 grpo:kl_loss_coef=0.01,idle_row_share=0.25 anchor:kl_loss_coef=0.01
+  retention "$task" variants --seeds {8..23} --methods entropy:idle_row_share=0.25
+  retention "$task" variants --seeds {8..15} \
+    --methods anchor:review_max_interval=8 anchor:review_max_interval=8,review_failures=3
+done
+retention chain rates --seeds {8..23} --methods retain --lr 2e-3
 seeds=(--seeds {10..17})
 retention addition retention "${seeds[@]}" \
   --methods grpo grpo_no_skip dr_grpo dapo spo greso rlep exgrpo ema_grpo anchor_heavy
@@ -65,17 +79,14 @@ for task in many_answers two_phase; do
   retention "$task" retention --methods grpo dr_grpo dapo spo greso ema_grpo anchor_heavy
 done
 retention addition ablation --methods grpo ema_grpo "${ablations[@]}"
-retention addition rates "${seeds[@]}" --methods grpo --lr 2.5e-4 1e-3
-retention addition rates "${seeds[@]}" --methods rlep --lr 5e-4
-retention addition rates "${seeds[@]}" --methods anchor_heavy --lr 4e-4 1e-3
 
-# The most accurate rates of this search are `tuned_rates` in bench/training.py.
-training_search=(retain-grpo bench training --seeds 100)
-"${training_search[@]}" --methods grpo --lr 1.25e-4 2.5e-4 5e-4 1e-3 --output results/training_search_grpo.json
-"${training_search[@]}" --methods anchor --lr 2.5e-4 5e-4 1e-3 2e-3 4e-3 --output results/training_search_anchor.json
-retain-grpo bench training --methods grpo anchor --output results/training_addition.json
-retain-grpo bench stages --seeds 10 11 12 --output results/stages.json
+retain-grpo bench stages --pairs chain --seeds {8..15} --jobs "$(nproc)" --output results/stages_chain.json \
+  --methods grpo mixing mixing:share=0.0625 kl rehearsal anchors:row_share=0.015625 anchors anchors:row_share=0.25 \
+  anchors:floor=0.3 transcripts
+retain-grpo bench stages --seeds 10 11 12 --output results/stages.json \
+  --methods grpo mixing kl rehearsal:row_share=0.25 anchors:row_share=0.25
 retain-grpo bench training-stages --output results/training_stages.json
+python scripts/measure_transcripts.py --output results/transcripts.json
 retain-grpo bench baseline --output results/baseline.json
 retain-grpo bench speed --output results/speed.json
 retain-grpo bench report --policies build/policies --output results/report.json

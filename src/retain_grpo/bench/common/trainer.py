@@ -16,7 +16,7 @@ from retain_grpo.bench.common.recipe import Recipe
 from retain_grpo.core.idle import AUTO_SHARE, regulariser_weights
 from retain_grpo.util.types import Bools, Floats, Ints
 
-# What one row costs in each part of a stock step, as shares of the whole. docs/benchmarks.md has the source.
+# What one row costs in each part of a stock step, as shares of the whole. They are assumed, for a large model.
 GENERATION_COST = 0.46
 FORWARD_COST = 0.17
 UPDATE_COST = 0.37

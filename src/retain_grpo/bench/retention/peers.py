@@ -1,4 +1,4 @@
-"""Stand-ins for published methods that need a loop of their own. docs/benchmarks.md says how each differs."""
+"""Stand-ins for published methods that need a loop of their own."""
 
 from collections import defaultdict
 from itertools import islice
@@ -117,7 +117,10 @@ class _SuccessPool:
 
 
 def rlep(trainer: Trainer) -> None:
-    """Stored successes join each fresh group, and share its mean and standard deviation."""
+    """Stored successes join each fresh group, and share its mean and standard deviation.
+
+    They come from the run itself, where RLEP collects them with a model that it has trained before.
+    """
     n = trainer.recipe.n
     problems = trainer.shuffled()
     pool = _SuccessPool(_RLEP_POOL)
@@ -135,7 +138,10 @@ def rlep(trainer: Trainer) -> None:
 
 
 def exgrpo(trainer: Trainer) -> None:
-    """Half of each batch revisits prompts of middling difficulty, with a stored success in place of one rollout."""
+    """Half of each batch revisits prompts of middling difficulty, with a stored success in place of one rollout.
+
+    A solved prompt leaves the pool only until it fails again, where ExGRPO retires it.
+    """
     n = trainer.recipe.n
     size = trainer.recipe.batch_prompts
     pool = _SuccessPool(_EXGRPO_POOL)

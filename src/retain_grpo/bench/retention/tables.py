@@ -71,6 +71,8 @@ LAPSES: Column = ("Lapses", lambda arm, _: f"{lapse_rate(arm):.3f}")
 COST: Column = ("Cost", lambda arm, _: f"{arm.mean(_share_of_stock):.2f}" if arm.has("compute") else "")
 COST_TO_MATCH: Column = ("Cost to match", _cost_to_match_cell)
 EQUAL_COST: Column = ("Gain at equal cost", _equal_cost_cell)
+REPLAYS_SHARE = mean_of("Replay's share", "replay_advantage_share", ".0%", scale=1)
+LUCKY = mean_of("Lucky", "lucky_share", ".0%", scale=1)
 
 
 def _share_of_stock(run: Record) -> float:
@@ -96,14 +98,7 @@ def accuracy_table(arms: Sequence[Arm], baseline: Arm) -> Table:
 
 def cost_table(arms: Sequence[Arm], baseline: Arm) -> Table:
     """What each arm spent, as shares of stock verl's cost, and what it replayed."""
-    columns = [
-        COST,
-        COST_TO_MATCH,
-        EQUAL_COST,
-        mean_of("Replay's share", "replay_advantage_share", ".0%", scale=1),
-        mean_of("Lucky", "lucky_share", ".0%", scale=1),
-    ]
-    return table_of(arms, baseline, columns)
+    return table_of(arms, baseline, [COST, COST_TO_MATCH, EQUAL_COST, REPLAYS_SHARE, LUCKY])
 
 
 def mean_gains_table(tasks: Sequence[Sequence[Arm]]) -> Table:

@@ -21,9 +21,9 @@ def _rate(prompts: str) -> Callable[[Record], float]:
     return lambda run: float(np.mean(run["pass_rates"][prompts]))
 
 
-def _change(prompts: str) -> Column:
+def _change(prompts: str, title: str = "Change") -> Column:
     rate = _rate(prompts)
-    return "Change", lambda arm, _: points(arm.values(lambda run: rate(run) - rate(run["before"])))
+    return title, lambda arm, _: points(arm.values(lambda run: rate(run) - rate(run["before"])))
 
 
 def _lost(arm: Arm, _baseline: Arm) -> str:
@@ -57,7 +57,7 @@ def _gain_at_equal(cost: str, prompts: str, title: str) -> Column:
     def cell(arm: Arm, baseline: Arm) -> str:
         gains = []
         for run, rival in arm.pairs(baseline):
-            if run is rival or cost not in run["curve"][0]:
+            if run is rival or cost not in run.get("curve", [{}])[0]:
                 return ""
             spent, rates = zip(*((point[cost], point[prompts]) for point in run["curve"]), strict=True)
             gains.append(np.interp(rival["curve"][-1][cost], spent, rates) - rival["curve"][-1][prompts])
@@ -67,7 +67,7 @@ def _gain_at_equal(cost: str, prompts: str, title: str) -> Column:
 
 
 def _relative_compute(arm: Arm, baseline: Arm) -> str:
-    if not all("compute" in run["costs"] for run in arm.runs.values()):
+    if not all("compute" in run.get("costs", ()) for run in arm.runs.values()):
         return ""
     return f"{arm.mean(_cost('compute')) / baseline.mean(_cost('compute')):.2f}"
 
@@ -90,5 +90,18 @@ def cost_table(results: Record, pair: str) -> Table:
         ("Cost over GRPO's", _relative_compute),
         _gain_at_equal("rollouts", "second", "Gain at equal rollouts"),
         _gain_at_equal("compute", "second_held_out", "Held-out gain at equal cost"),
+    ]
+    return table_of(arms, baseline_of(arms, _rate("second")), columns)
+
+
+def brief_table(results: Record, pair: str) -> Table:
+    """The columns of the other two that decide between the remedies. Costs are left out if the runs have none."""
+    arms = stage_arms(results, pair)
+    columns = [
+        _change("first", "Stage 1's change"),
+        _change("first_held_out", "Held out"),
+        gain_in(_rate("second_held_out"), "Stage 2's held-out gain"),
+        ("Cost", _relative_compute),
+        _gain_at_equal("compute", "second_held_out", "At equal cost"),
     ]
     return table_of(arms, baseline_of(arms, _rate("second")), columns)
