@@ -134,9 +134,11 @@ def test_protected_sums_survive_a_second_stage_that_ruins_them_under_grpo(launch
     assert cli("report", stage / "grpo", "--data", *data, *flags, "--output", tmp_path / "again.html")[0] == 0
     own = [f"algorithm.protect_files={tmp_path}/chosen.parquet", f"reward.custom_reward_function.path={REWARD}"]
     own += ["algorithm.adv_estimator=grpo", "algorithm.pre_init_memory_bank=false", "trainer.total_training_steps=1"]
+    own += ["algorithm.anchor_floor=0.1"]  # at step 1 nothing has slipped yet
     third = Run(launcher, tmp_path / "model", first_stage.tokenizer, data[0], tmp_path / "third", own).train()
     assert sorted(third.prompts.query("protected").text) == sorted(shown)
     assert third.metrics[1]["retain/protected/differences/prompts"] == len(shown)
+    assert third.metrics[1]["retain/anchored_responses"] > 0
 
 
 def read_the_page_and_export(path, selection, protected):
