@@ -1,5 +1,7 @@
 """Journals: one writer, damage that costs only its line, and pre-init's bound."""
 
+import errno
+import fcntl
 import json
 import os
 
@@ -34,6 +36,19 @@ def test_a_second_writer_is_refused_until_the_first_is_killed(tmp_path):
         first.wait()
         Journal(path, "work", 1, {}).close()
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_lock_that_outlives_its_killed_holder_by_an_instant_refuses_nobody(tmp_path, monkeypatch):
+    flock = fcntl.flock
+
+    def held_once(*_):
+        monkeypatch.setattr(fcntl, "flock", flock)
+        raise OSError(errno.EWOULDBLOCK, "held")
+
+    monkeypatch.setattr(fcntl, "flock", held_once)
+    Journal(tmp_path / "work.jsonl", "work", 1, {}).close()
+    assert fcntl.flock is flock
+    assert list(tmp_path.iterdir()) == [tmp_path / "work.jsonl"]
 
 
 def test_a_damaged_line_is_named_and_never_read(tmp_path, caplog):

@@ -9,19 +9,21 @@ from retain_grpo.util.log import logger
 
 # Every process that may meet a lease must use the same duration.
 LEASE_SECONDS = 30
+# On a busy machine, the kernel's lock can outlive a killed holder by an instant.
+_GRACE_SECONDS = 2
 
 
 class Lock:
     """Held from construction until `release`. A second process gets a RetainError that names the holder.
 
-    It has two parts. The kernel's lock refuses at once, but NFS with `nolock` or `local_lock` grants it on every node.
+    It has two parts. The kernel's lock refuses soon, but NFS with `nolock` or `local_lock` grants it on every node.
     The lease is a file that the holder keeps touching, which all nodes can see. filelock keeps both from passing to
     forked loader and grader workers, in which they would outlive us.
     """
 
     def __init__(self, path: Path, guarded: Path) -> None:
         """`path` is the lock's own file, and `guarded` is what the refusal names."""
-        self._lock = FileLock(path, blocking=False, fallback_to_soft=False, thread_local=False, is_singleton=True)
+        self._lock = FileLock(path, fallback_to_soft=False, thread_local=False, is_singleton=True)
         self._lease = SoftFileLease(
             path.with_suffix(".lease"), lease_duration=LEASE_SECONDS, thread_local=False, is_singleton=True
         )
@@ -51,7 +53,7 @@ class Lock:
 
     def _acquire(self, guarded: Path) -> None:
         try:
-            self._lock.acquire()
+            self._lock.acquire(timeout=_GRACE_SECONDS)
         except Timeout:
             raise
         except OSError as error:  # such as Lustre, mounted without `flock`
