@@ -13,6 +13,7 @@ from retain_grpo.training.step.actor_batch import BatchShape
 from retain_grpo.training.step.micro_batches import Cut
 from retain_grpo.training.step.protocol import RowSummary
 from support.launches import GRPO, N, numbered
+from support.scripted import write_rows
 
 ROWS = numbered(2)
 UNIT = 0.75  # of Dr. GRPO, for one success among four
@@ -207,3 +208,11 @@ def test_the_report_and_kept_show_them(start, report, cli, tmp_path):
     assert source["slip"] == pytest.approx(0.5)
     status, listed, _ = cli("kept", tmp_path / "run" / "global_step_2", "list")
     assert status == 0 and "chat|transcript|" in listed and "nan" not in listed
+
+
+def test_the_report_asks_neither_for_their_data_nor_to_validate_on_them(start, cli, tmp_path):
+    step(start([chat("x", "y")]), 0.8, rewards=(1, 0) * N)
+    data = write_rows(tmp_path / "train.parquet", ROWS)
+    status, _, said = cli("report", tmp_path / "run", "--data", data, "--output", tmp_path / "report.html")
+    assert status == 0 and "are transcripts, which have no reward" in said
+    assert "none of the --data" not in said and "never checked" not in said

@@ -57,7 +57,8 @@ def _on_protection(protected: list[Figures], settings: Mapping[str, Any]) -> Ite
         share = 2 * (settings.get("protect_row_share") or MemorySettings.protect_row_share)
         text = f"Protected {findings[0]}. Give it twice the rows, or else lower the learning rate."
         yield Advice(text, f"algorithm.protect_row_share={share:g}")
-    if unchecked := sum(each["prompts"] for each in protected if each["outcome"] == "not sampled again"):
+    unsampled = [each for each in protected if each["outcome"] == "not sampled again"]
+    if unchecked := sum(each["prompts"] - each["transcripts"] for each in unsampled):
         text = f"{unchecked:,} protected prompts were never checked. Validate on some of them."
         yield Advice(text, "data.val_files=[YOURS,PROTECTED] trainer.validation_data_dir=DIR")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from retain_grpo.data.keys import is_transcript
 from retain_grpo.runs.findings import Findings
 from retain_grpo.runs.prompt_set import TRAINING
 from retain_grpo.util.intervals import margin_of_error
@@ -47,6 +48,7 @@ def protection_of(findings: list[Findings]) -> list[dict[str, Any]]:
         figures = {
             "source": source,
             "prompts": len(protected),
+            "transcripts": sum(map(is_transcript, protected.key)),
             "never_solved": int(protected.unanchored.sum()),
             "slip": float(protected.slip.mean()) if protected.slip.notna().any() else None,
             "outcome": check.outcome if check else "not sampled again",
@@ -72,7 +74,9 @@ def _checks(source: str, protected: pd.DataFrame, findings: list[Findings]) -> I
 
 def _verdict(figures: dict[str, Any], check: Check | None) -> str:
     subject = f"The protected prompts of {figures['source'][:_QUOTED_SOURCE]!r}"
-    if check is None:
+    if check is None and figures["transcripts"] == figures["prompts"]:
+        sentence = f"{subject} are transcripts, which have no reward and are never sampled."
+    elif check is None:
         sentence = f"{subject} were not sampled again, so nothing shows whether they were kept."
     else:
         answer = {"kept": "were kept", "fell": "fell", "unclear": "may or may not have been kept"}[check.outcome]

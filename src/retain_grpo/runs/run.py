@@ -9,7 +9,7 @@ from itertools import chain, permutations
 from pathlib import Path
 from typing import Any
 
-from retain_grpo.data.keys import PREVIEW_CHARACTERS
+from retain_grpo.data.keys import PREVIEW_CHARACTERS, is_transcript
 from retain_grpo.runs.data_files import DataFiles
 from retain_grpo.runs.dump_file import dump_files, read_dump
 from retain_grpo.runs.dumps import Dumps, Judging
@@ -176,8 +176,9 @@ def _read_run(files: RunFiles, name: str, judging: Judging, data: DataFiles) -> 
             _identify(dumps, data)
         sets[kind] = dumps.prompts
     for kind, each in sets.items():
-        if data.texts and (missing := sum(key not in data.texts for key in each.prompts.key)):
-            notes.append(f"{missing:,} of {len(each.prompts):,} {kind} prompts are in none of the --data files.")
+        keys = [key for key in each.prompts.key if not is_transcript(key)]
+        if data.texts and (missing := sum(key not in data.texts for key in keys)):
+            notes.append(f"{missing:,} of {len(keys):,} {kind} prompts are in none of the --data files.")
     if recorded:
         texts = map(recorded.prompts.text_of, recorded.prompts.prompts.index)
         if cut := sum(len(text) == PREVIEW_CHARACTERS for text in texts):
