@@ -91,6 +91,15 @@ def test_prompts_whose_answer_may_be_guessed_are_not_anchored(doctor, tmp_path):
     assert doctor(f"{short_run} algorithm.keep_max_luck=0.1")["forecast"]["replayed_rows_a_step"] == 0
 
 
+@pytest.mark.parametrize(("chats", "rows"), [(10, 10), (100, 16)])
+def test_transcripts_fill_the_protected_rows_and_are_never_sampled(doctor, tmp_path, chats, rows):
+    messages = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+    (tmp_path / "chats.jsonl").write_text(chats * (json.dumps({"messages": messages}) + "\n"))
+    found = doctor(f"algorithm.protect_transcripts={tmp_path}/chats.jsonl")["forecast"]
+    assert found["pre_init_share_of_rollouts"] == 0
+    assert found["replayed_rows_a_step"] == pytest.approx(rows * 59 / 60, rel=0.005)  # none has slipped at step 1
+
+
 def test_the_share_of_idle_rows_that_stays_is_shown(doctor):
     assert doctor(f"algorithm.skip_zero_advantage=true {KL_LOSS}")["command"]["idle rows kept"] == "0.25"
 

@@ -5,6 +5,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from retain_grpo.core.memory import PromptMemory
+from retain_grpo.data.keys import is_transcript
 from retain_grpo.doctor.findings import Findings
 from retain_grpo.doctor.miniature import Expected, RunSize, simulate
 from retain_grpo.doctor.outcomes import assumed_outcomes, read_outcomes
@@ -78,6 +79,8 @@ def forecast(
     assumptions = list(outcomes.assumptions)
     if options.memory.keeps_responses:
         assumptions.append("no success is cut off or refused by keep_key, and every anchored response has slipped")
+    if size.transcripts:
+        assumptions.append("a transcript is as long as a prompt with its response")
     if size.filters_groups:
         assumptions.append("verl replaces each group that it drops with one more, where it may sample a surplus")
     if earlier is not None:
@@ -103,9 +106,12 @@ def _size_of(config: DictConfig, options: Options, data: RunData, memory: Prompt
     retained = 1 if trainer.get("remove_previous_ckpt_in_save") else trainer.get("max_actor_ckpt_to_keep")
     trained = data.training.table.prompts
     protected = {*data.protected_keys, *memory.kept} - trained.keys() if options.memory.anchor_strength else set()
+    restored_transcripts = sum(is_transcript(str(key)) for key in protected)
+    transcripts = max(data.chats, restored_transcripts)  # a resumed run holds those of its files already
     return RunSize(
         prompts=len(trained),
-        protected=len(protected),
+        protected=len(protected) - restored_transcripts + transcripts,
+        transcripts=transcripts,
         batch=batch,
         n=config.actor_rollout_ref.rollout.n,
         steps=len(steps),

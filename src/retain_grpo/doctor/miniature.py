@@ -39,6 +39,7 @@ class RunSize:
 
     prompts: int
     protected: int  # those that are not trained on
+    transcripts: int  # of those
     batch: int
     n: int
     steps: int
@@ -119,7 +120,10 @@ class _Miniature:
         protected = range(self._prompts, self._prompts + self._protected)
         memory.protect(protected)
         known = range(self._prompts) if size.starts_known else ()
-        self._observe(self._roll_out([*known, *protected]), step=0)
+        first = self._roll_out([*known, *protected])
+        transcripts = math.ceil(size.transcripts * self._batch / size.batch)
+        first.successes[len(first.prompts) - transcripts :] = size.n  # each of them has a response to keep
+        self._observe(first, step=0)
         saves = {math.ceil(step * self._steps / size.steps) for step in size.kept_checkpoints}
         checkpointed: dict[tuple[PromptKey, int], float] = {}
         sums: Counter[str] = Counter()

@@ -19,10 +19,14 @@ DatasetRow = dict[str, Any]
 
 
 class RunData:
-    """A run's training data and its `protect_files`, with every prompt under its key. A prompt may be in both."""
+    """A run's training data and its `protect_files`, with every prompt under its key. A prompt may be in both.
 
-    def __init__(self, training: KeyedDataset, protected: KeyedDataset | None) -> None:
+    `chats` is how many its `protect_transcripts` hold.
+    """
+
+    def __init__(self, training: KeyedDataset, protected: KeyedDataset | None, chats: int = 0) -> None:
         self.training = training
+        self.chats = chats
         self.protected_keys = [] if protected is None else protected.table.keys
         self.prompts: dict[str, PromptIdentity] = training.table.prompts | (
             protected.table.prompts if protected else {}
@@ -56,11 +60,11 @@ class RunData:
         for message in filter(None, warnings):
             logger.warning(message)
         check_dataset(config, training)
-        _check_transcripts(options.memory.transcript_paths)
+        chats = _count_transcripts(options.memory.transcript_paths)
         protected = None
         if options.memory.protect_files:
             protected = _read_protected(config, options.memory.protected_paths, training.table, tokenizer, processor)
-        data = cls(training, protected)
+        data = cls(training, protected, chats)
         if len(training):
             check_batch_size(config, options, training.table, data.protected_keys)
         return data
@@ -75,7 +79,7 @@ class RunData:
         return {name: row.get(name) for name in self.training.row_fields}
 
 
-def _check_transcripts(paths: list[str]) -> None:
+def _count_transcripts(paths: list[str]) -> int:
     """Read every row, so that `doctor` names the bad ones too. A launch reads them again, with its tokenizer."""
     try:
         chats = sum(1 for _ in read_transcripts(paths))
@@ -83,6 +87,7 @@ def _check_transcripts(paths: list[str]) -> None:
         raise RetainError(f"Cannot use algorithm.protect_transcripts: {error}") from error
     if chats:
         logger.info("algorithm.protect_transcripts hold %d chats.", chats)
+    return chats
 
 
 def _read_protected(
