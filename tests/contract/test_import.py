@@ -10,6 +10,7 @@ from retain_grpo import PromptMemoryBank, RetainError
 from retain_grpo.data.keys import identify
 from support.launches import GRPO, N
 from support.oracle import Oracle
+from support.reports import write_dumps
 from support.scripted import row, write_rows
 
 # By prompt, how many of four rollouts were right at each of three steps.
@@ -64,15 +65,20 @@ def test_the_bank_is_the_one_that_the_run_would_have_had(imported, tmp_path, see
 
 
 @pytest.mark.parametrize("wrong", [0, -1])
-def test_the_mastered_rest_from_step_1_and_pre_init_samples_only_the_unmatched(imported, launch, tmp_path, wrong):
+def test_the_mastered_rest_from_step_1_and_pre_init_samples_only_the_unmatched(
+    imported, launch, tmp_path, caplog, wrong
+):
     dump(tmp_path / "stock" / "rollouts", scores_of(RIGHT | {"elsewhere": [1, 1, 1]}, wrong))
+    write_dumps(tmp_path / "stock" / "validation", {"held out": [1, 1]}, validation=True)
     said = imported()
+    assert "validation" not in said
     assert "5 of the 6 prompts in --data matched, and 2 are mastered" in said
     assert "1 prompts in --data were never sampled" in said and "1 prompts of the run are in none" in said
 
     start = f"{REVIEW} algorithm.memory_bank_init_path={tmp_path}/memory"
     first_sweep = launch(ROWS, overrides=start).begin().train(2)
     assert sorted(text for batch in first_sweep for text in batch) == ["fell", "late", "never", "unseen"]
+    assert "2 of 6 training prompts rest at the start" in caplog.text
     orders = {
         str(launch(ROWS, overrides=f"{start} data.seed={seed}", name=f"seed_{seed}").begin().train(2))
         for seed in range(3)

@@ -3,6 +3,7 @@
 import argparse
 import shlex
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,8 @@ def _run(args: argparse.Namespace) -> None:
     judging = Judging(success_rule(args), parse_reward_range(args.reward_range))
     files = RunFiles.find(args.folder, args.rollout_data_dir)
     _check_outputs(args, has_dumps=TRAINING in files.dumps)
+    if TRAINING in files.dumps or files.history:  # validation plays no part, and its notes would only confuse
+        files = replace(files, dumps={kind: folder for kind, folder in files.dumps.items() if kind == TRAINING})
     data = DataFiles(args.data, args.prompt_key, like_verl=True)
     (run,) = read_runs([files], judging, data)
     for note in run.notes:

@@ -141,6 +141,8 @@ def _restore_schedule(memory: PromptMemory, origin: Origin, batch_size: int) -> 
     queue = PromptQueue(memory, batch_size)
     if origin.state.sampler is not None:
         queue.load_state_dict(origin.state.sampler)
+    if resting := len(memory.scheduler.resting()):
+        logger.info("%d of %d training prompts rest at the start.", resting, len(memory.scheduler.keys))
     return queue
 
 
