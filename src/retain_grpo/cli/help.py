@@ -6,7 +6,7 @@ _WIDTH = 100
 _CHECKPOINT = "runs/mine/global_step_100"
 # By the words after `retain-grpo`. An action or a benchmark is described where it is defined.
 _DESCRIPTIONS = {
-    "demo": "Train a tiny model through verl on the CPU, with the memory on, and write its report.",
+    "demo": "Train a tiny model, or your own, through verl on the CPU, and write its report.",
     "doctor": "Check the installation, and what a training command would do with its data and its bank. The command "
     "follows `--`, and is not run.",
     "precompute": "Sample and score each training prompt once, outside training. The bank that this writes, with the "
