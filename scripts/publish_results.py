@@ -18,18 +18,20 @@ from retain_grpo.bench.retention import tables as retention
 from retain_grpo.bench.retention.catalogue import methods
 from retain_grpo.bench.speed.run import speed_table
 from retain_grpo.bench.stages import tables as stages
+from retain_grpo.bench.training import one_stage
 from retain_grpo.util.files import atomic_writer, write_json, write_text
 from retain_grpo.util.table import Table
 
 PAGES = ("README.md", "docs/benchmarks.md", "docs/report.md")
 _CHAINS = ("chain", "guessable_chain")
 _SHORT = ("addition", "long_addition", "many_answers", "two_phase")
-_HEADLINE = ("grpo", "maxrl", "entropy", "rlep", "retain", "anchor")
+_HEADLINE = ("grpo", "maxrl", "entropy", "rlep", "retain", "anchor", "anchor_entropy")
 _GAINS = [gain_in("heldout_pass_at_1", "Held-out pass@1"), gain_in("heldout_pass_at_16", "Held-out pass@16")]
 _BRIEF = [*_GAINS, retention.LAPSES, retention.COST]
 _HELD_OUT = mean_of("Held out", "heldout_pass_at_1")
 _OF_CHAINS = [_HELD_OUT, *_BRIEF, retention.COST_TO_MATCH, retention.REPLAYS_SHARE, retention.LUCKY]
-_OF_SHORT = [_GAINS[0], gain_in("pass_at_1", "Training prompts"), retention.LAPSES]
+_ON_TRAINING = gain_in("pass_at_1", "Training prompts")
+_OF_SHORT = [_GAINS[0], _ON_TRAINING, retention.LAPSES]
 _BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _COLOURS = {"grpo": "black", "mixing": "#e69f00", "kl": "#cc79a7", "rehearsal": "#009e73", "anchors": "#0072b2"}
 
@@ -93,6 +95,16 @@ def _chain_tables(root: Path) -> dict[str, Table]:
     return current
 
 
+def _checks_elsewhere(root: Path) -> dict[str, Table]:
+    """The presets outside our own small trainer: through main_ppo, and on a pretrained model."""
+    through_verl = arms_of(_read(root, "training_chain", one_stage.BENCHMARK)["runs"])
+    pretrained = retention_arms(root, "retention_running_sums")
+    return {
+        "training_chain": _compared(through_verl, [_HELD_OUT, _GAINS[0], _ON_TRAINING]),
+        "running_sums": _compared(pretrained, [_HELD_OUT, *_BRIEF]),
+    }
+
+
 def _short_answer_tables(root: Path) -> dict[str, Table]:
     """A brief table for the manual, and the paper's full ones."""
     current = {}
@@ -103,6 +115,9 @@ def _short_answer_tables(root: Path) -> dict[str, Table]:
         chosen = [arm for arm in peers if arm.label in ("grpo", "rlep", "ema_grpo", "anchor_heavy")]
         parts[task] = _compared(chosen, _OF_SHORT)
     current["short_answers"] = _stacked("Task", parts)
+    columns = [*_GAINS, _ON_TRAINING, retention.LAPSES, retention.COST]
+    presets = {task: _compared(retention_arms(root, f"presets_{task}"), columns) for task in _SHORT}
+    current["short_presets"] = _stacked("Task", presets)
     ablations = retention_arms(root, "ablation_addition")
     current["ablation"] = retention.accuracy_table(ablations, ablations[0])
     return current
@@ -124,6 +139,7 @@ def tables(root: Path) -> dict[str, Table]:
     of_report = _read(root, "report", "report")
     return {
         **_chain_tables(root),
+        **_checks_elsewhere(root),
         **_short_answer_tables(root),
         **_stages_tables(root),
         "baseline": baseline_table(_read(root, "baseline", "baseline")),

@@ -4,7 +4,7 @@ set -euo pipefail
 if [[ " $* " =~ \ (-h|--help)\  ]]; then sed -nE '/^set /q; s/^#( |$)//p' "$0"; exit; fi
 
 # With --resume, the retention benchmark keeps the runs that results/ holds, and adds the missing ones.
-[[ ${1:-} == --resume ]] || rm -f results/{search,retention,rates,kl,variants,ablation}_*.json
+[[ ${1:-} == --resume ]] || rm -f results/{search,retention,presets,rates,kl,variants,ablation}_*.json
 
 retention() {
   local task=$1 name=$2
@@ -18,7 +18,7 @@ search() {
   retention "$task" search --seeds 100 101 "$@"
 }
 
-chain_methods=(--methods grpo maxrl entropy dapo rlep ema_grpo ema_soft retain anchor)
+chain_methods=(--methods grpo maxrl entropy dapo rlep ema_grpo ema_soft retain anchor anchor_maxrl anchor_entropy)
 search_chains() {
   local task=$1
   shift
@@ -26,12 +26,12 @@ search_chains() {
 }
 search_chains chain "${chain_methods[@]}" --lr 1e-3 2e-3 4e-3
 search_chains guessable_chain --methods grpo maxrl entropy dapo rlep ema_grpo ema_soft --lr 1e-3 2e-3 4e-3
-search_chains guessable_chain --methods retain anchor --lr 5e-4 1e-3 2e-3
+search_chains guessable_chain --methods retain anchor anchor_maxrl anchor_entropy --lr 5e-4 1e-3 2e-3
 # Grids whose best rate lay on their edge.
 search_chains chain --methods rlep --lr 5e-4
 search_chains chain --methods dapo retain --lr 8e-3
 search_chains guessable_chain --methods maxrl rlep ema_grpo ema_soft --lr 5e-4
-search_chains guessable_chain --methods retain --lr 4e-3
+search_chains guessable_chain --methods retain anchor_entropy --lr 4e-3
 
 rates=(2.5e-4 5e-4 1e-3 2e-3)
 # Anchors have a finer grid, since theirs must find the highest rate within a limit on lapses.
@@ -70,7 +70,12 @@ for task in chain guessable_chain; do
     --methods anchor:review_max_interval=8 anchor:review_max_interval=8,review_failures=3
 done
 retention chain rates --seeds {8..23} --methods retain --lr 2e-3
+retain-grpo bench training --task chain --methods grpo anchor --seeds {0..3} --output results/training_chain.json
+retention running_sums retention --seeds 0 1 2 --lr 3e-5 --methods grpo anchor retain
 seeds=(--seeds {10..17})
+for task in addition long_addition many_answers two_phase; do
+  retention "$task" presets "${seeds[@]}" --methods grpo anchor retain
+done
 retention addition retention "${seeds[@]}" \
   --methods grpo grpo_no_skip dr_grpo dapo spo greso rlep exgrpo ema_grpo anchor_heavy
 retention addition retention "${seeds[@]}" --n 4
