@@ -152,3 +152,14 @@ def test_the_draw_is_uniform_unless_falls_are_given_a_weight():
     for weighting, share in [({}, 1 / 2), ({"fall_gamma": 2}, 3 / 4)]:
         drawn = [pool.draw(1, rng, **weighting) == ["fallen"] for _ in range(2000)]
         assert np.mean(drawn) == pytest.approx(share, abs=0.045)  # four standard deviations
+
+
+def test_released_tokens_leave_memory_and_stay_in_the_stores_size():
+    short, long = KeptResponse.of([1], [2]), KeptResponse.of([1], [2] * 50)
+    kept = KeptResponses()
+    kept.keep("short", short)
+    kept.keep("long", long)
+    assert kept.held_bytes == kept.nbytes == short.nbytes + long.nbytes
+    kept.release("long")
+    assert (kept.held(), kept.held_bytes) == (["short"], short.nbytes)
+    assert kept.entry("long").held is None and kept.nbytes == short.nbytes + long.nbytes

@@ -56,3 +56,10 @@ def test_a_protected_prompt_is_kept_and_anchored_however_guessable():
     memory.protect([0])
     observe(memory, {0: 1, 1: 4})
     assert draw_anchors(memory, 4, 1000) == [0]
+
+
+def test_a_prompt_is_guessable_once_it_needs_two_successes():
+    memory = memory_of(41, rescue=True, keep_max_luck=0.1)
+    # A guess hits one time in twenty. Four guesses: 1 hit 19%, 2 hits 1%.
+    memory.find_guessable({key: Answer("quiz", max(key, 2)) for key in range(41)})
+    assert memory.guessable == {0: 2, 1: 2, 2: 2}

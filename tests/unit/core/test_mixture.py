@@ -61,3 +61,21 @@ def test_a_run_compares_each_prompts_first_visit_with_its_latest():
     assert visits.estimated_fallen() == pytest.approx(15, abs=0.1)
     visit(keys, 0, n=3)
     assert visits.estimated_fallen() is None
+
+
+@pytest.mark.parametrize(
+    ("tally", "can_estimate"),
+    [
+        ({Pair(4, 0, 4, 0): 3, Pair(3, 3, 8, 8): 2}, True),
+        ({Pair(4, 0, 4, 0): 2, Pair(3, 3, 8, 8): 2}, False),
+        ({Pair(4, 0, 4, 0): 2, Pair(8, 8, 3, 3): 3}, False),
+    ],
+)
+def test_an_estimate_needs_four_rollouts_in_both_visits_of_most_prompts(tally, can_estimate):
+    counts = Counts.of(tally)
+    assert counts.can_estimate == can_estimate
+    assert counts.prompts.sum() == sum(tally.values())
+
+
+def test_a_fall_of_just_25_points_counts_half():
+    assert Mixture.fit(Counts.of({Pair(400, 300, 400, 200): 100})).fallen_share == pytest.approx(0.5, abs=0.01)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retain_grpo import PromptMemoryBank
-from retain_grpo.core.anchors import ROUNDING, draw_anchors, slip
+from retain_grpo.core.anchors import ROUNDING, anchor_advantages, draw_anchors, slip
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.plan import BatchSize, StepPlan, plan_step
@@ -291,3 +291,10 @@ def test_rounding_explains_one_epsilon_and_48_more_in_log_odds(dtype, fraction_b
 
 def test_unless_rounding_is_given_the_least_fall_is_slip():
     assert slip(np.float32([0]), np.log([0.9999])) == pytest.approx([0.0001])
+
+
+def test_a_transcript_gets_no_floor():
+    settings = MemorySettings(anchor_weight=2, anchor_floor=0.25)
+    slips = np.array([0.0, 0.5])
+    assert anchor_advantages(settings, UNIT, slips).tolist() == [0.75, 2.25]
+    assert anchor_advantages(settings, UNIT, slips, floored=False).tolist() == [0, 1.5]

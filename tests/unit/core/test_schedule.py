@@ -206,3 +206,21 @@ def test_among_many_resting_prompts_the_weighted_sampler_skips_no_sweep_that_wou
     for size in range(1, 400, 7):
         scheduler.load_state_dict(one_due_in_each_sweep)
         assert sweeps_of(scheduler, [size]) == [size]
+
+
+@pytest.mark.parametrize(("earlier", "interval"), [(0.05, 2), (0.1, 0)])
+def test_a_failing_prompt_rests_once_its_mean_is_within_1_over_n_squared_of_its_group(earlier, interval):
+    """The mean becomes 0.036 or 0.07, and the bound is 1/16."""
+    memory = memory_of(1, review_max_interval=4, review_failures=2)
+    memory.observe(Rewards.of([0] * N, [earlier] * N), None)
+    assert observe(memory, {0: 0}).review_intervals.tolist() == [interval]
+
+
+def test_a_prompt_that_the_batch_has_already_takes_a_place_and_rests_from_this_sweep():
+    memory = memory_of(2, review_max_interval=8)
+    with pytest.raises(RetainError, match="needs 3 different prompts"):
+        memory.scheduler.draw(2, besides=[0])
+    for _ in range(5):
+        assert memory.scheduler.draw(1, besides=[0]).tolist() == [1]
+    observe(memory, {0: N})
+    assert memory.scheduler.resting().tolist() == [0]

@@ -73,7 +73,7 @@ def test_the_runs_own_successes_are_anchored_only_if_a_key_asks_for_it(values, s
     ("values", "schedules", "keeps"),
     [
         ({"degradation_gamma": 0.5}, True, False),
-        ({"review_max_interval": 1}, True, False),
+        ({"review_max_interval": 1, "review_failures": 0}, True, False),
         ({"review_max_interval": 1, "rehearsal_weight": 0.5}, True, True),
         ({"review_max_interval": 2**31 - 1}, True, False),
         ({"rescue": True, "rescue_max_uses": 1, "keep_key": "k"}, False, True),
@@ -106,6 +106,8 @@ def test_protect_files_is_one_path_or_many(files, paths):
         *((name, value) for name in [*REAL_NUMBERS, "anchor_weight"] for value in (-0.5, math.inf)),
         ("review_max_interval", -1),
         ("review_max_interval", 2**31),
+        ("review_failures", -1),
+        ("review_failures", 2**31),
         ("protect_review_share", 1),
         ("protect_row_share", 0),
         ("rescue_max_uses", 0),
@@ -142,3 +144,11 @@ def test_a_value_out_of_bounds_is_named(name, value):
 def test_a_setting_that_would_do_nothing_is_refused(values, message):
     with pytest.raises(RetainError, match=message):
         MemorySettings(**values)
+
+
+@pytest.mark.parametrize("floored", [PROTECTING, {"anchor_row_share": 0.5}])
+def test_beside_transcripts_a_floor_needs_other_anchors_to_act_on(floored):
+    transcripts = {"protect_transcripts": "chats.jsonl", "anchor_floor": 0.5}
+    assert as_typed(**transcripts, **floored).anchor_floor == 0.5
+    with pytest.raises(RetainError, match="anchored with no floor"):
+        as_typed(**transcripts, anchor_row_share=0)
