@@ -38,7 +38,7 @@ def private_ray_environment() -> Iterator[dict[str, str]]:
             "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes 127.0.0.1 the node's address
-            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray's hook fails on verl 0.9's null working_dir
+            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Ray's hook for `uv run` fails on verl 0.9.0's null working_dir
             # Nobody reads Ray's records of each call, and a step makes thousands.
             "RAY_task_events_report_interval_ms": "0",
             "RAY_enable_metrics_collection": "0",
