@@ -13,7 +13,7 @@ from retain_grpo.demo.tiny_model import TinyModel
 
 _GRPO = ("algorithm.adv_estimator=grpo", f"reward.custom_reward_function.path={half_tied_reward.__file__}")
 _CPU_CLOCK = f"{__package__}.cpu_clock"  # not imported here, since it changes the clocks of its process
-_STEPS = 2
+_STEPS = 5
 # At its dearest: the floor has every drawn anchor replayed, and the shared gold answers do not count as guessable.
 _ANCHOR_PRESET = ("+preset=anchor", "algorithm.anchor_floor=0.01", "algorithm.keep_max_luck=null")
 
