@@ -175,10 +175,11 @@ def _read_run(files: RunFiles, name: str, judging: Judging, data: DataFiles) -> 
         if data.texts:
             _identify(dumps, data)
         sets[kind] = dumps.prompts
-    for kind, each in sets.items():
-        keys = [key for key in each.prompts.key if not is_transcript(key)]
-        if data.texts and (missing := sum(key not in data.texts for key in keys)):
-            notes.append(f"{missing:,} of {len(keys):,} {kind} prompts are in none of the --data files.")
+    if data.texts:
+        for kind, each in sets.items():
+            keys = [key for key in each.prompts.key if not is_transcript(key)]
+            if missing := sum(key not in data.texts for key in keys):
+                notes.append(f"{missing:,} of {len(keys):,} {kind} prompts are in none of the --data files.")
     if recorded:
         texts = map(recorded.prompts.text_of, recorded.prompts.prompts.index)
         if cut := sum(len(text) == PREVIEW_CHARACTERS for text in texts):
