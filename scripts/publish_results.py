@@ -96,7 +96,7 @@ def _chain_tables(root: Path) -> dict[str, Table]:
 
 
 def _checks_elsewhere(root: Path) -> dict[str, Table]:
-    """The presets outside our own small trainer: through main_ppo, and on a pretrained model."""
+    """The presets through main_ppo, and on a pretrained model."""
     through_verl = arms_of(_read(root, "training_chain", one_stage.BENCHMARK)["runs"])
     pretrained = retention_arms(root, "retention_running_sums")
     return {
