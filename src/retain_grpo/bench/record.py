@@ -15,7 +15,7 @@ from retain_grpo.bench.common.results import Record
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.groups import groups_of_counts, update_bank
 from retain_grpo.core.mixture import Counts, Mixture, Pair
-from retain_grpo.core.predictor import PRIOR_ROLLOUTS, retain_terms
+from retain_grpo.core.predictor import predicted_mean, retain_terms
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.schedule import PromptScheduler
 from retain_grpo.core.settings import MemorySettings
@@ -100,7 +100,7 @@ def _predictions(successes: Ints, n: int) -> tuple[Floats, Floats]:
         if visit:
             entries = bank.entries(keys)
             overall = successes[visit - 1].mean() / n
-            foretold[visit] = (entries.successes + PRIOR_ROLLOUTS * overall) / (entries.rollouts + PRIOR_ROLLOUTS)
+            foretold[visit] = predicted_mean(entries.successes, entries.rollouts, overall)
             moving_mean[visit] = entries.mean
         groups_of_counts(bank, keys, np.full(len(keys), n), right, right / n)
     return foretold, moving_mean

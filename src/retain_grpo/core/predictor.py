@@ -20,6 +20,11 @@ LOWEST_DIVISOR = 0.25
 SETTLED_SUCCESSES = 24
 
 
+def predicted_mean(successes: Floats, rollouts: Floats, overall_mean: float) -> Floats:
+    """A prompt's mean reward in [0, 1], from its faded counts, drawn towards the mean of all prompts."""
+    return (successes + PRIOR_ROLLOUTS * overall_mean) / (rollouts + PRIOR_ROLLOUTS)
+
+
 def retain_terms(bank: PromptMemoryBank, rewards: Rewards, groups: Groups) -> Terms:
     """The terms of `A = (r - p) / max(min(p, 1 - S / 24), 0.25)`, where `r` and its prediction `p` are in [0, 1].
 
@@ -33,9 +38,9 @@ def retain_terms(bank: PromptMemoryBank, rewards: Rewards, groups: Groups) -> Te
         bank.overall_mean = step_mean + OVERALL_DECAY * (earlier - step_mean)
 
     # A prediction leaves out its own rollout, so the baseline adds no bias.
-    successes = groups.spread(groups.after.successes) - scaled + PRIOR_ROLLOUTS * (bank.overall_mean or 0.0)
-    rollouts = groups.spread(groups.after.rollouts) - rewards.valid + PRIOR_ROLLOUTS
-    predicted = successes / rollouts
+    other_successes = groups.spread(groups.after.successes) - scaled
+    other_rollouts = groups.spread(groups.after.rollouts) - rewards.valid
+    predicted = predicted_mean(other_successes, other_rollouts, bank.overall_mean or 0.0)
     earlier_successes = groups.spread(groups.before.successes * FADING**groups.count)
     divisor = np.minimum(predicted, 1 - earlier_successes / SETTLED_SUCCESSES).clip(min=LOWEST_DIVISOR)
     width = rewards.high - rewards.low
