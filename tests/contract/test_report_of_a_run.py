@@ -44,6 +44,16 @@ def test_a_history_shows_waste_in_tokens_and_tells_a_cut_from_a_fall(launch, rep
     assert (figures["cut_off"], [each["text"] for each in figures["forgotten_prompts"]]) == (1, ["q1"])
 
 
+def test_the_tied_pairs_of_retain_grpo_are_no_waste_and_no_reason_to_drop_prompts(launch, report, tmp_path):
+    rows = numbered(4)
+    run = launch(rows, overrides="algorithm.adv_estimator=retain_grpo actor_rollout_ref.rollout.n=2").begin()
+    for step in range(4):  # every prompt is solved half of the time
+        run.observe(rows, np.roll([1, 1, 1, 0, 0, 0, 0, 1], 2 * step))
+    (figures,) = report(tmp_path / "run")
+    assert (figures["waste"], figures["no_signal_share"]) == (None, None)
+    assert not any("--export" in each["flags"] for each in figures["advice"])
+
+
 def test_a_padded_batch_counts_only_the_tokens_of_its_responses():
     tensors = {
         "prompts": torch.ones(2, 3),

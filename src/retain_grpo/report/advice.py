@@ -126,8 +126,8 @@ def _on_waste(main: Figures, settings: Mapping[str, Any] | None) -> Iterator[Adv
     never = waste["never_right"] / waste["total"]
     went = f"of the {waste['unit']} went to groups"
     known = settings or {}
-    # Our estimators give a group with equal rewards a gradient, against the bank.
-    may_skip = not known.get("skip_zero_advantage") and known.get("adv_estimator") not in ("ema_grpo", "retain_grpo")
+    # `ema_grpo` gives a group with equal rewards a gradient, against the bank.
+    may_skip = not known.get("skip_zero_advantage") and known.get("adv_estimator") != "ema_grpo"
     if may_skip and always + never >= _LITTLE_WASTE:
         text = f"{always + never:.0%} {went} with equal rewards, which give no gradient. Leave them out of the update."
         yield Advice(text, "algorithm.skip_zero_advantage=auto")

@@ -27,16 +27,20 @@ def summarise(run: Run, findings: list[Findings]) -> Figures:
     """A run's figures. Those of its first set stand at the top: of training, or else of whatever its files show."""
     main, *others = map(_set_figures, findings)
     files = {"history": run.files.history, **{f"{kind}_dumps": path for kind, path in run.files.dumps.items()}}
-    main["waste"] = _waste(run)
+    settings = run.recorded.settings if run.recorded else None
+    # In pairs most groups are tied by chance, and `retain_grpo` learns from them.
+    main["trains_on_ties"] = (settings or {}).get("adv_estimator") == "retain_grpo"
+    if main["trains_on_ties"]:
+        main |= {"waste": None, "no_signal_share": None}
+    else:
+        main["waste"] = _waste(run)
     if run.recorded:
         main["protected"] = protection_of(findings)
     return {
         "name": run.name,
         "verdict": verdict_of(main, others),
         "alarming": any(map(is_alarming, (main, *others))),
-        "advice": [
-            each._asdict() for each in advice_for(main, others, run.recorded.settings if run.recorded else None)
-        ],
+        "advice": [each._asdict() for each in advice_for(main, others, settings)],
         **main,
         "held_out": others,
         "evaluations": run.evaluations,
