@@ -53,6 +53,11 @@ class Entries:
         return np.fmax(self.initial_mean - self.mean, 0.0)
 
     @property
+    def in_full_group(self) -> Floats:
+        """How many rollouts of a full group each prompt has had, where visits are pooled."""
+        return np.minimum(np.ceil(self.rollouts), FULL_GROUP)
+
+    @property
     def regressed(self) -> Bools:
         return self.decline > MEAN_TOLERANCE
 

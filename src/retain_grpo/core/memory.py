@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from retain_grpo.core.bank import FULL_GROUP, MEAN_TOLERANCE, PromptMemoryBank
+from retain_grpo.core.bank import MEAN_TOLERANCE, PromptMemoryBank
 from retain_grpo.core.groups import Groups, update_bank
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.core.luck import Answer, guess_chances, successes_beyond_luck
@@ -135,21 +135,28 @@ class PromptMemory:
         return chosen
 
     def _successes_in_full_group(self, rewards: Rewards, groups: Groups) -> Floats:
-        """For each successful rollout, how many successes speak against its being luck, (rollouts,).
+        """How many of each prompt's successes speak against their being luck, (prompts,).
 
         A pair cannot show more than luck, so where visits are pooled, the prompt's mean stands in for a full group.
-        A shaped reward may never reach the top of its range, so that mean is measured against what the success scored.
+        With a shaped reward, that mean is placed between what the step's failures and its successes scored.
         """
-        if not self.bank.pools_visits:
-            return groups.spread(groups.successes.astype(np.float64))
-        earned = groups.spread(groups.after.mean * np.minimum(np.ceil(groups.after.rollouts), FULL_GROUP))
-        return np.round(earned / rewards.scaled.clip(MEAN_TOLERANCE, 1)).clip(min=1)
+        in_this_group = groups.successes.astype(np.float64)
+        if not (self.bank.pools_visits and rewards.success.any()):
+            return in_this_group
+        scores = rewards.scaled.clip(0, 1)
+        failed = rewards.valid & ~rewards.success
+        of_failure = scores[failed].mean() if failed.any() else 0.0
+        of_success = scores[rewards.success].mean()
+        if of_success <= of_failure + MEAN_TOLERANCE:  # the mean says nothing of success
+            return in_this_group
+        pass_rate = (groups.after.mean - of_failure) / (of_success - of_failure)
+        return np.round(pass_rate * groups.after.in_full_group).clip(min=1)
 
     def _keep_successes(self, rewards: Rewards, groups: Groups, fetch: FetchResponses, step: int) -> None:
         candidates: dict[PromptKey, list[int]] = {}
         # A protected prompt may never be sampled again, so any success of its is kept.
         needed = [1 if key in self.protected else self.guessable.get(key, 1) for key in groups.keys]
-        beyond_luck = self._successes_in_full_group(rewards, groups) >= groups.spread(np.array(needed, dtype=float))
+        beyond_luck = groups.spread(self._successes_in_full_group(rewards, groups) >= needed) > 0
         for row in np.flatnonzero(rewards.keepable & beyond_luck).tolist():
             candidates.setdefault(rewards.keys[row], []).append(row)
         pass_rates = groups.spread(groups.successes / groups.count)

@@ -167,10 +167,22 @@ def test_failures_rest_after_as_many_rollouts_in_pairs_as_in_groups(n):
 
 @pytest.mark.parametrize("n", [1, 2, 8])
 @pytest.mark.parametrize(("rewards", "kept"), [([1, 1, 0, 0, 0, 0, 1, 1], False), ([1, 1, 0, 1, 0, 1, 1, 1], True)])
-@pytest.mark.parametrize("right_answers_reward", [1, 0.5])
-def test_luck_is_judged_on_eight_rollouts(n, rewards, kept, right_answers_reward):
+@pytest.mark.parametrize(("right", "wrong"), [(1, 0), (0.5, 0), (1, 0.5), (0.6, 0.2)])
+def test_luck_is_judged_on_eight_rollouts(n, rewards, kept, right, wrong):
     memory = pooled_memory(n, prompts=400, rescue=True, keep_max_luck=0.1)
     memory.find_guessable({key: Answer("quiz", key % 4) for key in range(400)})
     assert memory.guessable[0] == 5  # of 8, for a choice of four
-    feed(memory, n, np.multiply(rewards, right_answers_reward))
+    for group in np.reshape(rewards, (-1, n)):
+        success = np.append(group, 0) > 0  # beside a failure of another prompt
+        scored = Rewards.of([0] * n + [1], np.where(success, right, wrong), success=success)
+        memory.observe(scored, lambda rows: [KeptResponse.of([1], [2])] * len(rows))
     assert (0 in memory.kept) == kept
+
+
+def test_a_lucky_answer_is_not_kept_for_having_been_penalised():
+    memory = pooled_memory(2, prompts=400, rescue=True, keep_max_luck=0.1)
+    memory.find_guessable({key: Answer("quiz", key % 4) for key in range(400)})
+    feed(memory, 2, [1] + [0] * 7)
+    scored = Rewards.of([0, 0, 1, 1], [0.1, 0, 1, 1], success=[True, False, True, True])
+    memory.observe(scored, lambda rows: [KeptResponse.of([1], [2])] * len(rows))
+    assert 0 not in memory.kept
