@@ -99,6 +99,11 @@ def test_a_success_that_luck_explains_is_left_out(from_bank):
     assert list(from_bank("algorithm.keep_max_luck=0.4")) == ["a:y2"]
 
 
+def test_four_samples_do_not_count_as_eight_under_retain_grpo(from_bank):
+    # Of eight guesses, 5 or more are right with chance 0.36, and 4 or more with 0.64. Prompt a has shown only 3.
+    assert from_bank("algorithm.keep_max_luck=0.4 algorithm.adv_estimator=retain_grpo") == {}
+
+
 def test_a_response_that_the_run_could_not_hold_is_left_out(from_bank, caplog):
     assert list(from_bank("data.max_response_length=3")) == ["a:y2"]
     assert "1 right responses" in caplog.text

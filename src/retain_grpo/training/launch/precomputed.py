@@ -68,5 +68,8 @@ def drop_lucky_responses(memory: PromptMemory) -> None:
     for key, needed in memory.guessable.items():
         if key not in memory.kept or key in memory.protected:
             continue
-        if round(memory.kept.entry(key).pass_rate * memory.bank.group_size) < needed:
+        rollouts = memory.bank.group_size
+        if memory.bank.pools_visits:  # one success in a pair is not four in eight
+            rollouts = memory.bank.entries([key]).in_full_group[0]
+        if round(memory.kept.entry(key).pass_rate * rollouts) < needed:
             memory.kept.remove(key)
