@@ -102,6 +102,18 @@ def test_the_flags_keep_the_rollouts_and_the_steps(configure, rows, own, group):
     assert advice_on_pairs(after, rows) is None
 
 
+@pytest.mark.parametrize("n", [5, 8])
+def test_the_generation_batch_of_an_async_trainer_does_not_change_the_flags(configure, n):
+    command = [RETAIN, f"{N}={n}", f"{BATCH}=256", f"{MINI_BATCH}=64"]
+    flags = advice_on_pairs(configure(*command, "++data.gen_batch_size=1"), 8192)
+    assert flags == advice_on_pairs(configure(*command), 8192) and f"{N}=2 " in flags
+
+
+@pytest.mark.parametrize("unset", [N, BATCH, "trainer.total_epochs"])
+def test_a_command_that_lacks_a_count_gets_no_flags(configure, unset):
+    assert advice_on_pairs(configure(RETAIN, f"{N}=8", f"{unset}=null"), 8192) is None
+
+
 @pytest.mark.parametrize("estimator", ["grpo", "retain_grpo"])
 def test_doctor_gives_the_flags(cli, tmp_path, tiny_model, estimator):
     data = write_prompts(tmp_path / "train.parquet", ["4"] * 64)

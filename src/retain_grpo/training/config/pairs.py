@@ -20,9 +20,16 @@ def advice_on_pairs(config: DictConfig, rows: int) -> str | None:
     part of a prompt, the flags are for the smallest group that fits.
     """
     n = config.actor_rollout_ref.rollout.n
+    prompts = {key: value_of(config, key) for key in _IN_PROMPTS}
+    # verl's async trainers set this one to 1, and then take as many prompts as a step needs.
+    if prompts["data.gen_batch_size"] in (None, 1):
+        del prompts["data.gen_batch_size"]
+    # `doctor` asks before verl has checked the command.
+    if not all(isinstance(count, int) and count > 0 for count in (n, config.trainer.total_epochs, *prompts.values())):
+        return None
     if n <= _PAIR or config.algorithm.adv_estimator not in _ESTIMATORS_OF_GROUPS:
         return None
-    sizes = {key: value_of(config, key) * n for key in _IN_PROMPTS if value_of(config, key)}  # in rollouts
+    sizes = {key: count * n for key, count in prompts.items()}  # in rollouts
     for group in range(_PAIR, n):
         is_whole = all(rollouts % group == 0 for rollouts in sizes.values())
         if is_whole and (not rows or max(sizes.values()) // group <= rows):
