@@ -64,6 +64,8 @@ def test_what_would_undo_it_is_refused(configure, overrides, message):
         ("", None),
         ("algorithm.thin_below=0.5 algorithm.skip_zero_advantage=false", "thin_below is ignored"),
         (f"algorithm.thin_below=0.5 algorithm.adv_estimator=ema_grpo {N}=8", "thin_below is ignored"),
+        ("+preset=retain", None),
+        (f"+preset=retain algorithm.adv_estimator=grpo {N}=8", "+preset=retain only turns skipping on"),
         ("algorithm.mastery_filter=disabled", "mastery_filter is ignored"),
         ("algorithm.norm_adv_by_std_in_grpo=false", "norm_adv_by_std_in_grpo is ignored"),
     ],

@@ -9,7 +9,14 @@ from omegaconf import DictConfig
 
 from retain_grpo.core.kept import KeptResponses
 from retain_grpo.training.config import seams
-from retain_grpo.training.config.options import DEFAULTS, EMA_ONLY_KEYS, Options, changed_keys, reasons_for_memory
+from retain_grpo.training.config.options import (
+    DEFAULTS,
+    EMA_ONLY_KEYS,
+    RETAIN_GRPO,
+    Options,
+    changed_keys,
+    reasons_for_memory,
+)
 from retain_grpo.training.config.skipping import (
     LEGACY_WORKERS_KEY,
     Skipping,
@@ -65,6 +72,11 @@ def advice(config: DictConfig, options: Options) -> Iterator[str]:
     """One warning for each setting that works, but probably not as the user hopes."""
     if untested := seams.untested_release():
         yield untested
+    if config.get("preset_estimator") == RETAIN_GRPO and not options.uses_retain:
+        yield (
+            f"+preset=retain only turns skipping on here, since your command or config file names {options.estimator}. "
+            f"To train with our estimator, set algorithm.adv_estimator={RETAIN_GRPO}."
+        )
     changed = changed_keys(config.algorithm)
     for key in ("ema_alpha", "mastery_threshold"):
         if key in changed:
