@@ -87,7 +87,8 @@ class RetainOracle:
                 return 0.0
             (s, n), rewards = faded[key], groups[key]
             p = (s + sum(rewards) - self.clipped(reward) + b / 2) / (n + len(rewards) - 1 + Fraction(1, 2))
-            divisor = max(min(p, 1 - Fraction(s) / 24), Fraction(1, 4))
+            settled = s * 32 / n if n > 32 else s
+            divisor = max(min(p, 1 - Fraction(settled) / 24), Fraction(1, 4))
             return float((self.scaled(Fraction(reward) - Fraction(penalty)) - p) / divisor)
 
         return advantage

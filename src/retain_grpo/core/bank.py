@@ -13,7 +13,8 @@ from retain_grpo.util.types import Bools, Floats, Ints, PromptKey
 
 # A mean that equals tau on paper can exceed it by rounding.
 MEAN_TOLERANCE = 1e-9
-FADING = 1 - 1 / 32  # what each new rollout of a prompt leaves of its counts, so they hold about its last 32
+WINDOW = 32  # about how many of a prompt's last rollouts its counts hold
+FADING = 1 - 1 / WINDOW  # what each new rollout of a prompt leaves of its counts
 FULL_GROUP = 8  # where visits are pooled, mastery, review and luck are judged on so many rollouts
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from retain_grpo.core.bank import FADING, PromptMemoryBank
+from retain_grpo.core.bank import FADING, WINDOW, PromptMemoryBank
 from retain_grpo.core.baseline import Terms, checked_rollouts
 from retain_grpo.core.groups import Groups, update_bank
 from retain_grpo.core.rewards import Rewards
@@ -41,7 +41,10 @@ def retain_terms(bank: PromptMemoryBank, rewards: Rewards, groups: Groups) -> Te
     other_successes = groups.spread(groups.after.successes) - scaled
     other_rollouts = groups.spread(groups.after.rollouts) - rewards.valid
     predicted = predicted_mean(other_successes, other_rollouts, bank.overall_mean or 0.0)
-    earlier_successes = groups.spread(groups.before.successes * FADING**groups.count)
+    left = FADING**groups.count
+    # A bank that was made in larger groups can hold more than a window, in which any prompt would look settled.
+    in_window = WINDOW / np.maximum(left * groups.before.rollouts, WINDOW)
+    earlier_successes = groups.spread(left * groups.before.successes * in_window)
     divisor = np.minimum(predicted, 1 - earlier_successes / SETTLED_SUCCESSES).clip(min=LOWEST_DIVISOR)
     width = rewards.high - rewards.low
     return Terms(

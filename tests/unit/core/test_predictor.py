@@ -77,6 +77,11 @@ def test_a_rollouts_baseline_and_weight_do_not_depend_on_its_own_reward(n, histo
         assert wrong < 0 < right and half == pytest.approx((wrong + right) / 2)
 
 
+def test_a_bank_of_large_groups_does_not_make_a_hard_prompt_look_settled():
+    """64 of 200 are 10 in a window of 32, so the divisor is the prediction, and a failure gets -1."""
+    assert retain_advantages(bank_before(64, 200, overall_mean=0.4), ["a"] * 2, [1, 0])[1] == pytest.approx(-1)
+
+
 @pytest.mark.parametrize(("keys", "rewards"), [(["a"], [1, 0]), (["a"], [2]), ([1.0], [1]), (["a"], ["x"])])
 def test_bad_input_leaves_the_bank_as_it_was(keys, rewards):
     bank = PromptMemoryBank()
