@@ -20,15 +20,23 @@ def maxrl(rewards: Floats, group: Ints) -> Floats:
     count = np.bincount(group)
     lowest = np.full(len(count), np.inf)
     np.minimum.at(lowest, group, rewards)
-    top = np.ones(len(count))  # the reward of a right answer, unless the group shows a higher one
-    np.maximum.at(top, group, rewards)
-
-    above_lowest = rewards - lowest[group]  # exactly 0 where a group's rewards are equal, so that it can be skipped
-    centred = above_lowest - (np.bincount(group, above_lowest) / count)[group]
-    pass_rate = np.bincount(group, rewards.clip(min=0)) / (count * top)
-    # One success is the least that a group can show. With none, its penalties keep their plain size.
-    divisor = np.where(pass_rate > 0, np.maximum(pass_rate, 1 / count), 1.0)
+    best = np.zeros(len(count))
+    np.maximum.at(best, group, rewards)
+    top = best.clip(min=1)  # the reward of a right answer, unless the group shows a higher one
     width = top - lowest.clip(max=0)
+
+    def centred(values: Floats, least: Floats) -> Floats:
+        above_least = values - least[group]  # exactly 0 where a group's values are equal, so that it can be skipped
+        return above_least - (np.bincount(group, above_least) / count)[group]
+
+    gains = centred(rewards.clip(min=0), lowest.clip(min=0))
+    penalties = centred(rewards.clip(max=0), lowest.clip(max=0))
+    pass_rate = np.bincount(group, rewards.clip(min=0)) / (count * top)
+    # One success is the least that a group can show.
+    gain_weight = 1 / (width * np.maximum(pass_rate, 1 / count) + _EPSILON)
+    # Penalties share that weight only as far as the best response is a success. With none, they keep their plain size.
+    plain_weight = 1 / (width + _EPSILON)
+    penalty_weight = plain_weight + (gain_weight - plain_weight) * best / top
     advantages = np.zeros(len(valid))
-    advantages[valid] = centred / (width * divisor + _EPSILON)[group]
+    advantages[valid] = gains * gain_weight[group] + penalties * penalty_weight[group]
     return advantages

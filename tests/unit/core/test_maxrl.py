@@ -36,6 +36,16 @@ def test_a_length_penalty_does_not_make_a_wrong_answer_look_like_a_rare_success(
     assert advantages[[0, 8]] == pytest.approx([0.01 * 7 / 8 / 3, (1 + 7 / 8) / 3 * 8], rel=1e-4)
 
 
+def test_a_format_reward_beside_the_penalty_does_not_either():
+    def first_advantage(first):
+        return maxrl(np.array([first, *[-1] * 7]), np.zeros(8, dtype=int))[0]
+
+    # The group is 2 wide. The 0.1 counts eight times, and the penalties a tenth of the way from once to eight times.
+    assert first_advantage(0.1) == pytest.approx(7 / 8 * (0.1 * 8 + 1.7) / 2, rel=1e-4)
+    assert first_advantage(1e-9) == pytest.approx(first_advantage(0))
+    assert first_advantage(1) == pytest.approx(7, rel=1e-4)
+
+
 def test_a_small_reward_for_a_wrong_answer_counts_as_that_part_of_a_success():
     assert maxrl(np.array([0.01, *[0] * 7]), np.zeros(8, dtype=int))[0] == pytest.approx(0.07, rel=1e-4)
 
