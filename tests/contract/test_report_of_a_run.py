@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 from verl import DataProto
 
@@ -44,14 +45,17 @@ def test_a_history_shows_waste_in_tokens_and_tells_a_cut_from_a_fall(launch, rep
     assert (figures["cut_off"], [each["text"] for each in figures["forgotten_prompts"]]) == (1, ["q1"])
 
 
-def test_the_tied_pairs_of_retain_grpo_are_no_waste_and_no_reason_to_drop_prompts(launch, report, tmp_path):
+@pytest.mark.parametrize(("n", "saved"), [(2, False), (2, True), (4, True)])
+def test_the_ties_of_retain_grpo_are_no_waste_and_no_reason_to_drop_prompts(launch, report, tmp_path, n, saved):
     rows = numbered(4)
-    run = launch(rows, overrides="algorithm.adv_estimator=retain_grpo actor_rollout_ref.rollout.n=2").begin()
+    run = launch(rows, overrides=f"algorithm.adv_estimator=retain_grpo actor_rollout_ref.rollout.n={n}").begin()
     for step in range(4):  # every prompt is solved half of the time
-        run.observe(rows, np.roll([1, 1, 1, 0, 0, 0, 0, 1], 2 * step))
+        run.observe(rows, np.roll([1, 1, 1, 0, 0, 0, 0, 1], 2 * step).repeat(n // 2))
+    if saved:
+        run.run.save(4, lambda: None)
     (figures,) = report(tmp_path / "run")
-    assert (figures["waste"], figures["no_signal_share"]) == (None, None)
-    assert not any("--export" in each["flags"] for each in figures["advice"])
+    assert not any("went to groups" in each["text"] for each in figures["advice"])
+    assert not saved or (figures["waste"], figures["no_signal_share"]) == (None, None)
 
 
 def test_a_padded_batch_counts_only_the_tokens_of_its_responses():

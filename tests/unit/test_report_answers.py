@@ -64,7 +64,7 @@ def test_one_rollout_a_visit_gives_only_an_interval_and_no_all_clear(report, tmp
 
 
 def test_waste_is_counted_in_the_characters_of_dumps_and_leads_to_advice(report, cli, tmp_path):
-    groups = {"easy": ([1, 1], 30), "hopeless": ([0, 0], 50), "mixed": ([1, 0], 20)}
+    groups = {"easy": ([1] * 4, 15), "hopeless": ([0] * 4, 25), "mixed": ([1, 0, 1, 0], 10)}
     for step in (1, 2):
         rows = [
             rollout(text, step, score, output="é" * size) for text, (scores, size) in groups.items() for score in scores

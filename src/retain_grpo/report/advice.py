@@ -43,7 +43,8 @@ def advice_for(main: Figures, others: list[Figures], settings: Mapping[str, Any]
     ]
     if not advice:
         advice += _on_too_little_evidence(sets)
-    if main["waste"]:
+    # A tied pair says little of its prompt. Its run may also be one of retain_grpo, which only a checkpoint would show.
+    if main["waste"] and main.get("group_size") != 2:
         advice += _on_waste(main, settings)
     return advice or [Advice("Nothing in this run calls for a change.")]
 

@@ -154,6 +154,7 @@ def _training_figures(findings: Findings) -> Figures:
         "pooled_and_forgotten": int((findings.table.pooled & findings.table.forgotten).sum()),
         "stage_starts": stage_starts,
         "unseen_in_last_stage": unseen,
+        "group_size": float(visits["count"][groups].median()) if groups.any() else None,
         "no_signal_share": float(visits.equal_rewards[groups].mean()) if groups.any() else None,
     }
 
