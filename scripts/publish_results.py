@@ -94,6 +94,7 @@ def _pairs_tables(root: Path) -> dict[str, Table]:
         "many_epochs": across_tasks.gains_by_task_table(many_epochs),
         "many_epochs_cost": across_tasks.equal_cost_table(many_epochs, _OURS),
         "pairs_kl": across_tasks.gains_by_task_table(of_tasks("pairs_kl")),
+        "pairs_thinning": across_tasks.equal_cost_table(of_tasks("pairs_thinning", _MANY_PROMPTS), _OURS),
         "pairs_replay": across_tasks.gains_by_task_table(of_tasks("pairs_replay")),
         "training_path": _compared(through_verl, [_HELD_OUT, _GAINS[0], _ON_TRAINING]),
         "record": record_table(_read(root, "record", "record")),

@@ -102,9 +102,11 @@ python scripts/publish_results.py --rates-only
 for task in chain guessable_chain path; do
   if [[ $task == path ]]; then entropy=entropy_light half=4; else entropy=entropy_skip half=5; fi
   retention "$task" pairs_replay --brief --seeds {100..105} --lr 2e-3 --methods retain_grpo retain_rescue retain_anchors
+  few_epochs "$task" pairs_thinning --seeds {100..105} --methods grpo retain_grpo retain_grpo:thin_below={2,4}
   every_peer "$task" pairs --seeds {24..39}
   few_epochs "$task" pairs --seeds {24..39} --methods "$entropy"
   retention "$task" pairs --seeds {24..39} --methods grpo retain_grpo
+  retention "$task" pairs --seeds {24..39} --methods retain_grpo --n 8
   retention "$task" pairs_kl --brief --seeds {24..39} --lr 2e-3 --epochs "$half" --prompts $((many_prompts[$task] / 2)) \
     --methods grpo:kl_loss_coef=0.01,idle_row_share=0.25 retain_grpo:kl_loss_coef=0.01
 done

@@ -103,9 +103,9 @@ def test_the_tables_across_tasks_give_each_tasks_gain_and_the_lead_at_equal_cost
         "b": task(grpo=(50, 0.4), peer=(100, 0.2), ours=(25, 0.4)),
     }
     assert gains_by_task_table(tasks).rows == [
-        ["grpo", "50.0", "40.0", "45.0", "0.50", "1"],
-        ["peer", "+10.0", "-20.0", "-5.0", "1.00", "1"],
-        ["ours", "+50.0", "+0.0", "+25.0", "0.38", "1"],
+        ["grpo", "50.0", "40.0", "45.0", "0.50"],
+        ["peer", "+10.0", "-20.0", "-5.0", "1.00"],
+        ["ours", "+50.0", "+0.0", "+25.0", "0.38"],
     ]
     assert equal_cost_table(tasks, "ours").rows == [
         ["grpo", "", "+35.0", "", "", "0.020"],
@@ -199,12 +199,20 @@ def test_docs_and_tuned_rates_follow_from_the_results():
         assert "<!-- table:" in text and text == publish.with_tables(text, current), "run `make tables`"
 
 
+def test_the_methods_of_a_comparison_across_tasks_have_the_same_seeds():
+    paths = sorted(ROOT.glob("results/pairs_*.json"))
+    assert paths
+    for path in paths:
+        seeds = {frozenset(arm.runs) for arm in publish.retention_arms(ROOT, path.stem)}
+        assert len(seeds) == 1, path.name
+
+
 def test_every_committed_run_has_the_settings_that_ship():
     shipped = {method.name: method.settings for method in methods()}
     results = [json.loads(path.read_text()) for path in ROOT.glob("results/*.json")]
     runs = [run for each in results if each["benchmark"] == "retention" for run in each["runs"]]
     assert "anchor" in {run["method"] for run in runs}
-    of_variants = {"kl_loss_coef", "idle_row_share", "review_max_interval", "review_failures"}
+    of_variants = {"kl_loss_coef", "idle_row_share", "review_max_interval", "review_failures", "thin_below"}
     for run in runs:
         # A variant adds these to its method's own settings.
         added = of_variants - set(shipped[run["method"]])

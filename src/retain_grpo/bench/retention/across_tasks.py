@@ -1,7 +1,7 @@
 """Tables that hold each method against the first over several tasks.
 
-Every task has the same methods in the same order, and a method has the same seeds on all. A seed's figures are averaged
-over the tasks before an interval is taken.
+Every task has the same methods in the same order, with the same seeds. A seed's figures are averaged over the tasks
+before an interval is taken.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -51,8 +51,7 @@ def gains_by_task_table(tasks: Tasks) -> Table:
     for arms in others:
         cells = [points(_held_out(arm, baseline)) for arm, baseline in zip(arms, baselines, strict=True)]
         rows.append([arms[0].label, *cells, _mean_gain(_held_out, arms, baselines), _cost(arms)])
-    seeds = [str(len(arms[0].runs)) for arms in (baselines, *others)]
-    return Table(["Method", *tasks, "Mean", "Cost", "Seeds"], [[*row, n] for row, n in zip(rows, seeds, strict=True)])
+    return Table(["Method", *tasks, "Mean", "Cost"], rows)
 
 
 def equal_cost_table(tasks: Tasks, ours: str) -> Table:
