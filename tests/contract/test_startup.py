@@ -163,7 +163,7 @@ def test_vllm_on_a_cpu_must_be_a_cpu_build(launch, monkeypatch, version, refused
 
 def test_an_untested_verl_that_has_the_seams_runs_with_one_warning(launch, monkeypatch):
     monkeypatch.setattr(verl, "__version__", "0.12.0.dev0")
-    config = launch(*EMA, "+preset=retain")
+    config = launch(*EMA, "+preset=anchor")
     (warning,) = advice(config, Options.from_config(config))
     assert "verl 0.12.0.dev0 is not one of the tested releases" in warning
 
