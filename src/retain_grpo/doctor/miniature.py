@@ -13,17 +13,15 @@ from typing import NamedTuple
 import numpy as np
 
 from retain_grpo.core.bank import PromptMemoryBank
-from retain_grpo.core.baseline import ema_terms
-from retain_grpo.core.groups import in_tied_group
 from retain_grpo.core.kept import ENTRY_OVERHEAD_BYTES, KeptResponse
 from retain_grpo.core.memory import Observation, PromptMemory
 from retain_grpo.core.plan import BatchSize, plan_step
-from retain_grpo.core.predictor import retain_terms
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.thinning import Thinning
 from retain_grpo.core.units import GroupUnits
 from retain_grpo.doctor.outcomes import Outcomes
 from retain_grpo.training.config.options import Options
+from retain_grpo.training.step.estimator import likely_sizes, terms_of
 from retain_grpo.util.types import Bools, Floats, Ints, PromptKey
 
 _LARGEST_BATCH = 32
@@ -162,7 +160,7 @@ class _Miniature:
 
         in_batch = np.flatnonzero(sample.is_mixed.repeat(size.n) | (not size.filters_groups))
         rows = self._prompt_tokens + sample.lengths.repeat(size.n)[in_batch]
-        sizes = np.abs(self._advantages(observation))[in_batch]
+        sizes = likely_sizes(observation, terms_of(self._options, memory.bank, observation))[in_batch]
         scored: list[int] = []
 
         def score(responses: Sequence[KeptResponse]) -> list[Floats]:
@@ -183,15 +181,6 @@ class _Miniature:
             "scored_tokens": sum(scored),
             "slips": len(plan.slips),
         }
-
-    def _advantages(self, observation: Observation) -> Floats:
-        """Each rollout's. Under another's estimator, all that is known is whether it is 0."""
-        bank = self._memory.bank
-        if self._options.uses_retain:
-            return retain_terms(bank, observation.rewards, observation.groups).advantages()
-        if self._options.uses_ema:
-            return ema_terms(bank.settings, observation.rewards, observation.groups).advantages()
-        return np.where(in_tied_group(observation.rewards, observation.groups), 0.0, 1.0)
 
     def _roll_out(self, keys: Sequence[PromptKey]) -> _Sample:
         """Give each prompt the outcome of one of its model's visits."""

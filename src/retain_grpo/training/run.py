@@ -11,11 +11,7 @@ from omegaconf import DictConfig
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from retain_grpo.core.anchors import ROUNDING
-from retain_grpo.core.baseline import Terms, ema_terms
-from retain_grpo.core.groups import in_tied_group
-from retain_grpo.core.memory import Observation
 from retain_grpo.core.plan import BatchSize, StepPlan, plan_step
-from retain_grpo.core.predictor import retain_terms
 from retain_grpo.core.thinning import start_of_draw
 from retain_grpo.data.prompts import Dataset
 from retain_grpo.store import checkpoint
@@ -28,7 +24,7 @@ from retain_grpo.training.launch.pre_init import PreInit
 from retain_grpo.training.launch.start import start_or_resume
 from retain_grpo.training.sampler import OnDemandLoader
 from retain_grpo.training.step.actor_batch import ActorLayout, AddedRow, RealRows, lay_out
-from retain_grpo.training.step.estimator import BankEstimator
+from retain_grpo.training.step.estimator import BankEstimator, terms_of
 from retain_grpo.training.step.observer import Observer
 from retain_grpo.training.step.protocol import Actor, Generate, RowSummary, Step, score_in_parts
 from retain_grpo.training.step.reporter import Reporter
@@ -125,7 +121,8 @@ class MemoryRun:
         observation = self._observer.observe(number, rewards, everything.fetch, everything.response_tokens)
         self._history.try_flush(number)
         with_media = self.media.shortest_with_media(rollouts)
-        step = Step(number, prompts, len(rollouts.keys), observation, with_media, self._terms(observation))
+        terms = terms_of(self._options, self.memory.bank, observation)
+        step = Step(number, prompts, len(rollouts.keys), observation, with_media, terms)
         self.reporter.observed(step)
         return step
 
@@ -134,15 +131,6 @@ class MemoryRun:
         if step.terms is None:
             return nullcontext()
         return BankEstimator(self._options.estimator, step.terms, rows).registered()
-
-    def likely_sizes(self, step: Step) -> Floats:
-        """The size of the advantage that each of the step's rollouts will probably get, (observed rollouts,).
-
-        Of another's estimator we can only guess whether it is 0, so any other size is given as 1.
-        """
-        if step.terms is not None:
-            return np.abs(step.terms.advantages())
-        return np.where(in_tied_group(step.observation.rewards, step.observation.groups), 0.0, 1.0)
 
     def row_weights(self, step: Step, sizes: Floats) -> Floats:
         """The weight of each row of verl's batch, from the size of its advantage, (rows,). Those of 0 are skipped."""
@@ -193,13 +181,6 @@ class MemoryRun:
         if step > self._start.origin.step:
             self._pre_init.discard_journal()
         self._storage.close()
-
-    def _terms(self, observation: Observation) -> Terms | None:
-        if self._options.uses_retain:
-            return retain_terms(self.memory.bank, observation.rewards, observation.groups)
-        if self._options.uses_ema:
-            return ema_terms(self._options.bank, observation.rewards, observation.groups)
-        return None
 
     def _filler(self, step: Step, rows: RowSummary) -> AddedRow:
         """The masked row that evens out a batch. It is no longer than any real row, so it fits wherever they do."""

@@ -22,6 +22,7 @@ from retain_grpo.training.config.run_data import DatasetRow
 from retain_grpo.training.launch.in_flight import CHUNKS_IN_FLIGHT, in_flight
 from retain_grpo.training.run import MemoryRun
 from retain_grpo.training.step.actor_batch import ActorLayout, AddedRow, BatchShape
+from retain_grpo.training.step.estimator import likely_sizes
 from retain_grpo.training.step.metrics import PREFIX
 from retain_grpo.training.step.micro_batches import Cut
 from retain_grpo.training.step.protocol import Metrics, RowSummary, Step
@@ -176,7 +177,8 @@ class V1Adapter(_Trainer):
         if not self._retain.skipping.in_forward_passes:
             return None
         sizes = np.zeros(len(batch))
-        for rows, size in zip(rollout_rows, self._retain.likely_sizes(step), strict=False):  # the dropped have no rows
+        of_rollouts = likely_sizes(step.observation, step.terms)
+        for rows, size in zip(rollout_rows, of_rollouts, strict=False):  # the dropped have no rows
             sizes[list(rows)] = size
         return SparedRows(batch, self._retain.row_weights(step, sizes))
 

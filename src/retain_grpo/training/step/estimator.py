@@ -8,9 +8,34 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from retain_grpo.core.baseline import Terms
+from retain_grpo.core.bank import PromptMemoryBank
+from retain_grpo.core.baseline import Terms, ema_terms
+from retain_grpo.core.groups import in_tied_group
+from retain_grpo.core.memory import Observation
+from retain_grpo.core.predictor import retain_terms
+from retain_grpo.training.config.options import Options
 from retain_grpo.training.step.rollouts import RolloutRows
 from retain_grpo.util.errors import RetainError
+from retain_grpo.util.types import Floats
+
+
+def terms_of(options: Options, bank: PromptMemoryBank, observation: Observation) -> Terms | None:
+    """The terms of a step's advantages, or None under an estimator that reads no bank. Call it once for each step."""
+    if options.uses_retain:
+        return retain_terms(bank, observation.rewards, observation.groups)
+    if options.uses_ema:
+        return ema_terms(bank.settings, observation.rewards, observation.groups)
+    return None
+
+
+def likely_sizes(observation: Observation, terms: Terms | None) -> Floats:
+    """The size of the advantage that each rollout will probably get, (observed rollouts,).
+
+    Of another's estimator we can only guess whether it is 0, so any other size is given as 1.
+    """
+    if terms is not None:
+        return np.abs(terms.advantages())
+    return np.where(in_tied_group(observation.rewards, observation.groups), 0.0, 1.0)
 
 
 def refuse_without_a_bank(**_: Any) -> NoReturn:
