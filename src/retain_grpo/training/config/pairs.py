@@ -4,6 +4,7 @@ import math
 
 from omegaconf import DictConfig
 
+from retain_grpo.training.config.checks import filters_groups
 from retain_grpo.training.config.options import RETAIN_GRPO
 from retain_grpo.training.config.verl_config import value_of
 
@@ -40,7 +41,7 @@ def advice_on_pairs(config: DictConfig, rows: int) -> str | None:
     flags: dict[str, object] = {}
     if config.algorithm.adv_estimator != RETAIN_GRPO:
         flags["algorithm.adv_estimator"] = RETAIN_GRPO
-    if value_of(config, "algorithm.filter_groups.enable"):
+    if filters_groups(config):
         flags["algorithm.filter_groups.enable"] = "false"
     flags["actor_rollout_ref.rollout.n"] = group
     flags |= {key: rollouts // group for key, rollouts in sizes.items()}

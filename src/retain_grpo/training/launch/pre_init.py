@@ -6,7 +6,6 @@ from collections.abc import Container, Iterator
 
 from omegaconf import DictConfig
 
-from retain_grpo.core.bank import FULL_GROUP
 from retain_grpo.core.memory import PromptMemory
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.run_data import RunData
@@ -33,8 +32,7 @@ def prompts_to_sample(
     unseen = [key for key in data.training.table.keys if key not in memory.bank] if fills_bank else []
     unsampled = [key for key in data.protected_keys if key not in memory.kept and key not in sampled]
     # A protected prompt may never be sampled again, so a pair would leave too many with no success to keep.
-    of_protected = FULL_GROUP if options.uses_retain else rollout_n
-    return dict.fromkeys(unseen, rollout_n) | dict.fromkeys(unsampled, of_protected)
+    return dict.fromkeys(unseen, rollout_n) | dict.fromkeys(unsampled, memory.bank.group_size)
 
 
 class PreInit:
