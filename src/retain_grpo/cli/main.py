@@ -16,19 +16,22 @@ from retain_grpo.util.console import printable, tell
 _MODULES = ("demo", "doctor", "precompute", "eval", "report", "import", "kept", "bank", "bench")
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
+    """A parser whose flags take both spellings: --model_dir and --model-dir."""
+
     def add_argument(self, *names: str, **options: Any) -> argparse.Action:
-        """Every flag takes both spellings: --model_dir and --model-dir."""
         dashed = [name.replace("_", "-") for name in names if name.startswith("--") and "_" in name]
         return super().add_argument(*names, *dashed, **options)
 
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
+class _ParserWithExamples(Parser):
     def format_help(self) -> str:
         self.description, self.epilog = help_for(self.prog, self.description)
         self.formatter_class = argparse.RawDescriptionHelpFormatter
         return super().format_help()
-
-    def error(self, message: str) -> NoReturn:
-        super().error(printable(message))
 
 
 def _exit_on_signal(number: int, _frame: Any) -> None:
@@ -38,13 +41,17 @@ def _exit_on_signal(number: int, _frame: Any) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command that `arguments` name, by default those of the process, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
-    parser = _Parser(prog="retain-grpo", description="A per-prompt memory for GRPO in verl, and its tools.")
+    parser = _ParserWithExamples(prog="retain-grpo", description="A per-prompt memory for GRPO in verl, and its tools.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     # A command with a module of its own loads no other. So `bench` runs without the other tools' libraries.
     for module in [name for name in _MODULES if name in arguments[:1]] or _MODULES:
         import_module(f"retain_grpo.cli.{module}").add_to(commands)
-    args = parser.parse_args(arguments)
+    return run_command(parser.parse_args(arguments))
+
+
+def run_command(args: argparse.Namespace) -> int:
+    """Call `args.run(args)`, and return its exit status. A user's mistake becomes one message, and the status 2."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _exit_on_signal)
