@@ -1,12 +1,13 @@
-"""`retain-grpo bench BENCHMARK`: the flags of each benchmark, and its start."""
+"""`python -m benchmarks BENCHMARK`: the flags of each benchmark, and its start."""
 
 import argparse
 import math
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from retain_grpo.cli.main import Parser, run_command
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_writable
 from retain_grpo.util.table import Table
@@ -15,9 +16,14 @@ _LOWEST = {"seeds": 0, "seed": 0, "lr": 0, "epochs": 2, "steps": 1, "jobs": 1, "
 _SETTINGS = "With settings: NAME:KEY=VALUE,KEY=VALUE"
 
 
-def add_to(commands: Any) -> None:
-    benchmarks = commands.add_parser("bench", help="run a benchmark").add_subparsers(required=True, metavar="BENCHMARK")
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the benchmark that `arguments` name, by default those of the process, and return its exit status."""
+    parser = Parser(prog="python -m benchmarks", description="The benchmarks that the docs' figures come from.")
+    _add_benchmarks(parser.add_subparsers(required=True, metavar="BENCHMARK"))
+    return run_command(parser.parse_args(arguments))
 
+
+def _add_benchmarks(benchmarks: Any) -> None:
     def benchmark(name: str, run: Callable[[argparse.Namespace], None], about: str, needs_output: bool = True) -> Any:
         parser = benchmarks.add_parser(name, help=about, description=about)
         parser.add_argument("--output", type=Path, required=needs_output, metavar="FILE")
@@ -96,7 +102,7 @@ def _checked_run(args: argparse.Namespace) -> None:
 
 
 def _finish(args: argparse.Namespace, benchmark: str, results: dict[str, Any], tables: Iterable[Table]) -> None:
-    from retain_grpo.bench.common.results import write_results
+    from benchmarks.common.results import write_results
 
     if args.output:
         write_results(args.output, benchmark, results)
@@ -104,11 +110,11 @@ def _finish(args: argparse.Namespace, benchmark: str, results: dict[str, Any], t
 
 
 def _retention(args: argparse.Namespace) -> None:
-    from retain_grpo.bench.common.arms import arms_of, baseline_of
-    from retain_grpo.bench.common.device import check_device
-    from retain_grpo.bench.retention.catalogue import TASKS
-    from retain_grpo.bench.retention.run import Retention
-    from retain_grpo.bench.retention.tables import accuracy_table, cost_table
+    from benchmarks.common.arms import arms_of, baseline_of
+    from benchmarks.common.device import check_device
+    from benchmarks.retention.catalogue import TASKS
+    from benchmarks.retention.run import Retention
+    from benchmarks.retention.tables import accuracy_table, cost_table
 
     if args.task not in TASKS:
         raise RetainError(f"Unknown task {args.task!r}. Choose from {', '.join(TASKS)}.")
@@ -126,12 +132,12 @@ def _retention(args: argparse.Namespace) -> None:
 
 
 def _stages(args: argparse.Namespace) -> None:
-    from retain_grpo.bench.common.device import check_device
-    from retain_grpo.bench.common.methods import parse_methods
-    from retain_grpo.bench.stages.methods import METHODS
-    from retain_grpo.bench.stages.pairs import PAIRS
-    from retain_grpo.bench.stages.run import BENCHMARK, Stages
-    from retain_grpo.bench.stages.tables import cost_table, outcome_table
+    from benchmarks.common.device import check_device
+    from benchmarks.common.methods import parse_methods
+    from benchmarks.stages.methods import METHODS
+    from benchmarks.stages.pairs import PAIRS
+    from benchmarks.stages.run import BENCHMARK, Stages
+    from benchmarks.stages.tables import cost_table, outcome_table
 
     pairs = list(dict.fromkeys(args.pairs))
     for pair in pairs:
@@ -151,22 +157,22 @@ def _stages(args: argparse.Namespace) -> None:
 
 
 def _training(args: argparse.Namespace) -> None:
-    from retain_grpo.bench.training.one_stage import BENCHMARK, run_training, training_table
+    from benchmarks.training.one_stage import BENCHMARK, run_training, training_table
 
     results = run_training(args.task, args.methods, args.seeds, args.epochs, args.lr)
     _finish(args, BENCHMARK, results, [training_table(results["runs"])])
 
 
 def _training_stages(args: argparse.Namespace) -> None:
-    from retain_grpo.bench.stages.tables import outcome_table
-    from retain_grpo.bench.training.two_stages import BENCHMARK, PAIR, run_two_stages
+    from benchmarks.stages.tables import outcome_table
+    from benchmarks.training.two_stages import BENCHMARK, PAIR, run_two_stages
 
     results = run_two_stages(args.methods, args.seed, args.lr)
     _finish(args, BENCHMARK, results, [outcome_table(results, PAIR)])
 
 
 def _record(args: argparse.Namespace) -> None:
-    from retain_grpo.bench.record import BENCHMARK, read_record, record_table, run_record
+    from benchmarks.record import BENCHMARK, read_record, record_table, run_record
 
     if args.n < 2 or args.n % 2:
         raise RetainError(f"--n must be an even number of at least 2, to cut groups into pairs, not {args.n}.")
@@ -175,29 +181,29 @@ def _record(args: argparse.Namespace) -> None:
 
 
 def _gradients(args: argparse.Namespace) -> None:
-    from retain_grpo.bench.gradients import BENCHMARK, gradients_table, run_gradients
+    from benchmarks.gradients import BENCHMARK, gradients_table, run_gradients
 
     pools = [run_gradients(task, args.seed) for task in args.tasks]
     _finish(args, BENCHMARK, {"pools": pools}, [gradients_table(pools)])
 
 
 def _baseline(args: argparse.Namespace) -> None:
-    from retain_grpo.bench.baseline import BENCHMARK, baseline_table, run_baseline
+    from benchmarks.baseline import BENCHMARK, baseline_table, run_baseline
 
     results = run_baseline()
     _finish(args, BENCHMARK, results, [baseline_table(results)])
 
 
 def _speed(args: argparse.Namespace) -> None:
-    from retain_grpo.bench.speed.run import BENCHMARK, run_speed, speed_table
+    from benchmarks.speed.run import BENCHMARK, run_speed, speed_table
 
     results = run_speed(args.only)
     _finish(args, BENCHMARK, results, [speed_table(results)])
 
 
 def _report(args: argparse.Namespace) -> None:
-    from retain_grpo.bench.report.estimates import estimates_table
-    from retain_grpo.bench.report.run import BENCHMARK, costs_table, falls_table, run_report
+    from benchmarks.report.estimates import estimates_table
+    from benchmarks.report.run import BENCHMARK, costs_table, falls_table, run_report
 
     results = run_report(args.only, args.prompts, args.epochs, args.policies)
     tables = [falls_table(results["falls"]), estimates_table(results["estimates"]), costs_table(results["costs"])]

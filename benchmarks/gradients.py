@@ -11,13 +11,13 @@ from functools import partial
 import numpy as np
 import torch
 
-from retain_grpo.bench.common.costs import FORWARD_COST, GENERATION_COST, UPDATE_COST
-from retain_grpo.bench.common.estimators import ESTIMATORS
-from retain_grpo.bench.common.policy import Policy
-from retain_grpo.bench.common.pretrained import load_policy, load_tokenizer
-from retain_grpo.bench.common.problems import ProblemSet
-from retain_grpo.bench.common.results import Record
-from retain_grpo.bench.tasks.one_shot import SMOL, draw_split
+from benchmarks.common.costs import FORWARD_COST, GENERATION_COST, UPDATE_COST
+from benchmarks.common.estimators import ESTIMATORS
+from benchmarks.common.policy import Policy
+from benchmarks.common.pretrained import load_policy, load_tokenizer
+from benchmarks.common.problems import ProblemSet
+from benchmarks.common.results import Record
+from benchmarks.tasks.one_shot import SMOL, draw_split
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.groups import update_bank
 from retain_grpo.core.predictor import retain_terms

@@ -1,8 +1,8 @@
 """Measures the default grader on public files, and how the offline tools scale. docs/grading.md has the results.
 
-python scripts/measure_grading.py golds FILE...   each gold answer against itself, and against the next problem's
-python scripts/measure_grading.py labels FILE...  agreement with the verdicts in public files of graded responses
-python scripts/measure_grading.py scaling FILE    time and memory on a file of responses, and on ten times as much
+python -m benchmarks.measure_grading golds FILE...   each gold answer against itself, and against the next problem's
+python -m benchmarks.measure_grading labels FILE...  agreement with the verdicts in public files of graded responses
+python -m benchmarks.measure_grading scaling FILE    time and memory on a file of responses, and on ten times as much
 """
 
 import argparse

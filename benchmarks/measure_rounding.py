@@ -1,6 +1,6 @@
 """Measures the slip that rounding alone gives a policy that has not moved. docs/method.md has the results.
 
-python scripts/measure_rounding.py [MODEL]
+python -m benchmarks.measure_rounding [MODEL]
 
 It samples four responses of 100 tokens, and scores them in three layouts of a batch with the same weights. On a GPU the
 layout chooses the kernels, and so the order in which a matrix product is added up. A CPU's order hardly changes, so

@@ -1,6 +1,6 @@
 """Measures how far GRPO on sums moves SmolLM2's chat, with transcripts protected and without.
 
-python scripts/measure_transcripts.py --output results/transcripts.json
+python -m benchmarks.measure_transcripts --output benchmarks/results/transcripts.json
 
 The chats are the starting model's own replies, up to their first line break. So the rise in their loss estimates the KL
 divergence from that model. The held-out chats ask other questions, about other topics, than the protected ones.
@@ -15,17 +15,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from retain_grpo.bench.common.arms import arms_of, gain_in, mean_of, points, table_of
-from retain_grpo.bench.common.device import prepare_device
-from retain_grpo.bench.common.methods import Method, parse_methods
-from retain_grpo.bench.common.policy import Policy, response_mask
-from retain_grpo.bench.common.pretrained import load_policy, load_tokenizer
-from retain_grpo.bench.common.problems import Problem, ProblemSet
-from retain_grpo.bench.common.recipe import Recipe
-from retain_grpo.bench.common.results import Record, write_results
-from retain_grpo.bench.common.trainer import Trainer
-from retain_grpo.bench.stages.methods import METHODS
-from retain_grpo.bench.tasks.one_shot import SMOL, draw_split
+from benchmarks.common.arms import arms_of, gain_in, mean_of, points, table_of
+from benchmarks.common.device import prepare_device
+from benchmarks.common.methods import Method, parse_methods
+from benchmarks.common.policy import Policy, response_mask
+from benchmarks.common.pretrained import load_policy, load_tokenizer
+from benchmarks.common.problems import Problem, ProblemSet
+from benchmarks.common.recipe import Recipe
+from benchmarks.common.results import Record, write_results
+from benchmarks.common.trainer import Trainer
+from benchmarks.stages.methods import METHODS
+from benchmarks.tasks.one_shot import SMOL, draw_split
 from retain_grpo.util.table import Table
 
 BENCHMARK = "transcripts"

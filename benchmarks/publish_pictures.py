@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from retain_grpo.bench.report.browser import chromium
+from benchmarks.report.browser import chromium
 from retain_grpo.demo.second_stage import data_files
 from retain_grpo.report.page import write_report
 

@@ -1,4 +1,4 @@
-"""Regenerates every table and plot of the docs and the paper from results/. Run it from the repository's root."""
+"""Regenerates every table and plot of the docs and the paper from the results. Run it from the repository's root."""
 
 import argparse
 import re
@@ -9,24 +9,24 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from measure_transcripts import transcripts_table
-from retain_grpo.bench.baseline import baseline_table
-from retain_grpo.bench.common.arms import Arm, Column, arms_of, gain_in, mean_of, table_of
-from retain_grpo.bench.common.results import Record, read_results
-from retain_grpo.bench.gradients import gradients_table
-from retain_grpo.bench.record import record_table
-from retain_grpo.bench.report.estimates import estimates_table
-from retain_grpo.bench.report.run import costs_table, falls_table
-from retain_grpo.bench.retention import across_tasks
-from retain_grpo.bench.retention import tables as retention
-from retain_grpo.bench.retention.catalogue import TASKS, methods
-from retain_grpo.bench.speed.run import speed_table
-from retain_grpo.bench.stages import tables as stages
-from retain_grpo.bench.training import one_stage
+from benchmarks.baseline import baseline_table
+from benchmarks.common.arms import Arm, Column, arms_of, gain_in, mean_of, table_of
+from benchmarks.common.results import Record, read_results
+from benchmarks.gradients import gradients_table
+from benchmarks.measure_transcripts import transcripts_table
+from benchmarks.record import record_table
+from benchmarks.report.estimates import estimates_table
+from benchmarks.report.run import costs_table, falls_table
+from benchmarks.retention import across_tasks
+from benchmarks.retention import tables as retention
+from benchmarks.retention.catalogue import TASKS, methods
+from benchmarks.speed.run import speed_table
+from benchmarks.stages import tables as stages
+from benchmarks.training import one_stage
 from retain_grpo.util.files import atomic_writer, write_json, write_text
 from retain_grpo.util.table import Table
 
-PAGES = ("README.md", "docs/benchmarks.md", "docs/report.md")
+PAGES = ("README.md", "benchmarks/README.md", "docs/report.md")
 _CHAINS = ("chain", "guessable_chain")
 _SHORT = ("addition", "long_addition", "many_answers", "two_phase")
 _OF_PAIRS = (*_CHAINS, "path")
@@ -45,7 +45,7 @@ _COLOURS = {"grpo": "black", "mixing": "#e69f00", "kl": "#cc79a7", "rehearsal": 
 
 
 def _read(root: Path, name: str, benchmark: str) -> Record:
-    return read_results(root / f"results/{name}.json", benchmark)
+    return read_results(root / f"benchmarks/results/{name}.json", benchmark)
 
 
 def retention_arms(root: Path, *names: str) -> list[Arm]:
@@ -209,7 +209,7 @@ def _draw_curves(axes: Axes, arms: list[Arm], task: str, title: str) -> None:
 
 
 def main(root: Path, rates_only: bool) -> None:
-    write_json(root / "src/retain_grpo/bench/retention/tuned_rates.json", best_rates(root))
+    write_json(root / "benchmarks/retention/tuned_rates.json", best_rates(root))
     for name, task in _SEARCHES.items():
         for method in retention.grids_to_extend(task, retention_arms(root, f"search_{name}")):
             print(f"On {name}, the default rate of {method} lies on the edge of its grid.", file=sys.stderr)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from retain_grpo.bench.common.costs import FORWARD_COST, UPDATE_COST
-from retain_grpo.bench.common.results import Record
+from benchmarks.common.costs import FORWARD_COST, UPDATE_COST
+from benchmarks.common.results import Record
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.groups import groups_of_counts, update_bank
 from retain_grpo.core.mixture import Counts, Mixture, Pair

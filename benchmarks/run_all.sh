@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Measures everything under results/, then regenerates the tables. `make results` runs this.
+# Measures everything under benchmarks/results/, then regenerates the tables. `make results` runs this.
 set -euo pipefail
 if [[ " $* " =~ \ (-h|--help)\  ]]; then sed -nE '/^set /q; s/^#( |$)//p' "$0"; exit; fi
 
@@ -9,13 +9,13 @@ if [[ ! -f $record ]]; then
   exit 2
 fi
 
-# With --resume, the retention benchmark keeps the runs that results/ holds, and adds the missing ones.
-[[ ${1:-} == --resume ]] || rm -f results/{search,retention,presets,pairs,kl,variants,ablation}_*.json
+# With --resume, the retention benchmark keeps the runs that benchmarks/results/ holds, and adds the missing ones.
+[[ ${1:-} == --resume ]] || rm -f benchmarks/results/{search,retention,presets,pairs,kl,variants,ablation}_*.json
 
 retention() {
   local task=$1 name=$2
   shift 2
-  retain-grpo bench retention --task "$task" --output "results/${name}_$task.json" --resume \
+  python -m benchmarks retention --task "$task" --output "benchmarks/results/${name}_$task.json" --resume \
     --policies build/policies --jobs "$(nproc)" "$@"
 }
 search() {
@@ -44,7 +44,7 @@ declare -A many_prompts=([chain]=4096 [guessable_chain]=4096 [path]=8192)
 few_epochs() {
   local task=$1 name=$2
   shift 2
-  retention "$task" "$name" --prompts "${many_prompts[$task]}" --output "results/${name}_${task}_${many_prompts[$task]}.json" "$@"
+  retention "$task" "$name" --prompts "${many_prompts[$task]}" --output "benchmarks/results/${name}_${task}_${many_prompts[$task]}.json" "$@"
 }
 every_peer() {
   few_epochs "$@" --methods grpo maxrl spo dbb retain_grpo retain_no_history
@@ -97,7 +97,7 @@ search addition --seeds {102..107} --methods anchor_heavy --lr "${anchor_rates[@
 search two_phase --seeds 102 103 --methods grpo --lr "${rates[@]}"
 search two_phase --seeds 102 103 --methods anchor_heavy --lr "${anchor_rates[@]}"
 search long_addition --seeds 102 103 --methods anchor_heavy --lr 4e-4 6e-4 1e-3
-python scripts/publish_results.py --rates-only
+python -m benchmarks.publish_results --rates-only
 
 for task in chain guessable_chain path; do
   if [[ $task == path ]]; then entropy=entropy_light half=4; else entropy=entropy_skip half=5; fi
@@ -110,9 +110,9 @@ for task in chain guessable_chain path; do
   retention "$task" pairs_kl --brief --seeds {24..39} --lr 2e-3 --epochs "$half" --prompts $((many_prompts[$task] / 2)) \
     --methods grpo:kl_loss_coef=0.01,idle_row_share=0.25 retain_grpo:kl_loss_coef=0.01
 done
-retain-grpo bench training --task path --methods grpo retain_grpo --seeds {24..27} --output results/training_path.json
-retain-grpo bench gradients --output results/gradients.json
-retain-grpo bench record "$record" --output results/record.json
+python -m benchmarks training --task path --methods grpo retain_grpo --seeds {24..27} --output benchmarks/results/training_path.json
+python -m benchmarks gradients --output benchmarks/results/gradients.json
+python -m benchmarks record "$record" --output benchmarks/results/record.json
 
 for task in chain guessable_chain; do
   retention "$task" retention --seeds {8..23} "${chain_methods[@]}"
@@ -122,7 +122,7 @@ for task in chain guessable_chain; do
   retention "$task" variants --seeds {8..15} \
     --methods anchor:review_max_interval=8 anchor:review_max_interval=8,review_failures=3
 done
-retain-grpo bench training --task chain --methods grpo anchor --seeds {0..3} --output results/training_chain.json
+python -m benchmarks training --task chain --methods grpo anchor --seeds {0..3} --output benchmarks/results/training_chain.json
 retention running_sums retention --seeds 0 1 2 --lr 3e-5 --methods grpo anchor
 seeds=(--seeds {10..17})
 for task in addition long_addition many_answers two_phase; do
@@ -137,14 +137,14 @@ for task in many_answers two_phase; do
 done
 retention addition ablation --methods grpo ema_grpo "${ablations[@]}"
 
-retain-grpo bench stages --pairs chain --seeds {8..15} --jobs "$(nproc)" --output results/stages_chain.json \
+python -m benchmarks stages --pairs chain --seeds {8..15} --jobs "$(nproc)" --output benchmarks/results/stages_chain.json \
   --methods grpo mixing mixing:share=0.0625 kl rehearsal anchors:row_share=0.015625 anchors anchors:row_share=0.25 \
   anchors:floor=0.3 transcripts
-retain-grpo bench stages --seeds 10 11 12 --output results/stages.json \
+python -m benchmarks stages --seeds 10 11 12 --output benchmarks/results/stages.json \
   --methods grpo mixing kl rehearsal:row_share=0.25 anchors:row_share=0.25
-retain-grpo bench training-stages --output results/training_stages.json
-python scripts/measure_transcripts.py --output results/transcripts.json
-retain-grpo bench baseline --output results/baseline.json
-retain-grpo bench speed --output results/speed.json
-retain-grpo bench report --policies build/policies --output results/report.json
-python scripts/publish_results.py
+python -m benchmarks training-stages --output benchmarks/results/training_stages.json
+python -m benchmarks.measure_transcripts --output benchmarks/results/transcripts.json
+python -m benchmarks baseline --output benchmarks/results/baseline.json
+python -m benchmarks speed --output benchmarks/results/speed.json
+python -m benchmarks report --policies build/policies --output benchmarks/results/report.json
+python -m benchmarks.publish_results

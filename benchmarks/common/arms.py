@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from retain_grpo.bench.common.recipe import DEFAULT_N, name_with_n
-from retain_grpo.bench.common.results import Record
+from benchmarks.common.recipe import DEFAULT_N, name_with_n
+from benchmarks.common.results import Record
 from retain_grpo.util.intervals import margin_of_error
 from retain_grpo.util.table import Table
 from retain_grpo.util.types import Floats

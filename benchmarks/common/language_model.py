@@ -8,8 +8,8 @@ import torch
 from torch.optim.adamw import adamw
 from transformers import DynamicCache
 
-from retain_grpo.bench.common.policy import FREE, PAD, Policy, Samples, Scores, response_mask
-from retain_grpo.bench.common.tree import PrefixTree
+from benchmarks.common.policy import FREE, PAD, Policy, Samples, Scores, response_mask
+from benchmarks.common.tree import PrefixTree
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.types import Ints
 

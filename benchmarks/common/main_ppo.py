@@ -1,6 +1,7 @@
 """The driver of the benchmarks that go through main_ppo itself, on the CPU back end (Linux)."""
 
 import json
+import os
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,8 +14,8 @@ from typing import Any
 from transformers import AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
-from retain_grpo.bench.common.recipe import Recipe
-from retain_grpo.bench.tasks.one_shot import SMOL
+from benchmarks.common.recipe import Recipe
+from benchmarks.tasks.one_shot import SMOL
 from retain_grpo.cpu.launch import QuickLauncher
 from retain_grpo.demo.command import REWARD, spell
 from retain_grpo.demo.tiny_model import PASS_THROUGH_TEMPLATE
@@ -66,7 +67,11 @@ class MainPpo:
     @contextmanager
     def started(cls, threads: int = 1) -> Iterator["MainPpo"]:
         disable_progress_bar()
-        with TemporaryDirectory() as scratch, QuickLauncher.started(OMP_NUM_THREADS=str(threads)) as launcher:
+        # Ray's workers import reward functions from this checkout.
+        checkout = Path(__file__).resolve().parents[2]
+        python_path = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
+        environment = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": python_path}
+        with TemporaryDirectory() as scratch, QuickLauncher.started(**environment) as launcher:
             yield cls(launcher, Path(scratch))
 
     def run(self, job: Job, overrides: Sequence[str], name: str = "run") -> StepMetrics:

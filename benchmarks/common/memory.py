@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from retain_grpo.bench.common.policy import PAD, response_mask
-from retain_grpo.bench.common.trainer import AddedRows, Rollouts, Trainer
+from benchmarks.common.policy import PAD, response_mask
+from benchmarks.common.trainer import AddedRows, Rollouts, Trainer
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.luck import Answer

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, fields, replace
 from itertools import islice
 from typing import Any
 
-from retain_grpo.bench.common.estimators import ESTIMATORS, group_units
-from retain_grpo.bench.common.memory import TrainerMemory
-from retain_grpo.bench.common.recipe import DEFAULT_N
-from retain_grpo.bench.common.trainer import Loss, Trainer
+from benchmarks.common.estimators import ESTIMATORS, group_units
+from benchmarks.common.memory import TrainerMemory
+from benchmarks.common.recipe import DEFAULT_N
+from benchmarks.common.trainer import Loss, Trainer
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.baseline import ema_terms
 from retain_grpo.core.groups import update_bank

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from retain_grpo.bench.common.policy import Policy
+from benchmarks.common.policy import Policy
 from retain_grpo.util.errors import RetainError
 
 STOP = "\n"
@@ -15,7 +15,7 @@ def load_policy(model: str, dtype: torch.dtype) -> Policy:
     """A model whose responses end with a line break. `model` is a hub name or a folder."""
     from transformers import AutoModelForCausalLM
 
-    from retain_grpo.bench.common.language_model import LanguageModel
+    from benchmarks.common.language_model import LanguageModel
     from retain_grpo.evaluation.models import locate_model
 
     (end,) = load_tokenizer(model).encode(STOP, add_special_tokens=False)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from retain_grpo.bench.common.policy import FREE, PAD, Policy, response_mask
+from benchmarks.common.policy import FREE, PAD, Policy, response_mask
 from retain_grpo.core.passk import pass_at_k
 from retain_grpo.util.types import Bools, Floats, Ints
 

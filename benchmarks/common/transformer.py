@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from retain_grpo.bench.common.policy import FREE, Policy, Samples, Scores, response_mask
+from benchmarks.common.policy import FREE, Policy, Samples, Scores, response_mask
 from retain_grpo.util.types import Ints
 
 END = 10  # tokens 0 to 9 are digits, and those above END stand only in prompts

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from retain_grpo.bench.report import estimates
-from retain_grpo.bench.report import falls as report_falls
+from benchmarks.report import estimates
+from benchmarks.report import falls as report_falls
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.groups import update_bank
 from retain_grpo.core.rewards import Rewards
@@ -52,7 +52,7 @@ def run_report(only: Sequence[str], prompts: int, epochs: int, policies: Path | 
         elif part == "estimates":
             results["estimates"] += map(estimates.simulated, estimates.SIMULATIONS)
         elif part == "trained":
-            from retain_grpo.bench.report.trained import trained  # the one part that needs torch
+            from benchmarks.report.trained import trained  # the one part that needs torch
 
             with tempfile.TemporaryDirectory() as scratch:
                 results["estimates"] += trained(policies or Path(scratch))
@@ -109,7 +109,7 @@ def costs_table(measured: list[dict[str, Any]]) -> Table:
 
 
 def _cost(source: str, scenario: report_falls.Scenario) -> dict[str, Any]:
-    from retain_grpo.bench.report.browser import chromium
+    from benchmarks.report.browser import chromium
 
     with tempfile.TemporaryDirectory() as name, chromium() as browser:
         run = Path(name, "run")

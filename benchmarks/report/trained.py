@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from retain_grpo.bench.common.device import prepare_device
-from retain_grpo.bench.common.methods import on_policy
-from retain_grpo.bench.common.problems import ProblemSet
-from retain_grpo.bench.common.recipe import Recipe
-from retain_grpo.bench.common.trainer import Rollouts, Trainer
-from retain_grpo.bench.report.estimates import compared
-from retain_grpo.bench.tasks.chain import Chain
+from benchmarks.common.device import prepare_device
+from benchmarks.common.methods import on_policy
+from benchmarks.common.problems import ProblemSet
+from benchmarks.common.recipe import Recipe
+from benchmarks.common.trainer import Rollouts, Trainer
+from benchmarks.report.estimates import compared
+from benchmarks.tasks.chain import Chain
 from retain_grpo.util.types import Ints
 
 _SEEDS = (3, 4, 5)

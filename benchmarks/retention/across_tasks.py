@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from retain_grpo.bench.common.arms import Arm, points
-from retain_grpo.bench.retention.tables import cost_to_match, gains_at_equal_cost, lapse_rate, share_of_stock
+from benchmarks.common.arms import Arm, points
+from benchmarks.retention.tables import cost_to_match, gains_at_equal_cost, lapse_rate, share_of_stock
 from retain_grpo.util.table import Table
 
 Tasks = Mapping[str, Sequence[Arm]]

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
-from retain_grpo.bench.common.methods import ON_POLICY_KEYS, Method, on_policy, preset
-from retain_grpo.bench.retention import peers
-from retain_grpo.bench.tasks.arithmetic import ARITHMETIC
-from retain_grpo.bench.tasks.chain import Chain
-from retain_grpo.bench.tasks.path import Path
-from retain_grpo.bench.tasks.running_sums import RunningSums
-from retain_grpo.bench.tasks.start import SyntheticTask
+from benchmarks.common.methods import ON_POLICY_KEYS, Method, on_policy, preset
+from benchmarks.retention import peers
+from benchmarks.tasks.arithmetic import ARITHMETIC
+from benchmarks.tasks.chain import Chain
+from benchmarks.tasks.path import Path
+from benchmarks.tasks.running_sums import RunningSums
+from benchmarks.tasks.start import SyntheticTask
 
 
 @dataclass(frozen=True)

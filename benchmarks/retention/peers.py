@@ -5,9 +5,9 @@ from itertools import islice
 
 import numpy as np
 
-from retain_grpo.bench.common.estimators import dr_grpo, grpo
-from retain_grpo.bench.common.policy import response_mask
-from retain_grpo.bench.common.trainer import Rollouts, Trainer
+from benchmarks.common.estimators import dr_grpo, grpo
+from benchmarks.common.policy import response_mask
+from benchmarks.common.trainer import Rollouts, Trainer
 from retain_grpo.util.types import Floats, Ints
 
 _SPO_FEWEST_EPOCHS = 8  # with fewer, its first samples would take over an eighth of the budget

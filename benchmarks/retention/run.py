@@ -10,14 +10,14 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from retain_grpo.bench.common.device import prepare_device
-from retain_grpo.bench.common.methods import Method, parse_methods
-from retain_grpo.bench.common.problems import LAPSED_AT, MASTERED_AT, ProblemSet
-from retain_grpo.bench.common.recipe import DEFAULT_N, Recipe, name_with_n
-from retain_grpo.bench.common.results import Record, in_processes, read_results, write_results
-from retain_grpo.bench.common.trainer import Trainer
-from retain_grpo.bench.retention.catalogue import TASKS, methods, rates_for
-from retain_grpo.bench.tasks.start import SyntheticTask
+from benchmarks.common.device import prepare_device
+from benchmarks.common.methods import Method, parse_methods
+from benchmarks.common.problems import LAPSED_AT, MASTERED_AT, ProblemSet
+from benchmarks.common.recipe import DEFAULT_N, Recipe, name_with_n
+from benchmarks.common.results import Record, in_processes, read_results, write_results
+from benchmarks.common.trainer import Trainer
+from benchmarks.retention.catalogue import TASKS, methods, rates_for
+from benchmarks.tasks.start import SyntheticTask
 from retain_grpo.util.errors import RetainError
 
 BENCHMARK = "retention"

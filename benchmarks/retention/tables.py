@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from retain_grpo.bench.common.arms import Arm, Column, baseline_of, by_label, gain_in, mean_of, points, table_of
-from retain_grpo.bench.common.costs import FORWARD_COST
-from retain_grpo.bench.common.recipe import name_with_n
-from retain_grpo.bench.common.results import Record
-from retain_grpo.bench.retention.catalogue import TASKS
+from benchmarks.common.arms import Arm, Column, baseline_of, by_label, gain_in, mean_of, points, table_of
+from benchmarks.common.costs import FORWARD_COST
+from benchmarks.common.recipe import name_with_n
+from benchmarks.common.results import Record
+from benchmarks.retention.catalogue import TASKS
 from retain_grpo.util.table import Table
 
 _TIE = 0.005  # in held-out pass@1. Four seeds cannot tell rates apart by less

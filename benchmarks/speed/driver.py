@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
-from retain_grpo.bench.common.main_ppo import Job, MainPpo
-from retain_grpo.bench.common.recipe import Recipe
-from retain_grpo.bench.speed import half_tied_reward, long_responses
-from retain_grpo.bench.speed.measurement import Measurement
+from benchmarks.common.main_ppo import Job, MainPpo
+from benchmarks.common.recipe import Recipe
+from benchmarks.speed import half_tied_reward, long_responses
+from benchmarks.speed.measurement import Measurement
 from retain_grpo.demo.task import write_prompts
 from retain_grpo.demo.tiny_model import TinyModel
 

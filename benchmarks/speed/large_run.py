@@ -21,7 +21,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from verl.trainer.ppo.utils import create_rl_dataset, create_rl_sampler
 from verl.utils.dataset.rl_dataset import collate_fn
 
-from retain_grpo.bench.speed.measurement import Measurement
+from benchmarks.speed.measurement import Measurement
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.data.prompts import KEY_COLUMN
 from retain_grpo.demo.command import REWARD, spell

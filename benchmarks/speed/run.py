@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
-from retain_grpo.bench.common.results import Record
-from retain_grpo.bench.speed import driver, steps, storage
-from retain_grpo.bench.speed.measurement import Measurement
+from benchmarks.common.results import Record
+from benchmarks.speed import driver, steps, storage
+from benchmarks.speed.measurement import Measurement
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.table import Table
 

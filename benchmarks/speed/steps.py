@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from retain_grpo.bench.common.main_ppo import Job, MainPpo, StepMetrics
-from retain_grpo.bench.common.recipe import Recipe
-from retain_grpo.bench.speed import half_tied_reward
-from retain_grpo.bench.speed.measurement import Measurement
+from benchmarks.common.main_ppo import Job, MainPpo, StepMetrics
+from benchmarks.common.recipe import Recipe
+from benchmarks.speed import half_tied_reward
+from benchmarks.speed.measurement import Measurement
 from retain_grpo.demo.task import write_prompts
 from retain_grpo.demo.tiny_model import TinyModel
 

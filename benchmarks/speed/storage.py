@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.speed.measurement import Measurement
 from retain_grpo.bank import PromptMemoryBank
-from retain_grpo.bench.speed.measurement import Measurement
 from retain_grpo.core.bank import Entries
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.store import checkpoint
@@ -64,7 +64,7 @@ class _Run:
 
 def measure_storage(prompts: int = 40_000) -> Iterator[Measurement]:
     """At the default size this needs 2 GB of memory and 15 GB of temporary disk."""
-    from retain_grpo.bench.speed.large_run import measure_large_run  # it imports verl
+    from benchmarks.speed.large_run import measure_large_run  # it imports verl
 
     with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as process:
         yield from process.submit(measure_large_run, prompts).result()

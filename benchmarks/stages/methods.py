@@ -5,11 +5,11 @@ from itertools import chain, islice, repeat
 
 import numpy as np
 
-from retain_grpo.bench.common.estimators import grpo, unit_of
-from retain_grpo.bench.common.memory import TrainerMemory
-from retain_grpo.bench.common.methods import Method, on_policy
-from retain_grpo.bench.common.recipe import Recipe
-from retain_grpo.bench.common.trainer import Trainer
+from benchmarks.common.estimators import grpo, unit_of
+from benchmarks.common.memory import TrainerMemory
+from benchmarks.common.methods import Method, on_policy
+from benchmarks.common.recipe import Recipe
+from benchmarks.common.trainer import Trainer
 from retain_grpo.core.anchors import draw_anchors
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.settings import MemorySettings

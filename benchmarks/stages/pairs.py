@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
-from retain_grpo.bench.common.policy import Policy
-from retain_grpo.bench.common.pretrained import load_policy, load_tokenizer
-from retain_grpo.bench.common.problems import ProblemSet, Split
-from retain_grpo.bench.common.recipe import Recipe
-from retain_grpo.bench.tasks.chain import Chain
-from retain_grpo.bench.tasks.one_shot import draw_split
+from benchmarks.common.policy import Policy
+from benchmarks.common.pretrained import load_policy, load_tokenizer
+from benchmarks.common.problems import ProblemSet, Split
+from benchmarks.common.recipe import Recipe
+from benchmarks.tasks.chain import Chain
+from benchmarks.tasks.one_shot import draw_split
 
 # The limit is one more than the longest answer, so that no success hits it.
 _ONE_SHOT = Recipe(96, 64, steps=24, batch_prompts=12, lr=3e-5, response_limit=6, curve_every=6)

@@ -9,15 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from retain_grpo.bench.common.device import prepare_device
-from retain_grpo.bench.common.methods import Method
-from retain_grpo.bench.common.pretrained import load_tokenizer
-from retain_grpo.bench.common.results import Record, in_processes
-from retain_grpo.bench.common.trainer import Trainer
-from retain_grpo.bench.stages.methods import GRPO, check_method
-from retain_grpo.bench.stages.pairs import PAIRS, Pair, Start
-from retain_grpo.bench.tasks.one_shot import SMOL
-from retain_grpo.bench.tasks.start import keep_weights
+from benchmarks.common.device import prepare_device
+from benchmarks.common.methods import Method
+from benchmarks.common.pretrained import load_tokenizer
+from benchmarks.common.results import Record, in_processes
+from benchmarks.common.trainer import Trainer
+from benchmarks.stages.methods import GRPO, check_method
+from benchmarks.stages.pairs import PAIRS, Pair, Start
+from benchmarks.tasks.one_shot import SMOL
+from benchmarks.tasks.start import keep_weights
 from retain_grpo.util.files import check_writable, read_json, write_json
 
 BENCHMARK = "stages"

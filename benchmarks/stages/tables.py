@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from retain_grpo.bench.common.arms import Arm, Column, arms_of, baseline_of, gain_in, mean_of, points, table_of
-from retain_grpo.bench.common.problems import LAPSED_AT, MASTERED_AT
-from retain_grpo.bench.common.results import Record
+from benchmarks.common.arms import Arm, Column, arms_of, baseline_of, gain_in, mean_of, points, table_of
+from benchmarks.common.problems import LAPSED_AT, MASTERED_AT
+from benchmarks.common.results import Record
 from retain_grpo.util.table import Table
 
 

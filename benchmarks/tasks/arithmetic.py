@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from retain_grpo.bench.common.policy import FREE
-from retain_grpo.bench.common.problems import Problem, ProblemSet, Split, Tokens
-from retain_grpo.bench.common.transformer import END, Transformer
-from retain_grpo.bench.tasks.start import SyntheticTask, free_text
+from benchmarks.common.policy import FREE
+from benchmarks.common.problems import Problem, ProblemSet, Split, Tokens
+from benchmarks.common.transformer import END, Transformer
+from benchmarks.tasks.start import SyntheticTask, free_text
 
 _PLUS = END + 1
 _MINUS = END + 2

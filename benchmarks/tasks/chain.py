@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from retain_grpo.bench.common.policy import FREE
-from retain_grpo.bench.common.problems import Problem, Split
-from retain_grpo.bench.common.transformer import END, Transformer
-from retain_grpo.bench.tasks.start import SyntheticTask, free_text
+from benchmarks.common.policy import FREE
+from benchmarks.common.problems import Problem, Split
+from benchmarks.common.transformer import END, Transformer
+from benchmarks.tasks.start import SyntheticTask, free_text
 from retain_grpo.util.types import Bools, Floats, Ints
 
 _VALUES = 10

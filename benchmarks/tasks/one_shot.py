@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from retain_grpo.bench.common.pretrained import STOP
-from retain_grpo.bench.common.problems import Problem, Split, Tokens
+from benchmarks.common.pretrained import STOP
+from benchmarks.common.problems import Problem, Split, Tokens
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

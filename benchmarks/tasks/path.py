@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse.csgraph import shortest_path
 
-from retain_grpo.bench.common.problems import Problem, Split
-from retain_grpo.bench.common.transformer import Transformer
-from retain_grpo.bench.tasks.start import SyntheticTask
+from benchmarks.common.problems import Problem, Split
+from benchmarks.common.transformer import Transformer
+from benchmarks.tasks.start import SyntheticTask
 from retain_grpo.util.types import Bools, Ints
 
 NODES = 200

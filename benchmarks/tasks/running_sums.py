@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from retain_grpo.bench.common.policy import Policy
-from retain_grpo.bench.common.pretrained import STOP, load_policy, load_tokenizer
-from retain_grpo.bench.common.problems import Problem, Split
-from retain_grpo.bench.tasks.one_shot import SMOL
+from benchmarks.common.policy import Policy
+from benchmarks.common.pretrained import STOP, load_policy, load_tokenizer
+from benchmarks.common.problems import Problem, Split
+from benchmarks.tasks.one_shot import SMOL
 
 _TERMS = range(2, 10)
 _EXAMPLES = ((4, 1, 6, 2), (7, 5, 3, 9), (2, 8, 4, 5))

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.common.problems import Split
+from benchmarks.common.transformer import Transformer
 from retain_grpo import __version__
-from retain_grpo.bench.common.problems import Split
-from retain_grpo.bench.common.transformer import Transformer
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import atomic_writer
 from retain_grpo.util.types import Ints

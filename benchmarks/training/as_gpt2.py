@@ -3,7 +3,7 @@
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from retain_grpo.bench.common.transformer import HEAD_WIDTH, Transformer
+from benchmarks.common.transformer import HEAD_WIDTH, Transformer
 
 _POSITIONS = 1024  # verl wants room for its longest prompt. The policy's own come first, and the rest are never read
 _LAYER_NAMES = {

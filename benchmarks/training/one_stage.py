@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from retain_grpo.bench.common.arms import arms_of, baseline_of, gain_in, mean_of, table_of
-from retain_grpo.bench.common.main_ppo import Job, MainPpo
-from retain_grpo.bench.common.problems import LAPSED_AT, MASTERED_AT
-from retain_grpo.bench.common.recipe import Recipe
-from retain_grpo.bench.common.results import Record
-from retain_grpo.bench.training import path_reward
-from retain_grpo.bench.training.starts import Examples, start_of
+from benchmarks.common.arms import arms_of, baseline_of, gain_in, mean_of, table_of
+from benchmarks.common.main_ppo import Job, MainPpo
+from benchmarks.common.problems import LAPSED_AT, MASTERED_AT
+from benchmarks.common.recipe import Recipe
+from benchmarks.common.results import Record
+from benchmarks.training import path_reward
+from benchmarks.training.starts import Examples, start_of
 from retain_grpo.core.passk import pass_at_k
 from retain_grpo.demo import reward as demo_reward
 from retain_grpo.demo.task import write_prompts

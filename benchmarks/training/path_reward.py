@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from retain_grpo.bench.tasks.path import END, LONGEST_WALK, NODES, Graph
+from benchmarks.tasks.path import END, LONGEST_WALK, NODES, Graph
 
 CHARACTERS = "".join(chr(0x4E00 + node) for node in range(NODES))
 _graph_of = cache(Graph.of)

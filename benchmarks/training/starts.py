@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from retain_grpo.bench.common.main_ppo import MainPpo
-from retain_grpo.bench.common.recipe import Recipe
-from retain_grpo.bench.common.transformer import END
-from retain_grpo.bench.tasks.chain import Chain
-from retain_grpo.bench.tasks.path import Path as PathTask
-from retain_grpo.bench.training import path_reward
-from retain_grpo.bench.training.as_gpt2 import as_gpt2
+from benchmarks.common.main_ppo import MainPpo
+from benchmarks.common.recipe import Recipe
+from benchmarks.common.transformer import END
+from benchmarks.tasks.chain import Chain
+from benchmarks.tasks.path import Path as PathTask
+from benchmarks.training import path_reward
+from benchmarks.training.as_gpt2 import as_gpt2
 from retain_grpo.demo.task import PRODUCTS
 from retain_grpo.demo.tiny_model import TinyModel
 from retain_grpo.util.types import Ints

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from retain_grpo.bench.common.main_ppo import Job, MainPpo
-from retain_grpo.bench.common.pretrained import load_tokenizer
-from retain_grpo.bench.common.recipe import Recipe
-from retain_grpo.bench.common.results import Record
-from retain_grpo.bench.stages.pairs import Pair, Start
-from retain_grpo.bench.tasks.one_shot import SMOL
-from retain_grpo.bench.training import exact_reward
+from benchmarks.common.main_ppo import Job, MainPpo
+from benchmarks.common.pretrained import load_tokenizer
+from benchmarks.common.recipe import Recipe
+from benchmarks.common.results import Record
+from benchmarks.stages.pairs import Pair, Start
+from benchmarks.tasks.one_shot import SMOL
+from benchmarks.training import exact_reward
 from retain_grpo.demo.command import spell
 from retain_grpo.demo.task import write_prompts
 from retain_grpo.util.errors import RetainError

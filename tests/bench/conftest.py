@@ -1,7 +1,8 @@
 import pytest
 
-from retain_grpo.bench.retention.run import Retention
-from retain_grpo.bench.tasks import arithmetic, chain, path
+from benchmarks.cli import main
+from benchmarks.retention.run import Retention
+from benchmarks.tasks import arithmetic, chain, path
 
 
 @pytest.fixture(scope="session")
@@ -12,6 +13,17 @@ def policies(tmp_path_factory):
         patch.setattr(chain, "_PRETRAINING_BATCHES", 60)
         patch.setattr(path, "_PRETRAINING_BATCHES", 400)
         yield tmp_path_factory.mktemp("policies")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `python -m benchmarks` in this process, and returns (status, stdout, stderr)."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        return main(list(map(str, arguments))), *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture

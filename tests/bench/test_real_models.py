@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from retain_grpo.bench.gradients import ARMS, STEP_ROLLOUTS, Pool, measure, sample_pool
-from retain_grpo.bench.record import run_record
+from benchmarks.gradients import ARMS, STEP_ROLLOUTS, Pool, measure, sample_pool
+from benchmarks.record import run_record
 
 
 def test_a_record_of_steady_prompts_gives_the_errors_of_theory():
@@ -43,12 +43,12 @@ def test_a_record_shows_planted_falls_and_the_rests_of_solved_prompts():
 )
 def test_a_record_that_cannot_be_replayed_is_refused(cli, tmp_path, record, flags, message):
     (tmp_path / "record.json").write_text(json.dumps(record))
-    status, _, error = cli("bench", "record", tmp_path / "record.json", *flags)
+    status, _, error = cli("record", tmp_path / "record.json", *flags)
     assert status == 2 and message in error
 
 
 def test_the_real_record_is_predicted_better_than_by_its_groups(cli, public_data, tmp_path):
-    cli("bench", "record", public_data / "records/oneshot_acc_step_500.json", "--output", tmp_path / "out.json")
+    cli("record", public_data / "records/oneshot_acc_step_500.json", "--output", tmp_path / "out.json")
     found = json.loads((tmp_path / "out.json").read_text())
     assert (found["prompts"], found["visits"]) == (1209, 44)
     assert found["late_error"]["retain_grpo"] < found["late_error"]["group_mean"] / 4
@@ -65,7 +65,7 @@ def test_the_noise_of_pairs_under_grpo_is_that_of_a_coin():
 
 
 def test_a_pool_holds_the_inner_products_of_its_responses_gradients(trainer_on, monkeypatch):
-    monkeypatch.setattr("retain_grpo.bench.gradients._COORDINATES", 10**6)
+    monkeypatch.setattr("benchmarks.gradients._COORDINATES", 10**6)
     trainer = trainer_on("addition")
     problems, policy = trainer.problems, trainer.policy
     problems.prompts = problems.prompts[:2]

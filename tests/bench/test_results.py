@@ -5,21 +5,21 @@ from dataclasses import asdict
 
 import pytest
 
-import publish_results as publish
-from retain_grpo import RetainError
-from retain_grpo.bench.common.arms import arms_of
-from retain_grpo.bench.common.results import read_results, write_results
-from retain_grpo.bench.retention.across_tasks import equal_cost_table, gains_by_task_table, mean_gains_table
-from retain_grpo.bench.retention.catalogue import methods, rates_for, tuned_rates
-from retain_grpo.bench.retention.tables import (
+from benchmarks import publish_results as publish
+from benchmarks.common.arms import arms_of
+from benchmarks.common.results import read_results, write_results
+from benchmarks.retention.across_tasks import equal_cost_table, gains_by_task_table, mean_gains_table
+from benchmarks.retention.catalogue import methods, rates_for, tuned_rates
+from benchmarks.retention.tables import (
     accuracy_table,
     cost_table,
     default_rates,
     grids_to_extend,
 )
-from retain_grpo.bench.stages import tables as stage_tables
-from retain_grpo.bench.stages.methods import METHODS as STAGE_METHODS
-from retain_grpo.bench.stages.pairs import PAIRS
+from benchmarks.stages import tables as stage_tables
+from benchmarks.stages.methods import METHODS as STAGE_METHODS
+from benchmarks.stages.pairs import PAIRS
+from retain_grpo import RetainError
 from support.paths import ROOT
 
 
@@ -116,7 +116,7 @@ def test_the_tables_across_tasks_give_each_tasks_gain_and_the_lead_at_equal_cost
 
 def test_a_size_of_the_data_takes_the_rates_of_the_nearer_one_that_was_searched(monkeypatch):
     tuned = {"chain": {"grpo": 1, "dapo": 3}, "chain_4096": {"grpo": 2}}
-    monkeypatch.setattr("retain_grpo.bench.retention.catalogue.tuned_rates", lambda: tuned)
+    monkeypatch.setattr("benchmarks.retention.catalogue.tuned_rates", lambda: tuned)
     assert [rates_for("chain", prompts) for prompts in (1024, 2048)] == [tuned["chain"], {"grpo": 2, "dapo": 3}]
 
 
@@ -183,7 +183,7 @@ def test_the_stages_tables_count_losses_and_read_curves_at_equal_cost():
 
 
 def test_the_picture_joins_stage_2_to_stage_1_on_both_tasks():
-    results = read_results(ROOT / "results/stages.json", "stages")
+    results = read_results(ROOT / "benchmarks/results/stages.json", "stages")
     ends = [run["curve"][-1] for run in results["runs"] if (run["pair"], run["method"]) == ("products_sums", "anchors")]
     for axes, task in zip(publish.stages_picture(results).axes, ("first", "second"), strict=False):
         lines = {line.get_label(): line.get_xydata() for line in axes.get_lines()}
@@ -200,7 +200,7 @@ def test_docs_and_tuned_rates_follow_from_the_results():
 
 
 def test_the_methods_of_a_comparison_across_tasks_have_the_same_seeds():
-    paths = sorted(ROOT.glob("results/pairs_*.json"))
+    paths = sorted(ROOT.glob("benchmarks/results/pairs_*.json"))
     assert paths
     for path in paths:
         seeds = {frozenset(arm.runs) for arm in publish.retention_arms(ROOT, path.stem)}
@@ -209,7 +209,7 @@ def test_the_methods_of_a_comparison_across_tasks_have_the_same_seeds():
 
 def test_every_committed_run_has_the_settings_that_ship():
     shipped = {method.name: method.settings for method in methods()}
-    results = [json.loads(path.read_text()) for path in ROOT.glob("results/*.json")]
+    results = [json.loads(path.read_text()) for path in ROOT.glob("benchmarks/results/*.json")]
     runs = [run for each in results if each["benchmark"] == "retention" for run in each["runs"]]
     assert "anchor" in {run["method"] for run in runs}
     of_variants = {"kl_loss_coef", "idle_row_share", "review_max_interval", "review_failures", "thin_below"}
@@ -225,7 +225,7 @@ def test_every_committed_run_has_the_settings_that_ship():
     [("stages_chain", ["chain"], {}), ("stages", ["products_sums", "sums_differences"], {"row_share": 0.25})],
 )
 def test_the_committed_stages_have_the_settings_that_the_manual_gives(name, pairs, changed):
-    results = read_results(ROOT / f"results/{name}.json", "stages")
+    results = read_results(ROOT / f"benchmarks/results/{name}.json", "stages")
     assert results["pairs"] == {pair: asdict(PAIRS[pair]) for pair in pairs}
     for method in STAGE_METHODS:
         if (name, method.name) == ("stages", "transcripts"):

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from retain_grpo.bench.common.methods import parse_methods
-from retain_grpo.bench.common.trainer import AddedRows, Costs, Rollouts, Snapshot
-from retain_grpo.bench.retention.catalogue import methods
-from retain_grpo.bench.retention.peers import shaped_weight
-from retain_grpo.bench.retention.run import figures_of
+from benchmarks.common.methods import parse_methods
+from benchmarks.common.trainer import AddedRows, Costs, Rollouts, Snapshot
+from benchmarks.retention.catalogue import methods
+from benchmarks.retention.peers import shaped_weight
+from benchmarks.retention.run import figures_of
 from support.oracle import RetainOracle
 
 UNIT = 7 / 8 / np.sqrt(1 / 8)  # GRPO's, for one success in eight
@@ -57,7 +57,7 @@ def bench(cli, policies, tmp_path):
 
     def run(*flags):
         short = ["--seeds", 0, "--lr", 1e-3, "--epochs", 2, "--policies", policies, "--output", output]
-        status, _, error = cli("bench", "retention", *short, *flags)
+        status, _, error = cli("retention", *short, *flags)
         return status, json.loads(output.read_text())["runs"] if output.exists() else None, error
 
     return run

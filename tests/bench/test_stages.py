@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 import torch
 
-from retain_grpo.bench.common.language_model import LanguageModel, MasterAdamW
-from retain_grpo.bench.common.methods import parse_methods
-from retain_grpo.bench.common.policy import PAD
-from retain_grpo.bench.common.problems import Problem, ProblemSet
-from retain_grpo.bench.common.recipe import Recipe
-from retain_grpo.bench.common.results import read_results
-from retain_grpo.bench.common.trainer import Trainer
-from retain_grpo.bench.stages.methods import METHODS
-from retain_grpo.bench.stages.pairs import PAIRS
-from retain_grpo.bench.stages.tables import outcome_table, stage_arms
-from retain_grpo.bench.tasks.one_shot import TASKS, draw_split
+from benchmarks.common.language_model import LanguageModel, MasterAdamW
+from benchmarks.common.methods import parse_methods
+from benchmarks.common.policy import PAD
+from benchmarks.common.problems import Problem, ProblemSet
+from benchmarks.common.recipe import Recipe
+from benchmarks.common.results import read_results
+from benchmarks.common.trainer import Trainer
+from benchmarks.stages.methods import METHODS
+from benchmarks.stages.pairs import PAIRS
+from benchmarks.stages.tables import outcome_table, stage_arms
+from benchmarks.tasks.one_shot import TASKS, draw_split
 from retain_grpo.demo.tiny_model import TinyModel
 
 RECIPE = Recipe(8, 0, steps=3, batch_prompts=4, lr=3e-3, response_limit=4)
@@ -206,12 +206,12 @@ def test_problems_are_distinct_and_their_answers_right(taught, task):
 def bench(cli, tiny_model, tmp_path):
     """Later flags override these."""
     small = ["--model_dir", tiny_model, "--pairs", "products_sums", "--seeds", 0, "--steps", 2]
-    return lambda *flags: cli("bench", "stages", *small, "--output", tmp_path / "stages.json", *flags)
+    return lambda *flags: cli("stages", *small, "--output", tmp_path / "stages.json", *flags)
 
 
 def test_every_method_starts_from_one_stage_1_and_only_the_results_are_left(cli, policies, tmp_path):
     path = tmp_path / "stages.json"
-    status, printed, _ = cli("bench", "stages", "--pairs", "chain", "--seeds", 0, "--steps", 2, "--output", path)
+    status, printed, _ = cli("stages", "--pairs", "chain", "--seeds", 0, "--steps", 2, "--output", path)
     results = read_results(path, "stages")
     assert status == 0 and list(tmp_path.iterdir()) == [path]
     assert [run["method"] for run in results["runs"]] == NAMES
@@ -259,6 +259,6 @@ def test_bad_input_is_refused_before_any_work(bench, tmp_path, flags, message):
 
 
 def test_the_benchmark_through_main_ppo_refuses_an_unknown_method_before_any_work(cli, tmp_path):
-    status, _, error = cli("bench", "training-stages", "--methods", "kl", "--output", tmp_path / "stages.json")
+    status, _, error = cli("training-stages", "--methods", "kl", "--output", tmp_path / "stages.json")
     assert status == 2 and "Choose from grpo, protect_files" in error
     assert not list(tmp_path.iterdir())

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from retain_grpo.bench.common.policy import response_mask
-from retain_grpo.bench.common.problems import ProblemSet
-from retain_grpo.bench.common.transformer import END
-from retain_grpo.bench.retention.catalogue import TASKS
-from retain_grpo.bench.tasks.chain import Chain, _Facts
-from retain_grpo.bench.tasks.path import Graph, Path
-from retain_grpo.bench.tasks.running_sums import question, working
-from retain_grpo.bench.training import path_reward
-from retain_grpo.bench.training.as_gpt2 import as_gpt2
+from benchmarks.common.policy import response_mask
+from benchmarks.common.problems import ProblemSet
+from benchmarks.common.transformer import END
+from benchmarks.retention.catalogue import TASKS
+from benchmarks.tasks.chain import Chain, _Facts
+from benchmarks.tasks.path import Graph, Path
+from benchmarks.tasks.running_sums import question, working
+from benchmarks.training import path_reward
+from benchmarks.training.as_gpt2 import as_gpt2
 
 
 def training_set(task, seed=0):

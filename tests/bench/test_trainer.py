@@ -9,12 +9,13 @@ import pytest
 import torch
 from verl.trainer.ppo.core_algos import agg_loss, get_adv_estimator_fn, kl_penalty
 
-from retain_grpo.bench.common import estimators
-from retain_grpo.bench.common.policy import FREE, response_mask
-from retain_grpo.bench.common.trainer import AddedRows, Loss
-from retain_grpo.bench.common.transformer import END
-from retain_grpo.bench.retention.catalogue import TASKS
+from benchmarks.common import estimators
+from benchmarks.common.policy import FREE, response_mask
+from benchmarks.common.trainer import AddedRows, Loss
+from benchmarks.common.transformer import END
+from benchmarks.retention.catalogue import TASKS
 from support.draws import regulariser_weights
+from support.paths import ROOT
 
 
 def gradient_of(trainer, *arguments):
@@ -123,8 +124,8 @@ import sys
 import numpy, scipy.stats, torch
 torch.optim.Adam([torch.zeros(1)])
 known = {name.partition(".")[0] for name in sys.modules}
-import retain_grpo.bench.retention.run, retain_grpo.bench.stages.run
+import benchmarks.retention.run, benchmarks.stages.run
 print(*{name.partition(".")[0] for name in sys.modules} - known - sys.stdlib_module_names)
 """
-    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    assert loaded - {"__mp_main__"} == {"retain_grpo"}
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True, cwd=ROOT).split())
+    assert loaded - {"__mp_main__"} == {"benchmarks", "retain_grpo"}

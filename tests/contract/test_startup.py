@@ -15,8 +15,8 @@ from hydra.utils import instantiate
 from omegaconf import OmegaConf
 from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY
 
+from benchmarks.common.methods import preset
 from retain_grpo import RetainError
-from retain_grpo.bench.common.methods import preset
 from retain_grpo.training.config.checks import advice
 from retain_grpo.training.config.options import PRESENCE_RESOLVER, Options, changed_keys, uses_memory
 from retain_grpo.training.config.unit import measure_unit

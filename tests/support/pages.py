@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from retain_grpo.bench.report.browser import chromium
+from benchmarks.report.browser import chromium
 
 
 @contextmanager

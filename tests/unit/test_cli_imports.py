@@ -20,9 +20,9 @@ def modules_loaded_by(*arguments):
     return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
 
 
-def test_bench_is_reached_without_the_other_commands_or_their_libraries():
-    modules = modules_loaded_by("bench", "retention", "--help")
-    assert "retain_grpo.cli.bench" in modules and "retain_grpo.cli.kept" not in modules
+def test_a_command_is_reached_without_the_other_commands_or_their_libraries():
+    modules = modules_loaded_by("demo", "--help")
+    assert "retain_grpo.cli.demo" in modules and "retain_grpo.cli.kept" not in modules
     assert modules.isdisjoint({"pydantic", "orjson", "omegaconf", "pebble", "math_verify", "filelock", "pandas"})
 
 

@@ -135,7 +135,7 @@ def test_every_help_has_a_description_and_an_example_that_parses(monkeypatch):
         patch.setattr(argparse.ArgumentParser, "parse_args", stop)
         main([])
     top, *commands = parsers_in(stopped.value.args[0])
-    assert len(commands) > 20
+    assert len(commands) > 15
     for parser in commands:
         example = shlex.split(parser.format_help().rpartition("example:")[2])
         assert len(parser.description.split()) > 3

@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from retain_grpo.bench.report.estimates import Simulation, simulated
-from retain_grpo.bench.report.falls import Scenario, as_visits, measure
+from benchmarks.report.estimates import Simulation, simulated
+from benchmarks.report.falls import Scenario, as_visits, measure
 from retain_grpo.runs.falls import SHAPES, search_falls
 
 

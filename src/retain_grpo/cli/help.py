@@ -4,7 +4,7 @@ import textwrap
 
 _WIDTH = 100
 _CHECKPOINT = "runs/mine/global_step_100"
-# By the words after `retain-grpo`. An action or a benchmark is described where it is defined.
+# By the words after `retain-grpo`. An action is described where it is defined.
 _DESCRIPTIONS = {
     "demo": "Train a tiny model, or your own, through verl on the CPU, and write its report.",
     "doctor": "Check the installation, and what a training command would do with its data and its bank. The command "
@@ -22,7 +22,6 @@ _DESCRIPTIONS = {
     "import": "Make a memory from a finished run, even one that had none, so that the next run rests what it mastered.",
     "kept": "Count, read, edit or export the right responses that a run has kept.",
     "bank": "Show a summary of a bank, or the record of some of its prompts.",
-    "bench": "Run one of the benchmarks that the docs' figures come from.",
 }
 _EXAMPLES = {
     "": "eval --help",
@@ -45,13 +44,10 @@ _EXAMPLES = {
     "kept pack": f"kept {_CHECKPOINT} pack",
     "kept repair": f"kept {_CHECKPOINT} repair",
     "kept prune": "kept runs/mine prune",
-    "bench": "bench baseline",
-    "bench record": "bench record acc_step_500.json",
 }
 
 
 def help_for(prog: str, description: str | None) -> tuple[str, str]:
     """The description and the closing example of the parser `prog`, which may have a `description` of its own."""
     command = " ".join(word for word in prog.split()[1:] if word.islower())  # without placeholders, such as PATH
-    example = _EXAMPLES.get(command, f"{command} --output results.json")  # every benchmark takes that
-    return textwrap.fill(description or _DESCRIPTIONS[command], _WIDTH), f"example:\n  retain-grpo {example}"
+    return textwrap.fill(description or _DESCRIPTIONS[command], _WIDTH), f"example:\n  retain-grpo {_EXAMPLES[command]}"

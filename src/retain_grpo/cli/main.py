@@ -13,7 +13,7 @@ from retain_grpo.cli.help import help_for
 from retain_grpo.util.console import printable, tell
 
 # The modules of this package that define commands. Each has `add_to(commands)`.
-_MODULES = ("demo", "doctor", "precompute", "eval", "report", "import", "kept", "bank", "bench")
+_MODULES = ("demo", "doctor", "precompute", "eval", "report", "import", "kept", "bank")
 
 
 class Parser(argparse.ArgumentParser):
@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _ParserWithExamples(prog="retain-grpo", description="A per-prompt memory for GRPO in verl, and its tools.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    # A command with a module of its own loads no other. So `bench` runs without the other tools' libraries.
+    # A command with a module of its own loads no other.
     for module in [name for name in _MODULES if name in arguments[:1]] or _MODULES:
         import_module(f"retain_grpo.cli.{module}").add_to(commands)
     return run_command(parser.parse_args(arguments))

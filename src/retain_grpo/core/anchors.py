@@ -11,7 +11,7 @@ from retain_grpo.util.types import Floats, PromptKey
 
 # The machine epsilon of each type whose rounding would pass for slip. That of float32 is too small to matter.
 ROUNDING = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 0.0}
-# Rounding moves the log-odds of likely and unlikely tokens alike. This covers what scripts/measure_rounding.py finds.
+# Rounding moves the log-odds of likely and unlikely tokens alike. This covers what benchmarks.measure_rounding finds.
 _EPSILONS_OF_LOG_ODDS = 48
 
 
