@@ -60,11 +60,6 @@ def _add_benchmarks(benchmarks: Any) -> None:
     add("--epochs", type=int, help="the rollout budget, in passes over the data")
     add("--lr", nargs="+", type=float, default=[], help="default: the task's own")
 
-    add = benchmark("training-stages", _training_stages, "products, then sums, through main_ppo (Linux)")
-    add("--methods", nargs="+", default=[], help="grpo or protect_files (default: both)")
-    add("--seed", type=int, default=0)
-    add("--lr", type=float, help="of both stages (default: as in the docs)")
-
     add = benchmark("record", _record, "what the memory would have known in a real run", needs_output=False)
     add("record", type=Path, metavar="FILE", help="JSON that maps each prompt to its pass rate at each visit")
     add("--n", type=int, default=8, help="that run's rollouts a prompt (default: 8)")
@@ -161,14 +156,6 @@ def _training(args: argparse.Namespace) -> None:
 
     results = run_training(args.task, args.methods, args.seeds, args.epochs, args.lr)
     _finish(args, BENCHMARK, results, [training_table(results["runs"])])
-
-
-def _training_stages(args: argparse.Namespace) -> None:
-    from benchmarks.stages.tables import outcome_table
-    from benchmarks.training.two_stages import BENCHMARK, PAIR, run_two_stages
-
-    results = run_two_stages(args.methods, args.seed, args.lr)
-    _finish(args, BENCHMARK, results, [outcome_table(results, PAIR)])
 
 
 def _record(args: argparse.Namespace) -> None:

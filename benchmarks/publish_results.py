@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -41,7 +42,14 @@ _OF_CHAINS = [_HELD_OUT, *_BRIEF, retention.COST_TO_MATCH, retention.REPLAYS_SHA
 _ON_TRAINING = gain_in("pass_at_1", "Training prompts")
 _OF_SHORT = [_GAINS[0], _ON_TRAINING, retention.LAPSES]
 _BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-_COLOURS = {"grpo": "black", "mixing": "#e69f00", "kl": "#cc79a7", "rehearsal": "#009e73", "anchors": "#0072b2"}
+# The arms of `stages_chain` that the picture shows: each one's name there, and its colour.
+_PICTURED = {
+    "grpo": ("grpo", "black"),
+    "mixing:share=0.25": ("mixing", "#e69f00"),
+    "kl": ("kl", "#cc79a7"),
+    "rehearsal": ("rehearsal", "#009e73"),
+    "anchors:floor=0.0,row_share=0.0625": ("anchors", "#0072b2"),
+}
 
 
 def _read(root: Path, name: str, benchmark: str) -> Record:
@@ -146,12 +154,8 @@ def _short_answer_tables(root: Path) -> dict[str, Table]:
 
 
 def _stages_tables(root: Path) -> dict[str, Table]:
-    pretrained = _read(root, "stages", "stages")
-    parts = {pair: stages.brief_table(pretrained, pair) for pair in pretrained["pairs"]}
-    parts["main_ppo"] = stages.brief_table(_read(root, "training_stages", "training-stages"), "products_sums")
     return {
         "stages_chain": stages.brief_table(_read(root, "stages_chain", "stages"), "chain"),
-        "stages_pretrained": _stacked("Pair", parts),
         "transcripts": transcripts_table(_read(root, "transcripts", "transcripts")["runs"]),
     }
 
@@ -178,13 +182,13 @@ def with_tables(page: str, current: dict[str, Table]) -> str:
 
 
 def stages_picture(results: Record) -> Figure:
-    """A row for each pair: the pass rate on stage 1's task, then on stage 2's, over the steps of both stages."""
-    pairs = results["pairs"]
-    figure = Figure(figsize=(9, 3.2 * len(pairs)), layout="constrained")
-    for name, (left, right) in zip(pairs, figure.subplots(len(pairs), 2, squeeze=False), strict=True):
-        arms = stages.stage_arms(results, name)
-        _draw_curves(left, arms, "first", f"Stage 1's task: {pairs[name]['first']}")
-        _draw_curves(right, arms, "second", f"Stage 2's task: {pairs[name]['second']}")
+    """The pass rate on stage 1's task, then on stage 2's, over the steps of both stages of `chain`."""
+    pair = results["pairs"]["chain"]
+    arms = [arm for arm in stages.stage_arms(results, "chain") if arm.label in _PICTURED]
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    _draw_curves(left, arms, "first", f"Stage 1's task: {pair['first']}")
+    _draw_curves(right, arms, "second", f"Stage 2's task: {pair['second']}")
     handles, labels = figure.axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside upper center", ncols=len(labels), frameon=False)
     return figure
@@ -193,16 +197,16 @@ def stages_picture(results: Record) -> Figure:
 def _draw_curves(axes: Axes, arms: list[Arm], task: str, title: str) -> None:
     """Lines are means over the seeds, and bands run from the lowest seed to the highest."""
 
-    def draw(arm: Arm, first_step: int, colour: str | None) -> int:
-        steps = first_step + arm.values(lambda run: [point["step"] for point in run["curve"]])[0]
-        rates = 100 * arm.values(lambda run: [point[task] for point in run["curve"]])
-        (line,) = axes.plot(steps, rates.mean(axis=0), ".-", color=colour, label=arm.label)
-        axes.fill_between(steps, rates.min(axis=0), rates.max(axis=0), color=line.get_color(), alpha=0.08, linewidth=0)
+    def draw(runs: list[Record], first_step: int, name: str, colour: str) -> int:
+        steps = [first_step + point["step"] for point in runs[0]["curve"]]
+        rates = 100 * np.array([[point[task] for point in run["curve"]] for run in runs])
+        axes.plot(steps, rates.mean(axis=0), ".-", color=colour, label=name)
+        axes.fill_between(steps, rates.min(axis=0), rates.max(axis=0), color=colour, alpha=0.08, linewidth=0)
         return steps[-1]
 
-    switch = draw(Arm("stage 1 (grpo)", 0, {seed: run["before"] for seed, run in arms[0].runs.items()}), 0, "grey")
+    switch = draw([run["before"] for run in arms[0].runs.values()], 0, "stage 1 (grpo)", "grey")
     for arm in arms:
-        draw(arm, switch, _COLOURS.get(arm.label))
+        draw(list(arm.runs.values()), switch, *_PICTURED[arm.label])
     axes.axvline(switch, color="grey", linestyle=":", linewidth=1)
     axes.set(title=title, xlabel=f"step (stage 2 starts at {switch})", ylabel="pass rate (%)")
     axes.spines[["top", "right"]].set_visible(False)
@@ -221,7 +225,7 @@ def main(root: Path, rates_only: bool) -> None:
     for name, table in current.items():
         write_text(root / f"build/tables/{name}.tex", table.as_latex() + "\n")
     with atomic_writer(root / "docs/images/stages.png") as stream:
-        stages_picture(_read(root, "stages", "stages")).savefig(stream, format="png", dpi=110)
+        stages_picture(_read(root, "stages_chain", "stages")).savefig(stream, format="png", dpi=110)
 
 
 if __name__ == "__main__":

@@ -140,9 +140,6 @@ retention addition ablation --methods grpo ema_grpo "${ablations[@]}"
 python -m benchmarks stages --pairs chain --seeds {8..15} --jobs "$(nproc)" --output benchmarks/results/stages_chain.json \
   --methods grpo mixing mixing:share=0.0625 kl rehearsal anchors:row_share=0.015625 anchors anchors:row_share=0.25 \
   anchors:floor=0.3 transcripts
-python -m benchmarks stages --seeds 10 11 12 --output benchmarks/results/stages.json \
-  --methods grpo mixing kl rehearsal:row_share=0.25 anchors:row_share=0.25
-python -m benchmarks training-stages --output benchmarks/results/training_stages.json
 python -m benchmarks.measure_transcripts --output benchmarks/results/transcripts.json
 python -m benchmarks baseline --output benchmarks/results/baseline.json
 python -m benchmarks speed --output benchmarks/results/speed.json

@@ -65,12 +65,12 @@ class MainPpo:
 
     @classmethod
     @contextmanager
-    def started(cls, threads: int = 1) -> Iterator["MainPpo"]:
+    def started(cls) -> Iterator["MainPpo"]:
         disable_progress_bar()
         # Ray's workers import reward functions from this checkout.
         checkout = Path(__file__).resolve().parents[2]
         python_path = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
-        environment = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": python_path}
+        environment = {"OMP_NUM_THREADS": "1", "PYTHONPATH": python_path}
         with TemporaryDirectory() as scratch, QuickLauncher.started(**environment) as launcher:
             yield cls(launcher, Path(scratch))
 

@@ -1,4 +1,4 @@
-"""The results of `bench stages` and `bench training-stages` as tables. The terminal and the docs both show these."""
+"""The results of `bench stages` as tables. The terminal and the docs both show these."""
 
 from collections.abc import Callable
 
@@ -57,7 +57,7 @@ def _gain_at_equal(cost: str, prompts: str, title: str) -> Column:
     def cell(arm: Arm, baseline: Arm) -> str:
         gains = []
         for run, rival in arm.pairs(baseline):
-            if run is rival or cost not in run.get("curve", [{}])[0]:
+            if run is rival:
                 return ""
             spent, rates = zip(*((point[cost], point[prompts]) for point in run["curve"]), strict=True)
             gains.append(np.interp(rival["curve"][-1][cost], spent, rates) - rival["curve"][-1][prompts])
@@ -67,8 +67,6 @@ def _gain_at_equal(cost: str, prompts: str, title: str) -> Column:
 
 
 def _relative_compute(arm: Arm, baseline: Arm) -> str:
-    if not all("compute" in run.get("costs", ()) for run in arm.runs.values()):
-        return ""
     return f"{arm.mean(_cost('compute')) / baseline.mean(_cost('compute')):.2f}"
 
 
@@ -95,7 +93,7 @@ def cost_table(results: Record, pair: str) -> Table:
 
 
 def brief_table(results: Record, pair: str) -> Table:
-    """The columns of the other two that decide between the remedies. Costs are left out if the runs have none."""
+    """The columns of the other two that decide between the remedies."""
     arms = stage_arms(results, pair)
     columns = [
         _change("first", "Stage 1's change"),

@@ -1,1 +1,1 @@
-"""`bench training` and `training-stages`: the same comparisons through main_ppo itself, on the CPU back end."""
+"""`bench training`: the same comparisons through main_ppo itself, on the CPU back end."""

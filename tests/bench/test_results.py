@@ -183,12 +183,12 @@ def test_the_stages_tables_count_losses_and_read_curves_at_equal_cost():
 
 
 def test_the_picture_joins_stage_2_to_stage_1_on_both_tasks():
-    results = read_results(ROOT / "benchmarks/results/stages.json", "stages")
-    ends = [run["curve"][-1] for run in results["runs"] if (run["pair"], run["method"]) == ("products_sums", "anchors")]
+    results = read_results(ROOT / "benchmarks/results/stages_chain.json", "stages")
+    ends = [run["curve"][-1] for run in results["runs"] if run["method"] == "kl"]
     for axes, task in zip(publish.stages_picture(results).axes, ("first", "second"), strict=False):
         lines = {line.get_label(): line.get_xydata() for line in axes.get_lines()}
-        assert lines["stage 1 (grpo)"][-1] == pytest.approx(lines["anchors"][0])
-        assert lines["anchors"][-1] == pytest.approx([48, 100 * sum(end[task] for end in ends) / len(ends)])
+        assert lines["stage 1 (grpo)"][-1] == pytest.approx(lines["kl"][0])
+        assert lines["kl"][-1] == pytest.approx([96 + 160, 100 * sum(end[task] for end in ends) / len(ends)])
 
 
 def test_docs_and_tuned_rates_follow_from_the_results():
@@ -220,16 +220,9 @@ def test_every_committed_run_has_the_settings_that_ship():
         assert own == shipped[run["method"]], f"measure {run['method']} on {run['task']} again"
 
 
-@pytest.mark.parametrize(
-    ("name", "pairs", "changed"),
-    [("stages_chain", ["chain"], {}), ("stages", ["products_sums", "sums_differences"], {"row_share": 0.25})],
-)
-def test_the_committed_stages_have_the_settings_that_the_manual_gives(name, pairs, changed):
-    results = read_results(ROOT / f"benchmarks/results/{name}.json", "stages")
-    assert results["pairs"] == {pair: asdict(PAIRS[pair]) for pair in pairs}
+def test_the_committed_stages_have_the_settings_that_ship():
+    results = read_results(ROOT / "benchmarks/results/stages_chain.json", "stages")
+    assert results["pairs"] == {"chain": asdict(PAIRS["chain"])}
     for method in STAGE_METHODS:
-        if (name, method.name) == ("stages", "transcripts"):
-            continue
-        settings = {key: changed.get(key, value) for key, value in method.settings.items()}
         measured = [run["settings"] for run in results["runs"] if run["method"] == method.name]
-        assert measured.count(settings) == len(results["first_stages"]), f"measure {method.name} again"
+        assert measured.count(method.settings) == len(results["first_stages"]), f"measure {method.name} again"

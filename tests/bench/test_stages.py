@@ -256,9 +256,3 @@ def test_bad_input_is_refused_before_any_work(bench, tmp_path, flags, message):
     status, _, error = bench(*flags)
     assert status == 2 and message in error
     assert not list(tmp_path.iterdir())
-
-
-def test_the_benchmark_through_main_ppo_refuses_an_unknown_method_before_any_work(cli, tmp_path):
-    status, _, error = cli("training-stages", "--methods", "kl", "--output", tmp_path / "stages.json")
-    assert status == 2 and "Choose from grpo, protect_files" in error
-    assert not list(tmp_path.iterdir())
