@@ -122,7 +122,7 @@ def _retention(args: argparse.Namespace) -> None:
     retention = Retention(args.task, epochs, args.device, args.policies, args.prompts, args.brief)
     plan = retention.plan(args.methods, args.seeds, args.lr, args.n)
     arms = arms_of(retention.run(plan, args.output, args.jobs, args.resume))
-    baseline = baseline_of(arms, TASKS[args.task].judged_on)
+    baseline = baseline_of(arms, "heldout_pass_at_1")
     print("\n\n".join(table(arms, baseline).as_markdown() for table in (accuracy_table, cost_table)))
 
 

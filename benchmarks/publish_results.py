@@ -32,15 +32,13 @@ _CHAINS = ("chain", "guessable_chain")
 _SHORT = ("addition", "long_addition", "many_answers", "two_phase")
 _OF_PAIRS = (*_CHAINS, "path")
 _MANY_PROMPTS = {task: f"{task}_{TASKS[task].many_prompts}" for task in _OF_PAIRS}
-# Each search's name, with its task.
-_SEARCHES = {task: task for task in (*_OF_PAIRS, *_SHORT)} | {name: task for task, name in _MANY_PROMPTS.items()}
+_SEARCHES = (*_OF_PAIRS, *_MANY_PROMPTS.values())
 _OURS = "retain_grpo, n = 2"
 _GAINS = [gain_in("heldout_pass_at_1", "Held-out pass@1"), gain_in("heldout_pass_at_16", "Held-out pass@16")]
 _BRIEF = [*_GAINS, retention.LAPSES, retention.COST]
 _HELD_OUT = mean_of("Held out", "heldout_pass_at_1")
 _OF_CHAINS = [_HELD_OUT, *_BRIEF, retention.COST_TO_MATCH, retention.REPLAYS_SHARE, retention.LUCKY]
 _ON_TRAINING = gain_in("pass_at_1", "Training prompts")
-_OF_SHORT = [_GAINS[0], _ON_TRAINING, retention.LAPSES]
 _BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 # The arms of `stages_chain` that the picture shows: each one's name there, and its colour.
 _PICTURED = {
@@ -64,10 +62,7 @@ def retention_arms(root: Path, *names: str) -> list[Arm]:
 
 
 def best_rates(root: Path) -> dict[str, dict[str, float]]:
-    rates = {}
-    for name, task in _SEARCHES.items():
-        rates[name] = retention.default_rates(task, retention_arms(root, f"search_{name}"))
-    return rates
+    return {name: retention.default_rates(retention_arms(root, f"search_{name}")) for name in _SEARCHES}
 
 
 def _stacked(title: str, parts: dict[str, Table]) -> Table:
@@ -135,22 +130,9 @@ def _checks_elsewhere(root: Path) -> dict[str, Table]:
     }
 
 
-def _short_answer_tables(root: Path) -> dict[str, Table]:
-    """A brief table for the manual, and the paper's full ones."""
-    current = {}
-    parts = {}
-    for task in _SHORT:
-        peers = retention_arms(root, f"retention_{task}")
-        current[task] = retention.accuracy_table(peers, peers[0])
-        chosen = [arm for arm in peers if arm.label in ("grpo", "rlep", "ema_grpo", "anchor_heavy")]
-        parts[task] = _compared(chosen, _OF_SHORT)
-    current["short_answers"] = _stacked("Task", parts)
+def _short_answers_table(root: Path) -> Table:
     columns = [*_GAINS, _ON_TRAINING, retention.LAPSES, retention.COST]
-    presets = {task: _compared(retention_arms(root, f"presets_{task}"), columns) for task in _SHORT}
-    current["short_presets"] = _stacked("Task", presets)
-    ablations = retention_arms(root, "ablation_addition")
-    current["ablation"] = retention.accuracy_table(ablations, ablations[0])
-    return current
+    return _stacked("Task", {task: _compared(retention_arms(root, f"presets_{task}"), columns) for task in _SHORT})
 
 
 def _stages_tables(root: Path) -> dict[str, Table]:
@@ -167,8 +149,8 @@ def tables(root: Path) -> dict[str, Table]:
         **_pairs_tables(root),
         **_chain_tables(root),
         **_checks_elsewhere(root),
-        **_short_answer_tables(root),
         **_stages_tables(root),
+        "short_presets": _short_answers_table(root),
         "baseline": baseline_table(_read(root, "baseline", "baseline")),
         "report_falls": falls_table(of_report["falls"]),
         "report_estimates": estimates_table(of_report["estimates"]),
@@ -214,8 +196,8 @@ def _draw_curves(axes: Axes, arms: list[Arm], task: str, title: str) -> None:
 
 def main(root: Path, rates_only: bool) -> None:
     write_json(root / "benchmarks/retention/tuned_rates.json", best_rates(root))
-    for name, task in _SEARCHES.items():
-        for method in retention.grids_to_extend(task, retention_arms(root, f"search_{name}")):
+    for name in _SEARCHES:
+        for method in retention.grids_to_extend(retention_arms(root, f"search_{name}")):
             print(f"On {name}, the default rate of {method} lies on the edge of its grid.", file=sys.stderr)
     if rates_only:
         return

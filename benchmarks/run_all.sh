@@ -10,7 +10,7 @@ if [[ ! -f $record ]]; then
 fi
 
 # With --resume, the retention benchmark keeps the runs that benchmarks/results/ holds, and adds the missing ones.
-[[ ${1:-} == --resume ]] || rm -f benchmarks/results/{search,retention,presets,pairs,kl,variants,ablation}_*.json
+[[ ${1:-} == --resume ]] || rm -f benchmarks/results/{search,retention,presets,pairs,kl,variants}_*.json
 
 retention() {
   local task=$1 name=$2
@@ -71,32 +71,6 @@ few_epochs chain search --brief --seeds {100..102} --methods retain_no_history -
 search guessable_chain --brief --seeds {100..105} --methods retain_grpo --lr 5e-4
 search path --brief --methods grpo --lr 5e-4
 
-rates=(2.5e-4 5e-4 1e-3 2e-3)
-# Anchors have a finer grid, since theirs must find the highest rate within a limit on lapses.
-anchor_rates=(4e-4 6e-4 1e-3 1.6e-3)
-ablations=(ema_no_filter ema_soft ema_degradation review)
-for task in addition many_answers two_phase; do
-  search "$task" --methods grpo dr_grpo dapo spo greso ema_grpo --lr "${rates[@]}"
-  search "$task" --methods anchor_heavy --lr "${anchor_rates[@]}"
-done
-search addition --methods rlep exgrpo "${ablations[@]}" --lr "${rates[@]}"
-search addition --n 4 --methods grpo --lr "${rates[@]}"
-search addition --n 4 --methods anchor_heavy --lr "${anchor_rates[@]}"
-search long_addition --methods grpo --lr "${rates[@]}"
-search long_addition --methods rlep exgrpo --lr 5e-4 1e-3 2e-3 4e-3
-search long_addition --methods anchor_heavy --lr 4e-4 6e-4 1e-3 2e-3 4e-3
-# Grids whose best rate lay on their edge. publish_results.py names any others.
-search addition --methods spo --lr 4e-3
-search addition --methods greso exgrpo --lr 1.25e-4
-search many_answers --methods dapo spo --lr 4e-3
-search two_phase --methods greso --lr 1.25e-4
-search long_addition --methods rlep --lr 8e-3 1.6e-2
-# Lapses are noisy, so a rate near its limit on them gets more seeds.
-search addition --seeds {102..107} --methods grpo --lr "${rates[@]}"
-search addition --seeds {102..107} --methods anchor_heavy --lr "${anchor_rates[@]}"
-search two_phase --seeds 102 103 --methods grpo --lr "${rates[@]}"
-search two_phase --seeds 102 103 --methods anchor_heavy --lr "${anchor_rates[@]}"
-search long_addition --seeds 102 103 --methods anchor_heavy --lr 4e-4 6e-4 1e-3
 python -m benchmarks.publish_results --rates-only
 
 for task in chain guessable_chain path; do
@@ -124,18 +98,9 @@ for task in chain guessable_chain; do
 done
 python -m benchmarks training --task chain --methods grpo anchor --seeds {0..3} --output benchmarks/results/training_chain.json
 retention running_sums retention --seeds 0 1 2 --lr 3e-5 --methods grpo anchor
-seeds=(--seeds {10..17})
 for task in addition long_addition many_answers two_phase; do
-  retention "$task" presets "${seeds[@]}" --methods grpo anchor
+  retention "$task" presets --seeds {10..17} --methods grpo anchor
 done
-retention addition retention "${seeds[@]}" \
-  --methods grpo grpo_no_skip dr_grpo dapo spo greso rlep exgrpo ema_grpo anchor_heavy
-retention addition retention "${seeds[@]}" --n 4
-retention long_addition retention "${seeds[@]}" --methods grpo rlep exgrpo anchor_heavy
-for task in many_answers two_phase; do
-  retention "$task" retention --methods grpo dr_grpo dapo spo greso ema_grpo anchor_heavy
-done
-retention addition ablation --methods grpo ema_grpo "${ablations[@]}"
 
 python -m benchmarks stages --pairs chain --seeds {8..15} --jobs "$(nproc)" --output benchmarks/results/stages_chain.json \
   --methods grpo mixing mixing:share=0.0625 kl rehearsal anchors:row_share=0.015625 anchors anchors:row_share=0.25 \

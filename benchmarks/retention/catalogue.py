@@ -21,20 +21,21 @@ class Task:
     problems: SyntheticTask | RunningSums
     epochs: int
     held_out_prompts: int
-    judged_on: str  # the figure that picks a learning rate
     samples: int = 12  # for a pass rate that is not exact. With few, sampling noise would pass for lapses
     training_prompts: int = 512
     step_rollouts: int = 256
     many_prompts: int | None = None  # with which the same rollouts make 1 to 2 epochs. It has tuned rates of its own
+    lr: float | None = None  # the default rate of every method, on a task that has no search
 
 
+_SHORT_ANSWER_RATES = {"addition": 5e-4, "long_addition": 1e-3, "many_answers": 1e-3, "two_phase": 5e-4}
 TASKS = {
-    "chain": Task(Chain(), 10, 500, "heldout_pass_at_1", many_prompts=4096),
-    "guessable_chain": Task(Chain(guessable=True), 10, 500, "heldout_pass_at_1", many_prompts=4096),
-    "path": Task(Path(), 8, 500, "heldout_pass_at_1", training_prompts=1024, many_prompts=8192),
-    "long_chain": Task(Chain(working=39), 10, 500, "heldout_pass_at_1", samples=4),
-    "running_sums": Task(RunningSums(), 3, 32, "heldout_pass_at_1", training_prompts=24, step_rollouts=32),
-    **{task.name: Task(task, 40, 1000, "pass_at_1") for task in ARITHMETIC},
+    "chain": Task(Chain(), 10, 500, many_prompts=4096),
+    "guessable_chain": Task(Chain(guessable=True), 10, 500, many_prompts=4096),
+    "path": Task(Path(), 8, 500, training_prompts=1024, many_prompts=8192),
+    "long_chain": Task(Chain(working=39), 10, 500, samples=4),
+    "running_sums": Task(RunningSums(), 3, 32, training_prompts=24, step_rollouts=32),
+    **{task.name: Task(task, 40, 1000, lr=_SHORT_ANSWER_RATES[task.name]) for task in ARITHMETIC},
 }
 
 
@@ -46,19 +47,14 @@ def methods() -> list[Method]:
     """All of them, in the order of the tables."""
     return [
         _verl("grpo"),
-        _verl("grpo_no_skip", skip_zero_advantage=False),
-        _verl("dr_grpo", adv_estimator="dr_grpo"),
         _verl("maxrl", adv_estimator="maxrl"),
         _verl("entropy", entropy_coeff=0.05),
         _verl("entropy_skip", entropy_coeff=0.05, skip_zero_advantage="auto"),
         _verl("entropy_light", entropy_coeff=0.01, skip_zero_advantage="auto"),
         Method("dbb", peers.dbb, {"discount": 0.5}),
-        *(Method(loop.__name__, loop) for loop in (peers.dapo, peers.spo, peers.greso, peers.rlep, peers.exgrpo)),
+        *(Method(loop.__name__, loop) for loop in (peers.dapo, peers.spo, peers.rlep)),
         _verl("ema_grpo", adv_estimator="ema_grpo"),
-        _verl("ema_no_filter", adv_estimator="ema_grpo", mastery_filter="disabled"),
         _verl("ema_soft", adv_estimator="ema_grpo", mastery_soft_alpha=1.0),
-        _verl("ema_degradation", adv_estimator="ema_grpo", degradation_gamma=2.0),
-        _verl("review", adv_estimator="ema_grpo", review_max_interval=32),
         _verl("retain_grpo", adv_estimator="retain_grpo"),
         _verl("retain_no_history", adv_estimator="retain_grpo", history=False),
         _verl("retain_rescue", adv_estimator="retain_grpo", keep_max_luck=0.1, rescue=True, rescue_weight=1.0),

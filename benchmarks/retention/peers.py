@@ -5,20 +5,13 @@ from itertools import islice
 
 import numpy as np
 
-from benchmarks.common.estimators import dr_grpo, grpo
-from benchmarks.common.policy import response_mask
+from benchmarks.common.estimators import grpo
 from benchmarks.common.trainer import Rollouts, Trainer
 from retain_grpo.util.types import Floats, Ints
 
 _SPO_FEWEST_EPOCHS = 8  # with fewer, its first samples would take over an eighth of the budget
 _RLEP_REPLAYS = 2  # in each group
 _RLEP_POOL = 16  # successes of each prompt
-_EXGRPO_POOL = 4
-_EXGRPO_SHAPING = 0.1
-
-
-def _train_with_grpo(trainer: Trainer, batch: Rollouts) -> None:
-    trainer.train(batch, grpo(batch.rewards, trainer.groups_of(batch)))
 
 
 def dapo(trainer: Trainer) -> None:
@@ -32,33 +25,9 @@ def dapo(trainer: Trainer) -> None:
             batch = trainer.roll_out(list(islice(problems, size)))
             groups = (batch[start : start + n] for start in range(0, len(batch), n))
             waiting += [group for group in groups if 0 < group.rewards.sum() < n]
-        _train_with_grpo(trainer, Rollouts.join(waiting[:size]))
+        batch = Rollouts.join(waiting[:size])
+        trainer.train(batch, grpo(batch.rewards, trainer.groups_of(batch)))
         del waiting[:size]
-
-
-def greso(trainer: Trainer) -> None:
-    """Skip a prompt more often the longer its run of all-wrong (kind 0) or all-right (kind 1) groups."""
-    n = trainer.recipe.n
-    explore = np.array([0.5, 0.5])
-    wanted_share = np.array([1 / 6, 1 / 12])
-    kind = np.zeros(len(trainer.problems), dtype=np.int64)
-    run = np.zeros(len(trainer.problems), dtype=np.int64)
-
-    def is_tried(problem: int) -> bool:
-        return trainer.rng.random() < max(explore[kind[problem]] ** run[problem], 0.01)
-
-    problems = filter(is_tried, trainer.shuffled())
-    while True:
-        batch = trainer.roll_out(list(islice(problems, trainer.recipe.batch_prompts)))
-        drawn = batch.problem[::n]
-        means = batch.rewards.reshape(-1, n).mean(axis=1)
-        uniform = (means == 0) | (means == 1)
-        new_kind = (means == 1).astype(np.int64)
-        run[drawn] = uniform * (1 + run[drawn] * (kind[drawn] == new_kind))
-        kind[drawn] = new_kind
-        too_many = np.array([(means == 0).mean(), (means == 1).mean()]) > wanted_share
-        explore[:] = (explore + np.where(too_many, -0.01, 0.01)).clip(0.05, 0.95)
-        _train_with_grpo(trainer, batch)
 
 
 def spo(trainer: Trainer) -> None:
@@ -156,63 +125,3 @@ def rlep(trainer: Trainer) -> None:
         pool.add(fresh)
         batch = Rollouts.join([fresh, *replays])
         trainer.train(batch, grpo(batch.rewards, np.array(groups)))
-
-
-def exgrpo(trainer: Trainer) -> None:
-    """Half of each batch revisits prompts of middling difficulty, with a stored success in place of one rollout.
-
-    A solved prompt leaves the pool only until it fails again, where ExGRPO retires it.
-    """
-    n = trainer.recipe.n
-    size = trainer.recipe.batch_prompts
-    pool = _SuccessPool(_EXGRPO_POOL)
-    first_log_probs: dict[tuple[int, bytes], Floats] = {}  # of each stored success, when it was first sampled
-    bucket = np.zeros(len(trainer.problems), dtype=np.int64)  # the successes of the latest mixed group, or 0
-    problems = trainer.shuffled()
-    while True:
-        revisited = _draw_by_bucket(bucket, size // 2, n, trainer.rng)
-        drawn = np.concatenate([revisited, list(islice(problems, size - len(revisited)))])
-        samples = n - (np.arange(size) < len(revisited))
-        fresh = trainer.roll_out(drawn, samples)
-        if len(fresh) < samples.sum():  # the budget ended within this batch
-            continue
-        batch = Rollouts.join([fresh, *(_lowest_entropy(trainer, pool[problem]) for problem in revisited.tolist())])
-        groups = np.concatenate([np.repeat(np.arange(size), samples), np.arange(len(revisited))])
-        log_probs = trainer.policy.score(trainer.problems.prompts[batch.problem], batch.responses)
-        weights = np.ones(batch.responses.shape)
-        for row in np.flatnonzero(batch.rewards).tolist():
-            first = first_log_probs.setdefault((batch.problem[row], batch.responses[row].tobytes()), log_probs[row])
-            if row >= len(fresh):
-                weights[row] = shaped_weight(log_probs[row] - first)
-        trainer.train(batch, dr_grpo(batch.rewards, groups)[:, None] * weights)
-
-        successes = np.bincount(groups, batch.rewards).astype(np.int64)
-        mixed = (successes > 0) & (successes < n)
-        pool.add(fresh[mixed[groups[: len(fresh)]]])
-        bucket[drawn[mixed]] = successes[mixed]
-        bucket[drawn[successes == n]] = 0
-
-
-def shaped_weight(log_ratio: Floats) -> Floats:
-    """What multiplies a replayed token's advantage: the derivative of w / (w + 0.1) by log w, for the ratio w."""
-    ratio = np.exp(log_ratio)
-    return _EXGRPO_SHAPING * ratio / (ratio + _EXGRPO_SHAPING) ** 2
-
-
-def _draw_by_bucket(bucket: Ints, count: int, n: int, rng: np.random.Generator) -> Ints:
-    """Distinct problems. A bucket's chance is a Gaussian around n / 2 successes, which its problems share."""
-    pooled = np.flatnonzero(bucket)
-    if len(pooled) <= count:
-        return pooled
-    successes = bucket[pooled]
-    weights = np.exp(-((successes - n / 2) ** 2) / 2) / np.bincount(successes)[successes]
-    return rng.choice(pooled, count, replace=False, p=weights / weights.sum())
-
-
-def _lowest_entropy(trainer: Trainer, stored: list[Rollouts]) -> Rollouts:
-    """The response along which the current policy has the lowest mean entropy."""
-    if len(stored) == 1:
-        return stored[0]
-    batch = Rollouts.join(stored)
-    nats = trainer.policy.entropies(trainer.problems.prompts[batch.problem], batch.responses).sum(axis=1)
-    return stored[(nats / response_mask(batch.responses, trainer.policy.end).sum(axis=1)).argmin()]

@@ -65,7 +65,7 @@ class Retention:
         return self.prompts or TASKS[self.task].training_prompts
 
     def plan(self, texts: Sequence[str], seeds: Sequence[int], rates: Sequence[float], n: int | None) -> list[RunSpec]:
-        """With no `rates`, each method runs at its tuned one, and with no `n`, in its usual groups.
+        """With no `rates`, each method runs at its default one, and with no `n`, in its usual groups.
 
         With no method `texts`, all run that can.
         """
@@ -74,10 +74,13 @@ class Retention:
         def label(method: Method) -> str:
             return name_with_n(method.name, n or method.usual_n)
 
-        chosen = parse_methods(texts, methods())
-        chosen = chosen or [each for each in methods() if rates or label(each) in tuned] or methods()
+        def rates_of(method: Method) -> Sequence[float]:
+            default = tuned.get(label(method), TASKS[self.task].lr)
+            return rates or ([] if default is None else [default])
+
+        chosen = parse_methods(texts, methods()) or list(filter(rates_of, methods())) or methods()
         for method in chosen:
-            if not rates and label(method) not in tuned:
+            if not rates_of(method):
                 raise RetainError(f"{label(method)} has no tuned rate on {self.task}. Give --lr.")
             if n == 1 and method.usual_n == DEFAULT_N:
                 raise RetainError(f"{method.name} needs groups. Raise --n.")
@@ -87,7 +90,7 @@ class Retention:
             RunSpec(method, seed, lr, n or method.usual_n)
             for seed in dict.fromkeys(seeds)
             for method in chosen
-            for lr in dict.fromkeys(rates or [tuned[label(method)]])
+            for lr in dict.fromkeys(rates_of(method))
         ]
 
     def run(self, plan: Sequence[RunSpec], output: Path, processes: int = 1, resume: bool = False) -> list[Record]:

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benchmarks.common.arms import Arm, Column, baseline_of, by_label, gain_in, mean_of, points, table_of
+from benchmarks.common.arms import Arm, Column, by_label, gain_in, mean_of, points, table_of
 from benchmarks.common.costs import FORWARD_COST
 from benchmarks.common.recipe import name_with_n
 from benchmarks.common.results import Record
-from benchmarks.retention.catalogue import TASKS
 from retain_grpo.util.table import Table
 
 _TIE = 0.005  # in held-out pass@1. Four seeds cannot tell rates apart by less
@@ -54,7 +53,7 @@ def gains_at_equal_cost(arm: Arm, baseline: Arm) -> list[float]:
 
 
 def _has_costs(arm: Arm, baseline: Arm) -> bool:
-    return all(each.has("curves") and each.has("compute") for each in (arm, baseline)) and bool(arm.pairs(baseline))
+    return arm.has("curves") and baseline.has("curves") and bool(arm.pairs(baseline))
 
 
 def _cost_to_match_cell(arm: Arm, baseline: Arm) -> str:
@@ -69,7 +68,7 @@ def _equal_cost_cell(arm: Arm, baseline: Arm) -> str:
 
 
 LAPSES: Column = ("Lapses", lambda arm, _: f"{lapse_rate(arm):.3f}" if arm.has("lapsed") else "")
-COST: Column = ("Cost", lambda arm, _: f"{arm.mean(share_of_stock):.2f}" if arm.has("compute") else "")
+COST: Column = ("Cost", lambda arm, _: f"{arm.mean(share_of_stock):.2f}")
 COST_TO_MATCH: Column = ("Cost to match", _cost_to_match_cell)
 EQUAL_COST: Column = ("Gain at equal cost", _equal_cost_cell)
 REPLAYS_SHARE = mean_of("Replay's share", "replay_advantage_share", ".0%", scale=1)
@@ -103,27 +102,16 @@ def cost_table(arms: Sequence[Arm], baseline: Arm) -> Table:
     return table_of(arms, baseline, [COST, COST_TO_MATCH, EQUAL_COST, REPLAYS_SHARE, LUCKY])
 
 
-def default_rates(task: str, search: Sequence[Arm]) -> dict[str, float]:
-    """Each method's most accurate rate on the search seeds.
+def default_rates(search: Sequence[Arm]) -> dict[str, float]:
+    """Each method's most accurate rate on the held-out prompts of the search seeds.
 
-    On held-out prompts, the lowest of the rates that tie with it wins, since that one forgets least.
-    Where the task is judged on its training prompts, a rate that memorises them always wins. So there anchors take the
-    most accurate rate within a limit on lapses, or else the calmest.
+    The lowest of the rates that tie with it wins, since that one forgets least.
     """
-    figure = TASKS[task].judged_on
     rates = {}
     for label, candidates in by_label(search).items():
-        if figure == "pass_at_1" and label.startswith("anchor"):
-            grpo = lapse_rate(baseline_of(search, figure))
-            # On `long_addition` GRPO's rates nearly tie on accuracy while their lapses differ widely.
-            limit = {"addition": grpo / 2, "long_addition": 0.05}.get(task, grpo)
-            candidates = [arm for arm in candidates if lapse_rate(arm) <= limit] or [min(candidates, key=lapse_rate)]
-        best = max(arm.mean(figure) for arm in candidates)
-        tie = _TIE if figure == "heldout_pass_at_1" else 0.0
-        rates[label] = min(arm.lr for arm in candidates if arm.mean(figure) >= best - tie)
-    # The first has the same gradients as GRPO. `anchor` was searched on the chains alone.
-    for label in ("grpo_no_skip", "anchor"):
-        rates.setdefault(label, rates["grpo"])
+        best = max(arm.mean("heldout_pass_at_1") for arm in candidates)
+        rates[label] = min(arm.lr for arm in candidates if arm.mean("heldout_pass_at_1") >= best - _TIE)
+    rates.setdefault("anchor", rates["grpo"])  # it was searched on the chains alone
     # Where the estimator was searched, its preset and its variants with replay take its rate, and elsewhere GRPO's.
     in_pairs = rates.get(name_with_n("retain_grpo", 2), rates["grpo"])
     for name in ("retain_grpo", "retain", "retain_rescue", "retain_anchors"):
@@ -131,7 +119,7 @@ def default_rates(task: str, search: Sequence[Arm]) -> dict[str, float]:
     return rates
 
 
-def grids_to_extend(task: str, search: Sequence[Arm]) -> list[str]:
+def grids_to_extend(search: Sequence[Arm]) -> list[str]:
     """The methods whose default rate is the lowest or the highest that was tried."""
-    rates = default_rates(task, search)
+    rates = default_rates(search)
     return [label for label, tried in by_label(search).items() if rates[label] in (tried[0].lr, tried[-1].lr)]

@@ -125,36 +125,23 @@ def test_a_label_shows_the_settings_that_differ():
     assert [arm.label for arm in arms_of(runs)] == ["kl:b=1", "kl:b=2", "grpo"]
 
 
-def search_of(**figures_by_method):
-    """Each method's (pass@1, lapses of 100 mastered prompts) at the rates 1, 2 and 3. Held out, rate 2 is best."""
-    return arms_of(
-        [
-            run_of(method, lr, pass_at_1=rate, heldout_pass_at_1=lr == 2, lapsed=lapsed, mastered=100)
-            for method, figures in figures_by_method.items()
-            for lr, (rate, lapsed) in enumerate(figures, start=1)
-        ]
-    )
+def search_of(**held_out_by_method):
+    """From each method's held-out pass@1 at the rates 1, 2 and 3."""
+    runs = []
+    for method, held_out in held_out_by_method.items():
+        runs += [run_of(method, lr, heldout_pass_at_1=rate) for lr, rate in enumerate(held_out, start=1)]
+    return arms_of(runs)
 
 
-@pytest.mark.parametrize(("task", "rate"), [("long_addition", 1), ("addition", 2), ("two_phase", 3)])
-def test_only_anchors_give_up_accuracy_for_the_lapse_limit(task, rate):
-    rising = [(0.6, 5), (0.7, 10), (0.8, 20)]
-    search = search_of(grpo=[(0.5, 2), (0.6, 20), (0.55, 60)], rlep=rising, anchor=rising)
+def test_a_method_takes_its_best_rate_and_one_that_was_not_searched_takes_grpos():
+    search = search_of(grpo=[0.5, 0.6, 0.55], rlep=[0.6, 0.7, 0.8])
     in_pairs = {f"{name}, n = 2": 2 for name in ("retain_grpo", "retain", "retain_rescue", "retain_anchors")}
-    assert default_rates(task, search) == {"grpo": 2, "grpo_no_skip": 2, "rlep": 3, "anchor": rate, **in_pairs}
-    assert grids_to_extend(task, search) == (["rlep"] if rate == 2 else ["rlep", "anchor"])
-    assert set(default_rates("chain", search).values()) == {2}
+    assert default_rates(search) == {"grpo": 2, "rlep": 3, "anchor": 2, **in_pairs}
+    assert grids_to_extend(search) == ["rlep"]
 
 
 def test_of_rates_that_tie_on_held_out_prompts_the_lowest_is_taken():
-    held_out = {1: 0.59, 2: 0.596, 4: 0.6}
-    runs = [run_of("grpo", lr, heldout_pass_at_1=rate, lapsed=0, mastered=1) for lr, rate in held_out.items()]
-    assert default_rates("chain", arms_of(runs))["grpo"] == 2
-
-
-def test_anchors_that_never_meet_the_limit_take_their_calmest_rate():
-    search = search_of(grpo=[(0.6, 2)], anchor=[(0.6, 9), (0.7, 8), (0.8, 20)])
-    assert default_rates("addition", search)["anchor"] == 2
+    assert default_rates(search_of(grpo=[0.59, 0.596, 0.6]))["grpo"] == 2
 
 
 def test_the_stages_tables_count_losses_and_read_curves_at_equal_cost():

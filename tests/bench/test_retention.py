@@ -10,9 +10,9 @@ import torch
 
 from benchmarks.common.methods import parse_methods
 from benchmarks.common.trainer import AddedRows, Costs, Rollouts, Snapshot
-from benchmarks.retention.catalogue import methods
-from benchmarks.retention.peers import shaped_weight
-from benchmarks.retention.run import figures_of
+from benchmarks.retention.catalogue import TASKS, methods, tuned_rates
+from benchmarks.retention.run import Retention, figures_of
+from retain_grpo import RetainError
 from support.oracle import RetainOracle
 
 UNIT = 7 / 8 / np.sqrt(1 / 8)  # GRPO's, for one success in eight
@@ -112,6 +112,16 @@ def test_resuming_keeps_the_runs_there_and_adds_the_missing(bench):
 def test_bad_input_is_refused_before_any_work(bench, flags, message):
     status, runs, error = bench(*flags)
     assert (status, runs) == (2, None) and message in error
+
+
+def test_a_method_takes_its_searched_rate_or_else_the_one_of_its_task():
+    def rates(task, *names):
+        return [spec.lr for spec in Retention(task, 2).plan(names, [0], [], None)]
+
+    assert rates("chain", "grpo", "dapo") == [tuned_rates()["chain"][name] for name in ("grpo", "dapo")]
+    assert rates("addition") == [TASKS["addition"].lr] * len(methods())
+    with pytest.raises(RetainError, match="grpo has no tuned rate on long_chain"):
+        rates("long_chain")
 
 
 def test_a_missing_gpu_is_named(bench, monkeypatch):
@@ -230,19 +240,3 @@ def test_rlep_adds_two_stored_successes_to_a_group_and_its_baseline(trainer_on):
             assert update.advantages[batch.problem == each] == pytest.approx(expected, abs=1e-4)
         solved.update(update.fresh.problem[update.fresh.rewards == 1])
     assert len(batch) > 256
-
-
-def test_exgrpo_puts_a_damped_success_in_the_place_of_one_rollout(trainer_on):
-    trainer = trainer_on("addition", epochs=1)
-    update = updates_of("exgrpo", trainer)[-1]
-    assert (len(update.fresh), len(update.batch)) == (256 - 16, 256)
-    assert trainer.problems.rewards(update.batch.problem[240:], update.batch.responses[240:]).all()
-    baselines = (update.fresh.rewards[: 16 * 7].reshape(16, 7).sum(axis=1) + 1) / 8
-    # At a rate of 0 the importance weight w stays 1, where w / (w + 0.1) has the slope 0.1 / 1.1².
-    assert update.advantages[240:, 0] == pytest.approx((1 - baselines) * 0.1 / 1.1**2, abs=1e-4)
-
-
-def test_exgrpo_shapes_the_importance_weight():
-    log_ratio = torch.linspace(-6, 2, 9, dtype=torch.float64, requires_grad=True)
-    (log_ratio.exp() / (log_ratio.exp() + 0.1)).sum().backward()
-    assert shaped_weight(log_ratio.detach().numpy()) == pytest.approx(log_ratio.grad.numpy())
