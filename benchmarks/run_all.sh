@@ -93,8 +93,7 @@ for task in chain guessable_chain; do
   retention "$task" kl --seeds {8..23} --epochs 3 --lr 2e-3 \
     --methods grpo:kl_loss_coef=0.01 grpo:kl_loss_coef=0.01,idle_row_share=0.25 anchor:kl_loss_coef=0.01
   retention "$task" variants --seeds {8..23} --methods entropy:idle_row_share=0.25
-  retention "$task" variants --seeds {8..15} \
-    --methods anchor:review_max_interval=8 anchor:review_max_interval=8,review_failures=3
+  retention "$task" variants --seeds {8..15} --methods anchor:review_max_interval=8
 done
 python -m benchmarks training --task chain --methods grpo anchor --seeds {0..3} --output benchmarks/results/training_chain.json
 retention running_sums retention --seeds 0 1 2 --lr 3e-5 --methods grpo anchor

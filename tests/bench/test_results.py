@@ -199,7 +199,7 @@ def test_every_committed_run_has_the_settings_that_ship():
     results = [json.loads(path.read_text()) for path in ROOT.glob("benchmarks/results/*.json")]
     runs = [run for each in results if each["benchmark"] == "retention" for run in each["runs"]]
     assert "anchor" in {run["method"] for run in runs}
-    of_variants = {"kl_loss_coef", "idle_row_share", "review_max_interval", "review_failures", "thin_below"}
+    of_variants = {"kl_loss_coef", "idle_row_share", "review_max_interval", "thin_below"}
     for run in runs:
         # A variant adds these to its method's own settings.
         added = of_variants - set(shipped[run["method"]])
