@@ -71,7 +71,7 @@ def _add_benchmarks(benchmarks: Any) -> None:
     benchmark("baseline", _baseline, "the baseline's error, bias and false mastery, by simulation", needs_output=False)
 
     add = benchmark("speed", _speed, "our costs, as ratios to peers in the same run", needs_output=False)
-    add("--only", nargs="+", default=[], help="some of: storage, driver, step, skipping, skipping_kl")
+    add("--only", nargs="+", default=[], help="some of: storage, skipping, skipping_kl")
 
     add = benchmark("report", _report, "the falls that the report finds, and its cost (Linux)", needs_output=False)
     add("--only", nargs="+", default=[], help="some of: falls, estimates, trained, history, dumps")

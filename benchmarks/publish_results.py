@@ -145,6 +145,9 @@ def _stages_tables(root: Path) -> dict[str, Table]:
 def tables(root: Path) -> dict[str, Table]:
     """By the name of their block in the pages, or of their file for the paper."""
     of_report = _read(root, "report", "report")
+    speeds = []
+    for part in ("skipping", "storage"):
+        speeds += _read(root, f"speed_{part}", "speed")["measurements"]
     return {
         **_pairs_tables(root),
         **_chain_tables(root),
@@ -155,7 +158,7 @@ def tables(root: Path) -> dict[str, Table]:
         "report_falls": falls_table(of_report["falls"]),
         "report_estimates": estimates_table(of_report["estimates"]),
         "report_costs": costs_table(of_report["costs"]),
-        "speed": speed_table(_read(root, "speed", "speed")),
+        "speed": speed_table({"measurements": speeds}),
     }
 
 

@@ -106,6 +106,7 @@ python -m benchmarks stages --pairs chain --seeds {8..15} --jobs "$(nproc)" --ou
   anchors:floor=0.3 transcripts
 python -m benchmarks.measure_transcripts --output benchmarks/results/transcripts.json
 python -m benchmarks baseline --output benchmarks/results/baseline.json
-python -m benchmarks speed --output benchmarks/results/speed.json
+python -m benchmarks speed --only skipping skipping_kl --output benchmarks/results/speed_skipping.json
+python -m benchmarks speed --only storage --output benchmarks/results/speed_storage.json
 python -m benchmarks report --policies build/policies --output benchmarks/results/report.json
 python -m benchmarks.publish_results

@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import os
 import re
 import sys
 import tempfile
@@ -30,8 +29,6 @@ BENCHMARK = "report"
 PARTS = ("falls", "estimates", "trained", "history", "dumps")
 _ROLLOUTS = 8
 _BATCH = 2_000
-_OPENINGS = 3
-_PATIENCE_MS = 300_000
 
 
 def run_report(only: Sequence[str], prompts: int, epochs: int, policies: Path | None = None) -> dict[str, Any]:
@@ -80,17 +77,7 @@ def falls_table(measured: list[dict[str, Any]]) -> Table:
 
 
 def costs_table(measured: list[dict[str, Any]]) -> Table:
-    header = [
-        "Read from",
-        "Rollouts",
-        "On disk",
-        "Peak memory",
-        "CPU time",
-        "Page",
-        "Opening, clock",
-        "Opening, main thread",
-        "Against one bare chart",
-    ]
+    header = ["Read from", "Rollouts", "On disk", "Peak memory", "CPU time", "Page"]
     rows = [
         [
             row["source"],
@@ -99,9 +86,6 @@ def costs_table(measured: list[dict[str, Any]]) -> Table:
             f"{row['peak_memory_bytes'] / 1e6:,.0f} MB",
             f"{row['cpu_seconds']:.0f} s",
             f"{row['page_bytes'] / 1e6:.1f} MB",
-            f"{row['open_seconds']['wall']:.1f} s at a load of {row['load_per_core']:.1f} a core",
-            f"{row['open_seconds']['main_thread']:.1f} s",
-            f"{row['open_seconds']['main_thread'] / row['bare_chart_open_seconds']['main_thread']:.1f}×",
         ]
         for row in measured
     ]
@@ -109,9 +93,7 @@ def costs_table(measured: list[dict[str, Any]]) -> Table:
 
 
 def _cost(source: str, scenario: report_falls.Scenario) -> dict[str, Any]:
-    from benchmarks.report.browser import chromium
-
-    with tempfile.TemporaryDirectory() as name, chromium() as browser:
+    with tempfile.TemporaryDirectory() as name:
         run = Path(name, "run")
         run.mkdir()
         (_write_history if source == "history" else _write_dumps)(run, scenario.sample(seed=0))
@@ -119,11 +101,6 @@ def _cost(source: str, scenario: report_falls.Scenario) -> dict[str, Any]:
         # A fresh process, whose peak memory is the report's alone.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             measured = pool.submit(_measured_report, run, report).result()
-        bare = Path(name, "bare.html")
-        draw = "Plotly.newPlot('c', [{y: [0, 1]}]).then(() => document.body.classList.add('drawn'))"
-        bare.write_text(f"<meta charset=utf-8><p id=c><script>{page.library_script()}\n;{draw}</script>", "utf-8")
-        seconds = [[_seconds_to_open(browser, path) for path in (report, bare)] for _ in range(_OPENINGS)]
-        (wall, cpu), (bare_wall, bare_cpu) = np.median(seconds, axis=0).tolist()
         return {
             "source": source,
             "epochs": len(scenario.rates),
@@ -131,10 +108,6 @@ def _cost(source: str, scenario: report_falls.Scenario) -> dict[str, Any]:
             "input_bytes": sum(path.stat().st_size for path in run.rglob("*") if path.is_file()),
             **measured,
             "page_bytes": report.stat().st_size,
-            "open_seconds": {"wall": wall, "main_thread": cpu},
-            "bare_chart_open_seconds": {"wall": bare_wall, "main_thread": bare_cpu},
-            "load_per_core": os.getloadavg()[0] / (os.cpu_count() or 1),
-            "chromium": browser.version,
         }
 
 
@@ -144,23 +117,6 @@ def _measured_report(run: Path, output: Path) -> dict[str, Any]:
     (peak_kib,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     figures = {name: summary[name] for name in ("prompts", "rollouts", "forgotten")}
     return figures | {"peak_memory_bytes": 1024 * int(peak_kib), "cpu_seconds": time.process_time()}
-
-
-def _seconds_to_open(browser: Any, path: Path) -> tuple[float, float]:
-    """With nothing cached, until the charts and the table are painted: by the clock, and in CPU time.
-
-    The second is that of the page's main thread. It leaves out the wait for a core on a busy machine.
-    """
-    with browser.new_context(viewport={"width": 1280, "height": 800}) as context:
-        tab = context.new_page()
-        session = context.new_cdp_session(tab)
-        session.send("Performance.enable")
-        tab.goto(path.as_uri(), timeout=_PATIENCE_MS)
-        tab.wait_for_selector("body.drawn", timeout=_PATIENCE_MS)
-        painted = "new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
-        wall = tab.evaluate(painted) / 1000
-        metrics = {metric["name"]: metric["value"] for metric in session.send("Performance.getMetrics")["metrics"]}
-        return wall, metrics["ThreadTime"]
 
 
 def _text(prompt: int) -> str:

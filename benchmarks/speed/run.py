@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from benchmarks.common.results import Record
-from benchmarks.speed import driver, steps, storage
+from benchmarks.speed import steps, storage
 from benchmarks.speed.measurement import Measurement
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.table import Table
@@ -16,8 +16,6 @@ from retain_grpo.util.table import Table
 BENCHMARK = "speed"
 _PARTS: dict[str, Callable[[], Iterator[Measurement]]] = {
     "storage": storage.measure_storage,
-    "driver": driver.peak_memory,
-    "step": steps.hooks,
     "skipping": partial(steps.skipping, kl_loss=False),
     "skipping_kl": partial(steps.skipping, kl_loss=True),
 }

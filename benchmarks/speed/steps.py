@@ -9,7 +9,6 @@ from benchmarks.common.recipe import Recipe
 from benchmarks.speed import half_tied_reward
 from benchmarks.speed.measurement import Measurement
 from retain_grpo.demo.task import write_prompts
-from retain_grpo.demo.tiny_model import TinyModel
 
 _GRPO = ("algorithm.adv_estimator=grpo", f"reward.custom_reward_function.path={half_tied_reward.__file__}")
 _CPU_CLOCK = f"{__package__}.cpu_clock"  # not imported here, since it changes the clocks of its process
@@ -20,26 +19,6 @@ _ANCHOR_PRESET = ("+preset=anchor", "algorithm.anchor_floor=0.01", "algorithm.ke
 
 def _seconds(steps: StepMetrics, *timers: str) -> list[float]:
     return [sum(step[f"timing_s/{timer}"] for timer in timers) for step in steps]
-
-
-def hooks() -> Iterator[Measurement]:
-    """An untrained tiny model, and a reward under which every group has an advantage."""
-
-    def measure(what: str, prompts: int, steps: int, override: str) -> Measurement:
-        """Our time is taken off that of the same step, so the machine's mood cancels."""
-        path = main_ppo.scratch / f"{prompts}.parquet"
-        write_prompts(path, [(f"{number:04}=", "mixed") for number in range(prompts)])
-        job = Job(model, path, Recipe(prompts, 0, steps, batch_prompts=prompts, lr=0.0, response_limit=4))
-        measured = main_ppo.run(job, [*_GRPO, override])[-11:]  # a long run's first step warms up
-        whole = _seconds(measured, "step")
-        rest = [seconds - step["retain/seconds"] for seconds, step in zip(whole, measured, strict=True)]
-        return Measurement.paired(what, whole, "less our hooks", rest)
-
-    with MainPpo.started() as main_ppo:
-        model = main_ppo.scratch / "model"
-        TinyModel(seed=0).save(model)
-        yield measure("A step of 128 rollouts under ema_grpo, tiny model", 16, 12, "algorithm.adv_estimator=ema_grpo")
-        yield measure("A watched step of 1,024 × 8 rollouts, tiny model", 1024, 2, "+preset=watch")
 
 
 def skipping(kl_loss: bool) -> Iterator[Measurement]:

@@ -1,10 +1,8 @@
-"""What kept responses cost on disk and in memory, at the size of a real run."""
+"""What kept responses cost on disk, at the size of a real run."""
 
 import shutil
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -63,11 +61,7 @@ class _Run:
 
 
 def measure_storage(prompts: int = 40_000) -> Iterator[Measurement]:
-    """At the default size this needs 2 GB of memory and 15 GB of temporary disk."""
-    from benchmarks.speed.large_run import measure_large_run  # it imports verl
-
-    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as process:
-        yield from process.submit(measure_large_run, prompts).result()
+    """What a save writes, and what the retained checkpoints take, with a kept response for each prompt."""
     with tempfile.TemporaryDirectory() as folder:
         yield from _saving(_Run(Path(folder), prompts))
 
