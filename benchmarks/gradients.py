@@ -1,4 +1,4 @@
-"""`bench gradients`: how close one batch's gradient comes to its large-sample value, on a pretrained model.
+"""The benchmark `gradients`: how close one batch's gradient comes to its large-sample value, on a pretrained model.
 
 The model is sampled once, and the gradient of each distinct response is taken once. That pool then stands in for the
 data and the policy, and batches are drawn from it again and again. So there is none of the noise of training runs.

@@ -118,7 +118,7 @@ def scaling(paths: list[Path]) -> Table:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "problems.jsonl")
-        flags = {
+        flags: dict[str, list[str | Path]] = {
             "eval": ["--generations", source, "--grader_workers", "1"],
             "convert": [source, "--data_source", "HuggingFaceH4/MATH-500", "--output", Path(folder, "out.parquet")],
         }

@@ -29,7 +29,7 @@ from benchmarks.tasks.one_shot import SMOL, draw_split
 from retain_grpo.util.table import Table
 
 BENCHMARK = "transcripts"
-RATES = (1e-4, 2e-4, 4e-4)  # far above that of `bench stages`, so that a short stage does harm
+RATES = (1e-4, 2e-4, 4e-4)  # far above that of the benchmark `stages`, so that a short stage does harm
 RECIPE = Recipe(96, 64, steps=16, batch_prompts=12, lr=0.0, response_limit=20, curve_every=16)
 QUESTIONS = {
     "protected": list(

@@ -1,4 +1,4 @@
-"""`bench record`: replays a real run's pass rates through the memory, to see what it would have known and saved.
+"""The benchmark `record`: what the memory would have known and saved, from a real run's pass rates.
 
 A record is JSON that maps each prompt's name to its pass rate at each visit. The policy is the record's own, so this
 measures the predictor, and not what training with it would gain.

@@ -29,7 +29,7 @@ def read_results(path: Path, benchmark: str) -> Record:
     results = read_json(path)
     check_format(results, FORMAT, VERSION, path)
     if results.get("benchmark") != benchmark:
-        raise RetainError(f"{path} holds results of bench {results.get('benchmark')}, not of bench {benchmark}.")
+        raise RetainError(f"{path} holds results of the benchmark {results.get('benchmark')}, not of {benchmark}.")
     return results
 
 

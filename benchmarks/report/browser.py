@@ -1,4 +1,4 @@
-"""Headless Chromium, for timing and testing the report's page."""
+"""Headless Chromium, for the picture and the tests of the report's page."""
 
 import shutil
 from collections.abc import Iterator

@@ -1,1 +1,1 @@
-"""`bench retention`: what each method learns and loses within one run."""
+"""The benchmark `retention`: what each method learns and loses within one run."""

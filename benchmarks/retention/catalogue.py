@@ -1,4 +1,4 @@
-"""The tasks and the methods of `bench retention`, and each method's default learning rate."""
+"""The tasks and the methods of the benchmark `retention`, and each method's default learning rate."""
 
 import json
 from dataclasses import dataclass

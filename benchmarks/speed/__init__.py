@@ -1,1 +1,1 @@
-"""`bench speed`: what the memory costs, as ratios to peers in the same run."""
+"""The benchmark `speed`: what the memory costs, as ratios to peers in the same run."""

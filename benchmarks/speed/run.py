@@ -1,4 +1,4 @@
-"""Runs the parts of `bench speed`, and shows them as a table."""
+"""Runs the parts of the benchmark `speed`, and shows them as a table."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence

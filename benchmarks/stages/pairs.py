@@ -1,4 +1,4 @@
-"""The pairs of tasks of `bench stages`, each with the policy that stage 1 starts from."""
+"""The pairs of tasks of the benchmark `stages`, each with the policy that stage 1 starts from."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The results of `bench stages` as tables. The terminal and the docs both show these."""
+"""The results of the benchmark `stages` as tables. The terminal and the docs both show these."""
 
 from collections.abc import Callable
 

@@ -1,1 +1,1 @@
-"""`bench training`: the same comparisons through main_ppo itself, on the CPU back end."""
+"""The benchmark `training`: the same comparisons through main_ppo itself, on the CPU back end."""

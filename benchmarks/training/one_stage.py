@@ -1,4 +1,4 @@
-"""`bench training`: GRPO, our estimators and the presets through main_ppo, at equal rollouts."""
+"""The benchmark `training`: GRPO, our estimators and the presets through main_ppo, at equal rollouts."""
 
 import time
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The model and the examples that each task of `bench training` starts from."""
+"""The model and the examples that each task of the benchmark `training` starts from."""
 
 import random
 import string

@@ -35,7 +35,7 @@ def test_a_file_of_another_benchmark_or_a_newer_version_is_refused(tmp_path):
     path = tmp_path / "results.json"
     write_results(path, "speed", {"measurements": [1]})
     assert read_results(path, "speed")["measurements"] == [1]
-    with pytest.raises(RetainError, match="of bench speed, not of bench stages"):
+    with pytest.raises(RetainError, match="of the benchmark speed, not of stages"):
         read_results(path, "stages")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
     with pytest.raises(RetainError, match="version 99"):
