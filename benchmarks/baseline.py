@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.common.stamps import fingerprint_of
 from retain_grpo.core.bank import PromptMemoryBank, is_mastered
 from retain_grpo.core.groups import update_bank
 from retain_grpo.core.rewards import Rewards
@@ -15,22 +16,22 @@ _PROMPTS = 20_000
 _VISITS = 50
 
 
-def _simulate(rates: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _simulate(rates: np.ndarray, prompts: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """`rates` is the true pass rate at each visit. Returns means after the second and last, and the last rewards."""
     rng = np.random.default_rng(0)
     bank = PromptMemoryBank(_N)
-    keys = np.repeat(np.arange(_PROMPTS), _N).tolist()
+    keys = np.repeat(np.arange(prompts), _N).tolist()
     means = []
     for rate in rates:
-        rewards = (rng.random((_PROMPTS, _N)) < rate).astype(float)
+        rewards = (rng.random((prompts, _N)) < rate).astype(float)
         means.append(update_bank(bank, Rewards.of(keys, rewards.ravel())).after.mean)
     return means[1], means[-1], rewards
 
 
-def run_baseline() -> dict[str, Any]:
+def run_baseline(prompts: int = _PROMPTS) -> dict[str, Any]:
     rows = []
     for rate in (0.1, 0.3, 0.5, 0.7, 0.8, 0.85):
-        early, late, rewards = _simulate(np.full(_VISITS, rate))
+        early, late, rewards = _simulate(np.full(_VISITS, rate), prompts)
         variance = rate * (1 - rate)
         advantages = rewards - late[:, None]
         # An unbiased estimator has E[A (r - p)] = p (1 - p). The group mean shrinks that by (n - 1) / n.
@@ -48,8 +49,13 @@ def run_baseline() -> dict[str, Any]:
             }
         )
     rising = np.linspace(0.2, 0.8, 31)
-    lag = rising[-1] - _simulate(rising)[1].mean()
+    lag = rising[-1] - _simulate(rising, prompts)[1].mean()
     return {"steady": rows, "lag_when_rising_2_points_a_visit": lag}
+
+
+def fingerprint() -> float:
+    """Of the same figures on a few prompts."""
+    return fingerprint_of([list(row.values()) for row in run_baseline(prompts=50)["steady"]])
 
 
 def baseline_table(results: dict[str, Any]) -> Table:

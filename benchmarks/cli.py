@@ -39,7 +39,7 @@ def _add_benchmarks(benchmarks: Any) -> None:
     add("--prompts", type=int, metavar="N", help="train on so many prompts with the same rollouts, so in fewer epochs")
     add("--n", type=int, help="rollouts a prompt (default: 2 for retain_grpo, else 8); a step's rollouts stay the same")
     add("--brief", action="store_true", help="measure only the last held-out pass@1, as a search needs")
-    add("--resume", action="store_true", help="keep the runs in --output, and add the missing ones")
+    add("--resume", action="store_true", help="keep the runs in --output, and measure only the missing or stale")
     add("--policies", type=Path, metavar="FOLDER", help="keep pretrained policies for later commands")
     _add_machine_flags(add)
 
@@ -159,11 +159,12 @@ def _training(args: argparse.Namespace) -> None:
 
 
 def _record(args: argparse.Namespace) -> None:
-    from benchmarks.record import BENCHMARK, read_record, record_table, run_record
+    from benchmarks.common.stamps import stamp
+    from benchmarks.record import BENCHMARK, fingerprint, read_record, record_table, run_record
 
     if args.n < 2 or args.n % 2:
         raise RetainError(f"--n must be an even number of at least 2, to cut groups into pairs, not {args.n}.")
-    results = run_record(read_record(args.record, args.n), args.n)
+    results = run_record(read_record(args.record, args.n), args.n) | stamp(fingerprint())
     _finish(args, BENCHMARK, results, [record_table(results)])
 
 
@@ -175,9 +176,10 @@ def _gradients(args: argparse.Namespace) -> None:
 
 
 def _baseline(args: argparse.Namespace) -> None:
-    from benchmarks.baseline import BENCHMARK, baseline_table, run_baseline
+    from benchmarks.baseline import BENCHMARK, baseline_table, fingerprint, run_baseline
+    from benchmarks.common.stamps import stamp
 
-    results = run_baseline()
+    results = run_baseline() | stamp(fingerprint())
     _finish(args, BENCHMARK, results, [baseline_table(results)])
 
 

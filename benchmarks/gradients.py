@@ -6,7 +6,7 @@ data and the policy, and batches are drawn from it again and again. So there is 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from benchmarks.common.policy import Policy
 from benchmarks.common.pretrained import load_policy, load_tokenizer
 from benchmarks.common.problems import ProblemSet
 from benchmarks.common.results import Record
+from benchmarks.common.stamps import fingerprint_of, stamp
 from benchmarks.tasks.one_shot import SMOL, draw_split
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.groups import update_bank
@@ -99,7 +100,18 @@ def run_gradients(task: str, seed: int) -> Record:
     split = draw_split(task, load_tokenizer(SMOL), _PROMPTS, 0, seed)
     pool = sample_pool(policy, ProblemSet(split.training, policy.end, _RESPONSE_LIMIT), _SAMPLES, rng)
     arms = [{"method": arm.name, "n": arm.n, **measure(arm, pool, _BATCHES, rng)} for arm in ARMS]
-    return {"task": task, "seed": seed, "pass_rate": pool.rewards[pool.response].mean(), "arms": arms}
+    pass_rate = pool.rewards[pool.response].mean()
+    return {"task": task, "seed": seed, **stamp(fingerprint()), "pass_rate": pass_rate, "arms": arms}
+
+
+@cache
+def fingerprint() -> float:
+    """Of every arm's figures on a small made-up pool."""
+    rng = np.random.default_rng(0)
+    gradients = rng.normal(size=(64, 16))
+    rewards = rng.random(64) < np.linspace(0, 1, 64)
+    pool = Pool(np.arange(64).reshape(16, 4), rewards.astype(np.float64), gradients @ gradients.T)
+    return fingerprint_of([list(measure(arm, pool, 4, rng).values()) for arm in ARMS])
 
 
 def sample_pool(policy: Policy, problems: ProblemSet, samples: int, rng: np.random.Generator) -> Pool:

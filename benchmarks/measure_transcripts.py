@@ -23,8 +23,10 @@ from benchmarks.common.pretrained import load_policy, load_tokenizer
 from benchmarks.common.problems import Problem, ProblemSet
 from benchmarks.common.recipe import Recipe
 from benchmarks.common.results import Record, write_results
+from benchmarks.common.stamps import stamp
 from benchmarks.common.trainer import Trainer
 from benchmarks.stages.methods import METHODS
+from benchmarks.stages.run import fingerprint
 from benchmarks.tasks.one_shot import SMOL, draw_split
 from retain_grpo.util.table import Table
 
@@ -79,6 +81,7 @@ def measure(seed: int, lr: float, methods: Sequence[Method]) -> list[Record]:
         trainer.run(method)
         first, last = (float(each.pass_rates["sums"].mean()) for each in trainer.snapshots)
         run = {"method": method.name, "settings": dict(method.settings), "seed": seed, "lr": lr}
+        run |= stamp(fingerprint(method))
         rises = {name: loss_on(each, policy) - before[name] for name, each in chats.items()}
         runs.append(run | {"loss_before": before, "loss_rise": rises, "sums_before": first, "sums": last})
     return runs

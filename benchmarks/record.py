@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.common.costs import FORWARD_COST, UPDATE_COST
 from benchmarks.common.results import Record
+from benchmarks.common.stamps import fingerprint_of
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.groups import groups_of_counts, update_bank
 from retain_grpo.core.mixture import Counts, Mixture, Pair
@@ -89,6 +90,14 @@ def run_record(successes: Ints, n: int) -> Record:
         **_review(successes[:_REVIEW_EPOCHS], n),
         "sampler_gain": np.average(is_mixed[1:], weights=chance_of_mixed) / is_mixed[1:].mean(),
     }
+
+
+def fingerprint() -> float:
+    """Of the figures of a small made-up record."""
+    rng = np.random.default_rng(0)
+    figures = run_record(rng.binomial(8, rng.beta(0.5, 0.5, 100), (20, 100)), 8)
+    errors = [list(figures.pop(name).values()) for name in ("early_error", "late_error")]
+    return fingerprint_of(errors, *figures.values())
 
 
 def _predictions(successes: Ints, n: int) -> tuple[Floats, Floats]:

@@ -13,6 +13,7 @@ from typing import Any
 from benchmarks.common.estimators import ESTIMATORS, group_units
 from benchmarks.common.memory import TrainerMemory
 from benchmarks.common.recipe import DEFAULT_N
+from benchmarks.common.results import Record
 from benchmarks.common.trainer import Loss, Trainer
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.baseline import ema_terms
@@ -49,6 +50,9 @@ class Method:
         """Its rollouts a prompt, unless the command says otherwise."""
         return 2 if self.settings.get("adv_estimator") == _RETAIN else DEFAULT_N
 
+    def __hash__(self) -> int:
+        return hash((self.name, frozenset(self.settings.items())))
+
     def __call__(self, trainer: Trainer) -> None:
         self.loop(trainer, **self.settings)
 
@@ -66,6 +70,14 @@ def parse_methods(texts: Sequence[str], known: Sequence[Method]) -> list[Method]
             raise RetainError(f"--methods names {name} twice with the same settings.")
         methods.append(method)
     return methods
+
+
+def method_of(run: Record, known: Sequence[Method]) -> Method | None:
+    """The method that a run's record names, with its settings. None if there is no longer such a method or setting."""
+    for method in known:
+        if method.name == run["method"] and set(run["settings"]) <= {*method.settings, *method.optional}:
+            return replace(method, settings={**method.settings, **run["settings"]})
+    return None
 
 
 def _changed(method: Method, changes: str) -> Method:

@@ -8,11 +8,13 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks.common.stamps import fingerprint_of, stamp
 from benchmarks.report import estimates
 from benchmarks.report import falls as report_falls
 from retain_grpo.core.bank import PromptMemoryBank
@@ -55,7 +57,21 @@ def run_report(only: Sequence[str], prompts: int, epochs: int, policies: Path | 
                 results["estimates"] += trained(policies or Path(scratch))
         else:
             results["costs"].append(_cost(part, large))
+    for rows in results.values():
+        for row in rows:
+            row |= stamp(fingerprint())
     return results
+
+
+@cache
+def fingerprint() -> float:
+    """Of the falls that the report finds and estimates in small simulated runs."""
+    halved = report_falls.Scenario("small", [0.9] * 10 + [0.45] * 10, changed=200, prompts=1000)
+    falls = report_falls.measure(halved, seeds=[0])
+    simulation = estimates.Simulation(epochs=4, rollouts=8, fallen=100, learn=True, prompts=1000)
+    (figures,) = estimates.simulated(simulation, seeds=[0])["seeds"]
+    published = ("estimated_fallen", "estimated_fallen_interval", "points_lost")
+    return fingerprint_of(falls["found"], falls["false"], falls["flagged_by_pooling"], *map(figures.get, published))
 
 
 def falls_table(measured: list[dict[str, Any]]) -> Table:

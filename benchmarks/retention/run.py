@@ -4,17 +4,20 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from itertools import filterfalse
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from benchmarks.common.device import prepare_device
-from benchmarks.common.methods import Method, parse_methods
+from benchmarks.common.methods import Method, method_of, parse_methods
+from benchmarks.common.probe import fingerprint_of_run, probe
 from benchmarks.common.problems import LAPSED_AT, MASTERED_AT, ProblemSet
 from benchmarks.common.recipe import DEFAULT_N, Recipe, name_with_n
 from benchmarks.common.results import Record, in_processes, read_results, write_results
+from benchmarks.common.stamps import bears, fingerprint_of, stamp
 from benchmarks.common.trainer import Trainer
 from benchmarks.retention.catalogue import TASKS, methods, rates_for
 from benchmarks.tasks.start import SyntheticTask
@@ -43,6 +46,9 @@ class RunSpec:
             "n": self.n,
             "settings": dict(self.method.settings),
         }
+
+    def describes(self, run: Record) -> bool:
+        return self.record().items() <= run.items()
 
 
 @dataclass(frozen=True)
@@ -96,20 +102,25 @@ class Retention:
     def run(self, plan: Sequence[RunSpec], output: Path, processes: int = 1, resume: bool = False) -> list[Record]:
         """Returns the runs of `output`, which is rewritten after each one, so that a kill loses little.
 
-        With `resume`, the runs that `output` holds are kept, and only the others are measured.
+        With `resume`, the runs that `output` holds are kept, and only the missing and the stale ones are measured. A
+        stale run that is not in the plan stays, with the stamp of the code that measured it.
         """
         runs = self._earlier_runs(output) if resume and output.exists() else []
-        missing = [spec for spec in plan if not any(spec.record().items() <= run.items() for run in runs)]
+        current = list(filter(is_current, runs))
+        missing = [spec for spec in plan if not any(map(spec.describes, current))]
         with TemporaryDirectory() as scratch:
             policies = self.policies or Path(scratch)
             problems = TASKS[self.task].problems
             if isinstance(problems, SyntheticTask):
                 seeds = {spec.seed for spec in missing if not (policies / problems.policy_file(spec.seed)).exists()}
                 list(in_processes(partial(self._pretrain, policies), sorted(seeds), processes))
-            for done, run in enumerate(in_processes(partial(self.measure, policies), missing, processes), start=1):
-                runs.append(run)
+            measured = in_processes(partial(self.measure, policies), missing, processes)
+            for done, (spec, run) in enumerate(zip(missing, measured, strict=True), start=1):
+                runs = [*filterfalse(spec.describes, runs), run]
                 write_results(output, BENCHMARK, {**self._header(), "runs": runs})
                 print(f"{self.task}: {done} of {len(missing)} runs", file=sys.stderr)
+        if stale := len(runs) - len(current) - len(missing):
+            print(f"Other code measured {stale} of the runs in {output}, and they stay as they are.", file=sys.stderr)
         return runs
 
     def trainer(self, policies: Path, seed: int, lr: float, n: int = DEFAULT_N) -> Trainer:
@@ -137,7 +148,8 @@ class Retention:
         trainer = self.trainer(policies, spec.seed, spec.lr, spec.n)
         trainer.run(spec.method)
         figures = _last_figures(trainer) if self.brief else figures_of(trainer)
-        return {"task": self.task, **spec.record(), "device": device, **figures}
+        code = stamp(fingerprint(self.task, spec.method, spec.n, self.brief))
+        return {"task": self.task, **spec.record(), "device": device, **code, **figures}
 
     def _header(self) -> Record:
         return {"epochs": self.epochs, "prompts": self.training_prompts}
@@ -157,6 +169,35 @@ class Retention:
             if run["task"] != self.task:
                 raise RetainError(f"{output} holds runs on {run['task']}, not {self.task}. {remedy}")
         return earlier["runs"]
+
+
+def is_current(run: Record) -> bool:
+    """Whether today's code computes what the code that measured this run did."""
+    method = method_of(run, methods())
+    return method is not None and bears(run, fingerprint(run["task"], method, run["n"], brief="curves" not in run))
+
+
+def fingerprint(task: str, method: Method, n: int, brief: bool = False) -> float:
+    """Of the task's problems, of the method in groups of `n`, and of the further figures of a run that is not brief."""
+    of_run, of_figures = _fingerprints_of_method(method, n)
+    return _fingerprint_of_task(task) + of_run + (0.0 if brief else of_figures)
+
+
+@cache
+def _fingerprint_of_task(name: str) -> float:
+    problems = TASKS[name].problems
+    if not isinstance(problems, SyntheticTask):  # its problems would need a tokenizer from the hub
+        return 0.0
+    drawn = problems.split(0, 16, 16).training
+    return fingerprint_of(*(tokens for each in drawn for tokens in (each.prompt, *each.answers)))
+
+
+@cache
+def _fingerprints_of_method(method: Method, n: int) -> tuple[float, float]:
+    trainer = probe(method, n)
+    figures = figures_of(trainer)
+    published = ("pass_at_1", "heldout_pass_at_1", "heldout_pass_at_16", "mastered", "lapsed")
+    return fingerprint_of_run(trainer), fingerprint_of([figures[name] for name in published])
 
 
 def _stride(recipe: Recipe) -> int:

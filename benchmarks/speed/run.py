@@ -3,21 +3,30 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 
 from benchmarks.common.results import Record
+from benchmarks.common.stamps import bears, stamp
 from benchmarks.speed import steps, storage
 from benchmarks.speed.measurement import Measurement
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.table import Table
 
 BENCHMARK = "speed"
-_PARTS: dict[str, Callable[[], Iterator[Measurement]]] = {
-    "storage": storage.measure_storage,
-    "skipping": partial(steps.skipping, kl_loss=False),
-    "skipping_kl": partial(steps.skipping, kl_loss=True),
+
+
+class _Part(NamedTuple):
+    measure: Callable[[], Iterator[Measurement]]
+    fingerprint: Callable[[], float]
+
+
+_PARTS = {
+    "storage": _Part(storage.measure_storage, storage.fingerprint),
+    "skipping": _Part(partial(steps.skipping, kl_loss=False), partial(steps.fingerprint, kl_loss=False)),
+    "skipping_kl": _Part(partial(steps.skipping, kl_loss=True), partial(steps.fingerprint, kl_loss=True)),
 }
 
 
@@ -29,8 +38,20 @@ def run_speed(only: Sequence[str]) -> Record:
     measurements = []
     for name in only or _PARTS:
         print(f"Measuring: {name}", file=sys.stderr)
-        measurements += [asdict(found) | {"ratio": found.ours / found.peer} for found in _PARTS[name]()]
+        for found in _PARTS[name].measure():
+            measurements.append({"part": name, **asdict(found), "ratio": found.ours / found.peer})
+            measurements[-1] |= stamp(fingerprint(name))
     return {"measurements": measurements}
+
+
+@cache
+def fingerprint(part: str) -> float:
+    return _PARTS[part].fingerprint()
+
+
+def is_current(measurement: Record) -> bool:
+    """Whether today's code does the work that was measured."""
+    return measurement.get("part") in _PARTS and bears(measurement, fingerprint(measurement["part"]))
 
 
 def speed_table(results: Record) -> Table:

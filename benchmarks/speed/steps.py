@@ -1,10 +1,13 @@
 """The cost of whole steps through main_ppo on the CPU back end, from verl's own timers."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from benchmarks.common.main_ppo import Job, MainPpo, StepMetrics
+from benchmarks.common.methods import on_policy, preset
+from benchmarks.common.probe import fingerprint_of_run, probe
 from benchmarks.common.recipe import Recipe
 from benchmarks.speed import half_tied_reward
 from benchmarks.speed.measurement import Measurement
@@ -50,3 +53,11 @@ def skipping(kl_loss: bool) -> Iterator[Measurement]:
     yield Measurement.paired(what, _seconds(skipped, *passes), "stock verl", _seconds(stock, *passes))
     what = f"A step of +preset=anchor on those batches, with {loss}"
     yield Measurement.paired(what, _seconds(anchored, "step"), "stock GRPO", _seconds(stock, "step"))
+
+
+def fingerprint(kl_loss: bool) -> float:
+    """Of the rows that those steps train on. It cannot tell how long the code takes over them."""
+    run = partial(on_policy, kl_loss_coef=0.001 * kl_loss)
+    skipped = probe(partial(run, skip_zero_advantage="auto"))
+    anchored = probe(partial(run, **preset("anchor")))
+    return fingerprint_of_run(skipped) + fingerprint_of_run(anchored)

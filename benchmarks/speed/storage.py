@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.common.stamps import fingerprint_of
 from benchmarks.speed.measurement import Measurement
 from retain_grpo.bank import PromptMemoryBank
 from retain_grpo.core.bank import Entries
@@ -64,6 +65,11 @@ def measure_storage(prompts: int = 40_000) -> Iterator[Measurement]:
     """What a save writes, and what the retained checkpoints take, with a kept response for each prompt."""
     with tempfile.TemporaryDirectory() as folder:
         yield from _saving(_Run(Path(folder), prompts))
+
+
+def fingerprint() -> float:
+    """Of the ratios in a small store. They are rounded, so that a few more bytes in a file's header change nothing."""
+    return fingerprint_of([round(found.ours / found.peer, 2) for found in measure_storage(prompts=400)])
 
 
 def _saving(run: _Run) -> Iterator[Measurement]:

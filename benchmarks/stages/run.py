@@ -5,16 +5,18 @@ import json
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.common.device import prepare_device
-from benchmarks.common.methods import Method
+from benchmarks.common.methods import Method, method_of
 from benchmarks.common.pretrained import load_tokenizer
+from benchmarks.common.probe import fingerprint_of_run, probe
 from benchmarks.common.results import Record, in_processes
+from benchmarks.common.stamps import bears, stamp
 from benchmarks.common.trainer import Trainer
-from benchmarks.stages.methods import GRPO, check_method
+from benchmarks.stages.methods import GRPO, METHODS, check_method
 from benchmarks.stages.pairs import PAIRS, Pair, Start
 from benchmarks.tasks.one_shot import SMOL
 from benchmarks.tasks.start import keep_weights
@@ -66,8 +68,9 @@ class Stages:
         watched = start.problem_sets()
 
         def path_of(stage: str, method: Method) -> Path:
-            """The name holds a digest of all that decides the run, so that other settings never reuse it."""
-            described = json.dumps([self.model, asdict(pair), dict(method.settings)], sort_keys=True)
+            """The name holds a digest of all that decides the run, so that other settings or code never reuse it."""
+            code = f"{fingerprint(GRPO):.6f} {fingerprint(method):.6f}"
+            described = json.dumps([self.model, asdict(pair), dict(method.settings), code], sort_keys=True)
             return self.work / f"{name}_seed_{seed}_{stage}_{hashlib.sha256(described.encode()).hexdigest()[:12]}.json"
 
         def train(path: Path, what: str, method: Method, trainer: Trainer) -> None:
@@ -91,6 +94,18 @@ class Stages:
         return [read_json(path) for path in paths]
 
 
+def is_current(run: Record) -> bool:
+    """Whether today's code computes what the code that measured this run did."""
+    method = method_of(run, METHODS)
+    return method is not None and bears(run, fingerprint(method))
+
+
+@cache
+def fingerprint(method: Method) -> float:
+    """Of one way to train a stage."""
+    return fingerprint_of_run(probe(method))
+
+
 def _record_of(method: Method, trainer: Trainer) -> Record:
     curve = []
     for snapshot in trainer.snapshots:
@@ -105,6 +120,7 @@ def _record_of(method: Method, trainer: Trainer) -> Record:
     return {
         "method": method.name,
         "settings": dict(method.settings),
+        **stamp(fingerprint(method)),
         "costs": asdict(trainer.costs),
         "curve": curve,
         "pass_rates": {name: rates.round(4).tolist() for name, rates in trainer.snapshots[-1].pass_rates.items()},

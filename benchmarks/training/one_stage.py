@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,9 +14,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.common.arms import arms_of, baseline_of, gain_in, mean_of, table_of
 from benchmarks.common.main_ppo import Job, MainPpo
+from benchmarks.common.methods import on_policy, preset
+from benchmarks.common.probe import fingerprint_of_run, probe
 from benchmarks.common.problems import LAPSED_AT, MASTERED_AT
-from benchmarks.common.recipe import Recipe
+from benchmarks.common.recipe import DEFAULT_N, Recipe
 from benchmarks.common.results import Record
+from benchmarks.common.stamps import bears, stamp
 from benchmarks.training import path_reward
 from benchmarks.training.starts import Examples, start_of
 from retain_grpo.core.passk import pass_at_k
@@ -91,11 +95,25 @@ def run_training(
                         "lr": lr,
                         "n": recipe.n,
                         "steps": recipe.steps,
+                        **stamp(fingerprint(method, recipe.n)),
                     }
                     run["minutes"] = round((time.monotonic() - started) / 60, 1)
                     run["rollouts"] = epochs * epoch * recipe.step_rollouts
                     runs.append(run | _figures(task, before, _pass_counts(trained, examples, task, "after")))
     return {"epochs": epochs, "runs": runs}
+
+
+def is_current(run: Record) -> bool:
+    """Whether today's core computes what the one that measured this run did."""
+    return run["method"] in METHODS and bears(run, fingerprint(run["method"], run.get("n", DEFAULT_N)))
+
+
+@cache
+def fingerprint(method: str, n: int) -> float:
+    """Of the core under this method. The in-process trainer stands in for verl and our adapter."""
+    key, _, value = METHODS[method].partition("=")
+    settings = preset(value) if key == "+preset" else {"adv_estimator": value}
+    return fingerprint_of_run(probe(partial(on_policy, **settings), n))
 
 
 def _pass_counts(folder: Path, examples: Examples, task: Task, occasion: str) -> Ints:

@@ -91,6 +91,16 @@ def test_resuming_keeps_the_runs_there_and_adds_the_missing(bench):
         assert status != 0 and message in error and after == runs
 
 
+def test_resuming_measures_a_stale_run_again_and_leaves_one_outside_the_plan_with_its_stamp(bench, tmp_path):
+    _, (grpo, dbb), _ = bench("--methods", "grpo", "dbb")
+    output = tmp_path / "runs.json"
+    old = [run | {"commit": "0123abc", "fingerprint": 0.0, "heldout_pass_at_1": 1.0} for run in (grpo, dbb)]
+    output.write_text(json.dumps(json.loads(output.read_text()) | {"runs": old}))
+    _, (kept, again), error = bench("--methods", "grpo", "--resume")
+    assert kept == old[1] and untimed(again) == untimed(grpo)
+    assert "Other code measured 1 of the runs" in error
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

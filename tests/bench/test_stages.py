@@ -17,6 +17,7 @@ from benchmarks.common.trainer import Trainer
 from benchmarks.stages.methods import METHODS
 from benchmarks.stages.pairs import PAIRS
 from benchmarks.stages.tables import outcome_table, stage_arms
+from benchmarks.stale import stale_records
 from benchmarks.tasks.one_shot import TASKS, draw_split
 from retain_grpo.demo.tiny_model import TinyModel
 
@@ -221,7 +222,7 @@ def test_every_method_starts_from_one_stage_1_and_only_the_results_are_left(cli,
     assert outcome_table(results, "chain").as_markdown() in printed
 
 
-def test_a_run_measures_only_what_its_work_folder_lacks(bench, tmp_path):
+def test_a_run_measures_only_what_its_work_folder_lacks(bench, tmp_path, monkeypatch):
     def measured(*flags):
         status, _, announced = bench("--work", tmp_path / "work", *flags)
         assert status == 0
@@ -233,6 +234,9 @@ def test_a_run_measures_only_what_its_work_folder_lacks(bench, tmp_path):
     arms = stage_arms(read_results(tmp_path / "stages.json", "stages"), "products_sums")
     assert [arm.label for arm in arms] == ["kl:coefficient=0.1", "kl:coefficient=1"]
     assert measured("--methods", "grpo", "--lr", 1e-3) == ["stage 1", "stage 2, grpo"]
+    assert not stale_records(read_results(tmp_path / "stages.json", "stages"))
+    monkeypatch.setattr("benchmarks.stages.run.fingerprint", lambda method: 0.0)
+    assert measured("--methods", "grpo") == ["stage 1", "stage 2, grpo"]
 
 
 @pytest.mark.parametrize(
