@@ -9,7 +9,7 @@ if [[ ! -f $record ]]; then
   exit 2
 fi
 
-# With --resume, the retention benchmark keeps the runs that benchmarks/results/ holds, and adds the missing ones.
+# With --resume, the retention benchmark keeps the runs that benchmarks/results/ holds, and measures the missing and the stale ones.
 [[ ${1:-} == --resume ]] || rm -f benchmarks/results/{search,retention,presets,pairs,kl,variants}_*.json
 
 retention() {
@@ -28,7 +28,7 @@ chain_methods=(--methods grpo maxrl entropy dapo rlep ema_grpo ema_soft anchor a
 search_chains() {
   local task=$1
   shift
-  search "$task" --seeds {100..103} "$@"
+  search "$task" --brief --seeds {100..103} "$@"
 }
 search_chains chain "${chain_methods[@]}" --lr 1e-3 2e-3 4e-3
 search_chains guessable_chain --methods grpo maxrl entropy dapo rlep ema_grpo ema_soft --lr 1e-3 2e-3 4e-3
