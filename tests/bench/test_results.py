@@ -146,7 +146,9 @@ def test_of_rates_that_tie_on_held_out_prompts_the_lowest_is_taken():
 
 def test_the_stages_tables_count_losses_and_read_curves_at_equal_cost():
     def record(method, first, second, rollouts):
-        curve = [{"rollouts": 0, "second": 0.2}, {"rollouts": rollouts, "second": second}]
+        curve = []
+        for spent, rate in ((0, 0.2), (rollouts, second)):
+            curve.append({"rollouts": spent, "compute": spent / 2, "second": rate, "second_held_out": rate / 2})
         rates = {"first": first, "second": [second], "first_held_out": [0.5], "second_held_out": [0.5]}
         costs = dict.fromkeys(("protecting_rollouts", "trained_tokens", "replayed_tokens", "scored_tokens"), 0)
         return {
@@ -156,7 +158,7 @@ def test_the_stages_tables_count_losses_and_read_curves_at_equal_cost():
             "settings": {},
             "curve": curve,
             "pass_rates": rates,
-            "costs": costs,
+            "costs": costs | {"compute": rollouts / 2},
         }
 
     results = {
@@ -166,7 +168,10 @@ def test_the_stages_tables_count_losses_and_read_curves_at_equal_cost():
     grpo, anchors = stage_tables.outcome_table(results, "p").rows
     assert grpo[5] == "2 of 3"
     assert anchors[:8] == ["anchors", "92.5", "-1.0", "50.0", "+0.0", "0 of 3", "80.0", "+10.0"]
-    assert column(stage_tables.cost_table(results, "p"), "Gain at equal rollouts") == ["", "-20.0"]
+    costs = stage_tables.cost_table(results, "p")
+    assert column(costs, "Cost over GRPO's") == ["1.00", "2.00"]
+    assert column(costs, "Gain at equal rollouts") == ["", "-20.0"]
+    assert column(costs, "Held-out gain at equal cost") == ["", "-10.0"]
 
 
 def test_the_picture_joins_stage_2_to_stage_1_on_both_tasks():
