@@ -99,6 +99,7 @@ python -m benchmarks training --task chain --methods grpo anchor --seeds {0..3} 
 retention running_sums retention --seeds 0 1 2 --lr 3e-5 --methods grpo anchor
 for task in addition long_addition many_answers two_phase; do
   retention "$task" presets --seeds {10..17} --methods grpo anchor
+  [[ $task == long_addition ]] || retention "$task" presets --seeds {10..17} --methods anchor_heavy
 done
 
 python -m benchmarks stages --pairs chain --seeds {8..15} --jobs "$(nproc)" --output benchmarks/results/stages_chain.json \
