@@ -157,7 +157,11 @@ def _share(count: int, total: int) -> str:
 
 if __name__ == "__main__":
     measurements = {"golds": golds, "labels": labels, "scaling": scaling}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.measure_grading",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("measurement", choices=measurements)
     parser.add_argument("files", nargs="+", type=Path)
     args = parser.parse_args()

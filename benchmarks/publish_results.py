@@ -214,6 +214,6 @@ def main(root: Path, rates_only: bool) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.publish_results", description=__doc__)
     parser.add_argument("--rates-only", action="store_true", help="only choose the default learning rates")
     main(Path.cwd(), parser.parse_args().rates_only)
