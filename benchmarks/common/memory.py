@@ -85,9 +85,7 @@ class TrainerMemory:
     def replays(self, batch: Rollouts, observation: Observation, units: Units) -> AddedRows:
         """The rows that the plan adds to the update on `batch`."""
         trainer = self._trainer
-        size = BatchSize(
-            trainer.recipe.batch_prompts, len(batch), trainer.problems.tokens(batch.problem, batch.responses)
-        )
+        size = BatchSize(len(batch), trainer.problems.tokens(batch.problem, batch.responses))
         plan = plan_step(self.core, observation, size, units, self._score)
         plan.record_in(self.core)
         responses = [replay.response for replay in plan.replays]

@@ -124,7 +124,6 @@ def test_another_estimator_gets_verls_own_config(launch, monkeypatch):
         ("algorithm.filter_groups.enable=true trainer.use_v1=false", "filter_groups.enable=false"),
         ("skip.rollout_tq.enable=true", "cached rollouts"),
         ("data.train_max_samples=10", "Set data.seed"),
-        ("algorithm.rehearsal_weight=1", "needs review_max_interval"),
         ("+preset=anchor distillation.enabled=true", "distillation.enabled needs data"),
         ("algorithm.prompt_memory=false", "adv_estimator=ema_grpo needs the memory"),
         ("algorithm.success_threshold=high", "algorithm.success_threshold cannot be 'high'.*number"),

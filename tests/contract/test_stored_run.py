@@ -149,7 +149,7 @@ def test_a_released_checkpoint_knows_its_reward_from_its_bank(under, tmp_path, c
     assert "reward_function was 'scripted.py:compute_score" in caplog.text
 
 
-OFF = "algorithm.rescue=false algorithm.rehearsal_weight=0 algorithm.review_max_interval=0"
+OFF = "algorithm.rescue=false algorithm.review_max_interval=0"
 
 
 @pytest.mark.parametrize("bound", [0, 0.0005])

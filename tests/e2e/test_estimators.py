@@ -1,4 +1,4 @@
-"""Review, rescue and rehearsal under other estimators, with what real recipes add to them."""
+"""Review and rescue under other estimators, with what real recipes add to them."""
 
 import statistics
 from collections import Counter, defaultdict
@@ -53,14 +53,10 @@ def assert_trains_as_specified(run, estimator):
         needs_rescue = failed - has_rescued
         has_rescued = (has_rescued | needs_rescue) - solved
         solved_before |= solved
-        rehearsed = Counter(row.prompt for row in replayed) - Counter(needs_rescue)
-        assert len(replayed) == len(needs_rescue) + len(rehearsed)
-        intervals = run.history[run.history.step <= step].merge(run.prompts).groupby("text").review_interval.last()
-        assert all(intervals[prompt] > 0 for prompt in rehearsed)
+        assert sorted(row.prompt for row in replayed) == sorted(needs_rescue)
         logged = run.metrics[step]
         assert logged["retain/rescued_groups"] == len(needs_rescue)
-        assert logged["retain/rehearsed_responses"] == len(rehearsed)
-        kinds.update(rescued=len(needs_rescue), rehearsed=len(rehearsed), not_again=len(failed - needs_rescue))
+        kinds.update(rescued=len(needs_rescue), not_again=len(failed - needs_rescue))
         of_replays = sum(abs(advantage) for row in replayed for advantage in row.advantages)
         of_real = sum(abs(advantage) for row in real for advantage in row.advantages)
         assert logged["retain/replay_advantage_share"] == pytest.approx(of_replays / (of_replays + of_real), rel=1e-4)
@@ -70,7 +66,7 @@ def assert_trains_as_specified(run, estimator):
         assert logged["critic/score/mean"] == pytest.approx(statistics.mean(chain(*groups.values())))
         assert logged["critic/advantages/max"] == pytest.approx(max(row.advantage for row in real))
         assert logged["response_length/mean"] == pytest.approx(statistics.mean(row.counted for row in real))
-    assert kinds["rescued"] and kinds["rehearsed"] and kinds["not_again"], kinds
+    assert kinds["rescued"] and kinds["not_again"], kinds
 
     kept = checkpoint.read(run.checkpoints / f"global_step_{run.steps[-1]}").kept
     text_of = dict(zip(run.prompts.key, run.prompts.text, strict=True))
@@ -150,4 +146,4 @@ def test_dapo_filtering_with_its_overlong_penalty_and_replay(new_run, estimator)
         if estimator == "grpo":
             assert [row.advantage for row in replayed] == pytest.approx([REPLAY_WEIGHT * 1.5] * len(replayed), rel=1e-5)
         rescued += len(rescues)
-    assert rescued and sum(logged["retain/rehearsed_responses"] for logged in run.metrics.values())
+    assert rescued

@@ -1,7 +1,6 @@
-"""Review, rescue and rehearsal under `ema_grpo`. A killed run goes on exactly, and a released one resumes."""
+"""Review and rescue under `ema_grpo`. A killed run goes on exactly, and a released one resumes."""
 
 import shutil
-from collections import Counter
 from fractions import Fraction
 
 import pytest
@@ -35,7 +34,7 @@ def test_resting_prompts_get_no_rollouts(run):
 
 def test_kept_responses_reach_the_actor_with_their_advantage_and_nothing_else(run):
     oracle = pre_initialised(Oracle(N), run, len(TRUTHS) * N)
-    ever_solved, kinds = {prompt for prompt, mu in oracle.mu.items() if mu}, Counter()
+    ever_solved, rescued = {prompt for prompt, mu in oracle.mu.items() if mu}, 0
     for step in run.steps:
         rollouts, (real, replayed), logged = run.rollouts(step), run.real_and_replayed(step), run.metrics[step]
         assert len(real) == 4 * N
@@ -51,20 +50,13 @@ def test_kept_responses_reach_the_actor_with_their_advantage_and_nothing_else(ru
         for row in real:
             reward = score(row.prompt, TRUTHS[int(row.prompt[1:3])], row.response)
             assert row.advantage == pytest.approx(advantage(row.prompt, reward), abs=1e-6)
-        rescued, rehearsed = [], []
         for row in replayed:
             assert score(row.prompt, TRUTHS[int(row.prompt[1:3])], row.response) == 1
-            if row.advantage == REPLAY_WEIGHT:
-                assert oracle.mastered(row.prompt)
-                rehearsed.append(row.prompt)
-            else:
-                assert row.advantage == pytest.approx(REPLAY_WEIGHT * advantage(row.prompt, 1), abs=1e-6)
-                rescued.append(row.prompt)
-        assert sorted(rescued) == sorted(needs_rescue)
-        assert len(set(rehearsed)) == len(rehearsed) <= 4
-        assert (logged["retain/rescued_groups"], logged["retain/rehearsed_responses"]) == (len(rescued), len(rehearsed))
-        kinds.update(rescued=len(rescued), rehearsed=len(rehearsed), rehearsed_first=len(rehearsed) * (step == 1))
-    assert min(kinds.values()) > 0, kinds
+            assert row.advantage == pytest.approx(REPLAY_WEIGHT * advantage(row.prompt, 1), abs=1e-6)
+        assert sorted(row.prompt for row in replayed) == sorted(needs_rescue)
+        assert logged["retain/rescued_groups"] == len(replayed)
+        rescued += len(replayed)
+    assert rescued
 
 
 def test_sigkill_during_pre_init_and_during_a_checkpoint_write(run):
@@ -109,14 +101,16 @@ def test_a_released_checkpoint_resumes_whole(run):
     oracle = oracle_at(old, 3)
     stored_history = old.history
 
-    resumed = old.resumed_at(3, "trainer.total_training_steps=5")
+    resumed = old.resumed_at(
+        3, "trainer.total_training_steps=5", "algorithm.anchor_weight=1", "algorithm.anchor_floor=0.5"
+    )
     assert resumed.steps == [4, 5] and "Pre-init" not in resumed.log
     for step in resumed.steps:
         oracle.step([(prompt, reward) for prompt, _, reward in resumed.rollouts(step)])
         resumed.assert_bank_matches(oracle, step)
     assert resumed.history.query("step <= 3").equals(stored_history)
 
-    # A prompt that step 4 did not roll out can only be replayed from the stored schedule and tokens.
+    # A prompt that step 4 did not roll out can only be replayed from the stored tokens.
     _, replayed = resumed.real_and_replayed(4)
     assert {row.prompt for row in replayed} - {prompt for prompt, *_ in resumed.rollouts(4)}
     assert all(score(row.prompt, TRUTHS[int(row.prompt[1:3])], row.response) for row in replayed)

@@ -1,14 +1,13 @@
 """Overrides whose values the tests rely on. They name every such key, so that the presets can be tuned freely."""
 
 REPLAY_WEIGHT = 3.0
-# Solved prompts rest and are rehearsed. Every failed group with a kept response is rescued.
+# Solved prompts rest. Every failed group with a kept response is rescued.
 REVIEW_AND_REPLAY = [
     "algorithm.prompt_memory=true",
     "algorithm.review_max_interval=32",
     "algorithm.rescue=true",
     "algorithm.rescue_max_uses=null",
     f"algorithm.rescue_weight={REPLAY_WEIGHT}",
-    f"algorithm.rehearsal_weight={REPLAY_WEIGHT}",
 ]
 # Rescue, anchors and skipping, with no pre-init and no review. The floor replays a response that has not slipped.
 ANCHORED_GRPO = [

@@ -26,7 +26,7 @@ from support.scripted import row
 V1 = SAMPLES / "v1"
 V2_RUN = SAMPLES / "v2" / "run"
 # Computed afresh, so that a change to the recipe for keys fails here.
-REVIEW_AND_REPLAY = MemorySettings(review_max_interval=32, rescue=True, rescue_weight=3.0, rehearsal_weight=3.0)
+REVIEW_AND_REPLAY = MemorySettings(review_max_interval=32, rescue=True, rescue_weight=3.0)
 KEYS = [identify(each).key for each in (row("solved", index=0), row("mixed", index="u-a"), row("never"))]
 
 

@@ -7,7 +7,7 @@ Where the paper's terms are:
     S, N, b, p_i, and A_i over p_i   predictor.py
     review, the degradation sampler  schedule.py
     stored responses                 kept.py; the code calls them kept, and training on one a replay
-    rescue, rehearsal, anchors       plan.py, with the slip in anchors.py and the unit u in units.py
+    rescue and anchors               plan.py, with the slip in anchors.py and the unit u in units.py
     guessable answers                luck.py
     protected prompts                protected.py
     skipping and thinning, q         thinning.py

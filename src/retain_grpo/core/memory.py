@@ -101,7 +101,7 @@ class PromptMemory:
         `step` is stored with them.
         """
         groups = update_bank(self.bank, rewards)
-        intervals = self.scheduler.record(groups, np.array([self.can_rescue(key) for key in groups.keys], dtype=bool))
+        intervals = self.scheduler.record(groups)
         if self.settings.keeps_responses:
             self._keep_successes(rewards, groups, fetch, step)
             for key, mean in zip(groups.keys, groups.after.mean.tolist(), strict=True):

@@ -10,7 +10,6 @@ The trainers and the benchmarks all take a step in this way:
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Literal
 
 import numpy as np
@@ -22,7 +21,7 @@ from retain_grpo.core.memory import Observation, PromptMemory
 from retain_grpo.core.units import Units
 from retain_grpo.util.types import Floats, Ints, PromptKey
 
-ReplayKind = Literal["rescue", "rehearsal", "anchor"]
+ReplayKind = Literal["rescue", "anchor"]
 # Given responses, returns the current policy's log-probabilities of each, (response tokens,), with no gradient.
 ScoreResponses = Callable[[Sequence[KeptResponse]], Sequence[Floats]]
 
@@ -31,7 +30,6 @@ ScoreResponses = Callable[[Sequence[KeptResponse]], Sequence[Floats]]
 class BatchSize:
     """The size of the real batch, which bounds what is added to it."""
 
-    prompts: int
     rollouts: int
     tokens: int  # of prompts and responses
 
@@ -94,12 +92,11 @@ def plan_step(
 
     failed = _rollouts_to_rescue(memory, observation)
     rescued = [observation.rewards.keys[row] for row in failed]
-    rehearsed = _prompts_to_rehearse(memory, size.prompts)
     anchored = draw_anchors(memory, size.rollouts, size.tokens) if settings.anchor_strength else []
 
     # No update has moved the policy since the unscored responses were kept, so this pass gives their first scores.
     unscored = kept.unscored() if settings.anchor_strength else []
-    responses = {key: kept[key] for key in dict.fromkeys([*unscored, *rescued, *rehearsed, *anchored])}  # one read each
+    responses = {key: kept[key] for key in dict.fromkeys([*unscored, *rescued, *anchored])}  # one read each
     now = dict(zip(responses, score(list(responses.values())), strict=True)) if responses else {}
     first_scores = {key: now[key].astype(np.float32) for key in unscored}
 
@@ -109,8 +106,6 @@ def plan_step(
     replays = []
     for key, unit in zip(rescued, units.of_rescues(observation, failed).tolist(), strict=True):
         replays.append(evenly_weighted("rescue", key, settings.rescue_weight * unit))
-    for key, unit in zip(rehearsed, units.of_rehearsals(rehearsed).tolist(), strict=True):
-        replays.append(evenly_weighted("rehearsal", key, settings.rehearsal_weight * unit))
 
     slips = {}
     for key, unit in zip(anchored, units.of_anchors(anchored).tolist(), strict=True):
@@ -133,11 +128,3 @@ def _rollouts_to_rescue(memory: PromptMemory, observation: Observation) -> Ints:
         if memory.can_rescue(groups.keys[group]):
             rollouts.append(np.flatnonzero(groups.of_rollout == group)[0])
     return np.array(rollouts, dtype=np.int64)
-
-
-def _prompts_to_rehearse(memory: PromptMemory, limit: int) -> list[PromptKey]:
-    """A uniform draw of at most `limit` resting prompts that have a kept response."""
-    if not memory.settings.rehearsal_weight:
-        return []
-    candidates = (key for key in memory.scheduler.shuffled_resting() if key in memory.kept)
-    return list(islice(candidates, limit))

@@ -1,6 +1,6 @@
 """Which prompts to roll out next: spaced review, and sampling that favours declining prompts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -11,9 +11,6 @@ from retain_grpo.core.groups import Groups
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.types import Bools, Floats, Ints, PromptKey
-
-_BLIND_DRAWS = 4096
-_BLIND_ROUNDS = 4
 
 
 class PromptScheduler:
@@ -48,14 +45,13 @@ class PromptScheduler:
         warming_up = entries.visits < max(1, self._bank.settings.warmup_steps)
         self.weights[self._positions(keys)] = np.where(warming_up, 1.0, weights)
 
-    def record(self, groups: Groups, rescuable: Bools | bool = False) -> Ints:
+    def record(self, groups: Groups) -> Ints:
         """Update the weights and the rests from a step's groups. A rest doubles after each group that earns one.
 
         Where the bank pools visits, it takes a full group's worth of such rollouts in a row.
 
         Returns each prompt's new review interval in sweeps, (prompts,). It is 0 for one that does not rest, and for one
-        that is not among `keys`, such as a protected prompt. `rescuable`, (prompts,), marks those that a kept response
-        would rescue.
+        that is not among `keys`, such as a protected prompt.
         """
         scheduled = self.holds(groups.keys)
         keys = list(compress(groups.keys, scheduled))
@@ -63,9 +59,8 @@ class PromptScheduler:
         positions = self._positions(keys)
         doubled = np.minimum(np.maximum(2, 2 * self._interval[positions]), self._settings.review_max_interval)
         perfect = groups.successes == groups.count
-        hopeless = self._always_fail(groups) & np.logical_not(rescuable)
-        may_rest = (perfect & self._are_mastered(groups)) | hopeless
-        streak = np.where((perfect | hopeless)[scheduled], self._streak[positions] + groups.count[scheduled], 0)
+        may_rest = perfect & self._are_mastered(groups)
+        streak = np.where(perfect[scheduled], self._streak[positions] + groups.count[scheduled], 0)
         is_complete = streak >= (FULL_GROUP if self._bank.pools_visits else 1)
         earned = np.where(is_complete, doubled, np.minimum(self._interval[positions], doubled))
         self._streak[positions] = np.where(is_complete, 0, streak)
@@ -83,17 +78,6 @@ class PromptScheduler:
         scored_nothing = groups.group_mean == 0
         return scored_nothing | self._bank.are_mastered(groups.after, np.where(scored_nothing, 1.0, groups.group_mean))
 
-    def _always_fail(self, groups: Groups) -> Bools:
-        """Which prompts have had `review_failures` visits, and show no sign of a success, (prompts,).
-
-        A failure may earn a shaped reward, so the mean is measured against what this group of failures scored. One
-        earlier success lifts it by about `1 / n`, and takes many visits to fade to `1 / n**2`.
-        """
-        never_better = groups.after.mean <= groups.group_mean + self._bank.group_size**-2
-        full_visits = groups.after.visits * self._bank.settings.rollout_n / self._bank.group_size
-        tried_enough = full_visits >= (self._settings.review_failures or np.inf)
-        return (groups.successes == 0) & never_better & tried_enough
-
     def holds(self, keys: Sequence[PromptKey]) -> Bools:
         """Which of `keys` are drawn by this schedule."""
         return np.array([key in self._position for key in keys], dtype=bool)
@@ -101,19 +85,6 @@ class PromptScheduler:
     def resting(self) -> Ints:
         """Positions in `keys` of the prompts that are not due in this sweep."""
         return np.flatnonzero(self._due_in > self.sweep)
-
-    def shuffled_resting(self) -> Iterator[PromptKey]:
-        """The resting prompts in a random order. Taking the first few costs the same among any number of prompts."""
-        taken: Ints = np.empty(0, dtype=np.int64)
-        # Blind draws find resting prompts quickly, unless they are few, and then a list of them is short.
-        for _ in range(_BLIND_ROUNDS if len(self.keys) > _BLIND_DRAWS else 0):
-            tried = self.rng.integers(len(self.keys), size=_BLIND_DRAWS)
-            tried = tried[(self._due_in[tried] > self.sweep) & ~np.isin(tried, taken, kind="sort")]
-            found = list(dict.fromkeys(tried.tolist()))
-            yield from map(self.keys.__getitem__, found)
-            taken = np.concatenate([taken, np.array(found, dtype=np.int64)])
-        rest = np.setdiff1d(self.resting(), taken, assume_unique=True)
-        yield from map(self.keys.__getitem__, self.rng.permutation(rest))
 
     def check_batch_size(self, size: int) -> None:
         """Raise RetainError if there are fewer than `size` prompts."""

@@ -84,11 +84,9 @@ class MemorySettings:
 
     degradation_gamma: float = _zero_or_more(0.0)
     review_max_interval: int = field(default=0, metadata={"ge": 0, "lt": _LARGEST})
-    review_failures: int = field(default=0, metadata={"ge": 0, "lt": _LARGEST})
     rescue: bool = False
     rescue_weight: float = _zero_or_more(1.0)
     rescue_max_uses: int | None = field(default=1, metadata={"ge": 1, "lt": _LARGEST})  # None: no limit
-    rehearsal_weight: float = _zero_or_more(0.0)
     keep_max_luck: float | None = field(default=None, metadata={"gt": 0, "lt": 1})  # None: any success is kept
     keep_key: str | None = field(default=None, metadata={"min_length": 1})
     kept_responses_max_mb: float | None = _zero_or_more(None)  # None: no bound
@@ -143,18 +141,14 @@ class MemorySettings:
 
     @property
     def keeps_responses(self) -> bool:
-        """Whether successful responses are kept, for rescue, rehearsal or anchors to replay."""
-        return self.rescue or self.rehearsal_weight > 0 or self.anchor_strength > 0
+        """Whether successful responses are kept, for rescue or anchors to replay."""
+        return self.rescue or self.anchor_strength > 0
 
     def _check_replay(self) -> None:
         if self.rescue and not self.rescue_weight:
             raise RetainError("With a rescue_weight of 0, rescue would teach nothing. Raise it, or set rescue=false.")
-        if self.review_failures and not self.review_max_interval:
-            raise RetainError("review_failures lets prompts rest, so it needs review_max_interval above 0.")
-        if self.rehearsal_weight and not self.review_max_interval:
-            raise RetainError("rehearsal_weight trains on resting prompts, so it needs review_max_interval above 0.")
         if self.keeps_responses and self.kept_responses_max_mb == 0:
-            raise RetainError("rescue, rehearsal_weight and anchors need kept_responses_max_mb above 0, or null.")
+            raise RetainError("Rescue and anchors need kept_responses_max_mb above 0, or null.")
 
     def _check_anchors(self) -> None:
         for name, paths in (("protect_files", self.protected_paths), ("protect_transcripts", self.transcript_paths)):

@@ -24,9 +24,6 @@ class Units(Protocol):
     def of_rescues(self, observation: Observation, rollouts: Ints) -> Floats:
         """The unit in each failed group. `rollouts` has the position in `observation` of one rollout of each."""
 
-    def of_rehearsals(self, keys: Sequence[PromptKey]) -> Floats:
-        """The unit of each of these resting prompts."""
-
     def of_anchors(self, keys: Sequence[PromptKey]) -> Floats:
         """The unit of each of these prompts, whether or not the step holds it."""
 
@@ -39,9 +36,6 @@ class GroupUnits:
 
     def of_rescues(self, observation: Observation, rollouts: Ints) -> Floats:
         return self.of_anchors([observation.rewards.keys[row] for row in rollouts])
-
-    def of_rehearsals(self, keys: Sequence[PromptKey]) -> Floats:
-        return self.of_anchors(keys)
 
     def of_anchors(self, keys: Sequence[PromptKey]) -> Floats:
         return np.array([self.unit_of(key) for key in keys])
@@ -61,10 +55,6 @@ class EmaUnits:
         """What a success would have got in each group, with the step's own baseline and filter."""
         terms = ema_terms(self.bank.settings, observation.rewards, observation.groups)
         return ((observation.rewards.high - terms.baseline) * terms.scale)[rollouts]
-
-    def of_rehearsals(self, keys: Sequence[PromptKey]) -> Floats:
-        """All 1, so that the weight is the advantage: a resting prompt's `hi - baseline` is all but 0."""
-        return np.ones(len(keys))
 
     def of_anchors(self, keys: Sequence[PromptKey]) -> Floats:
         """What a success would get if each prompt were rolled out now, and had that one success."""

@@ -168,7 +168,7 @@ class _Miniature:
             scored.extend(response.tokens for response in responses)
             return [np.full(len(response.response_ids), -float(step)) for response in responses]
 
-        batch = BatchSize(self._batch, rollouts, int(rows.sum()))
+        batch = BatchSize(rollouts, int(rows.sum()))
         plan = plan_step(memory, observation, batch, GroupUnits(lambda _key: 1.0), score)
         plan.record_in(memory)
         return {

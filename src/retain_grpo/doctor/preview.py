@@ -108,7 +108,6 @@ def _features(options: Options, skipping: Skipping) -> dict[str, str]:
         "degradation sampler": memory.degradation_gamma,
         "review": memory.review_max_interval,
         "rescue": memory.rescue,
-        "rehearsal": memory.rehearsal_weight,
         "anchors": memory.anchor_strength,
         "protected prompts": memory.protect_files,
         "protected transcripts": memory.protect_transcripts,

@@ -142,7 +142,7 @@ class MemoryRun:
             rows = actor.summary()
             filler = self._filler(step, rows)
             score = partial(score_in_parts, actor, rows.tokens, filler)
-            size = BatchSize(step.prompts, step.rollouts, rows.real_tokens)
+            size = BatchSize(step.rollouts, rows.real_tokens)
             choose = partial(plan_step, self.memory, step.observation, size, self._start.units, score, self._rounding)
             self._storage.despite_damage(partial(self._storage.score_backlog, score))
             plan = self._storage.despite_damage(choose)

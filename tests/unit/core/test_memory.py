@@ -44,26 +44,6 @@ def test_a_protected_prompt_that_is_trained_on_too_is_never_twice_in_a_batch(sam
         memory.check_batch_size(11)
 
 
-def test_a_prompt_that_always_fails_rests_unless_it_can_be_rescued():
-    memory = memory_of(3, review_max_interval=4, review_failures=2, rescue=True)
-    memory.kept.keep(2, KeptResponse.of([1], [2]))  # as from an earlier run
-
-    def intervals(*right):
-        return observe(memory, dict(enumerate(right))).review_intervals.tolist()
-
-    assert intervals(0, 1, 0) == [0, 0, 0]
-    memory.kept.remove(1)
-    assert [intervals(0, 0, 0), intervals(0, 0, 0)] == [[2, 0, 0], [4, 0, 0]]
-    memory.kept.entry(2).rescues = 1
-    assert intervals(1, 0, 0) == [0, 0, 2]
-
-
-@pytest.mark.parametrize(("failures", "interval"), [(0, 0), (1, 2)])
-def test_failures_that_earn_a_shaped_reward_rest_too_but_only_if_asked(failures, interval):
-    memory = memory_of(1, review_max_interval=4, review_failures=failures)
-    assert memory.observe(Rewards.of([0] * N, [0.2, 0.3, 0.2, 0.1]), None).review_intervals.tolist() == [interval]
-
-
 def test_kept_responses_stay_within_their_bound():
     kept = KeptResponses(max_mb=1)
     for key in [0, 1, 2, 0, 3]:

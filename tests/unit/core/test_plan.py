@@ -1,4 +1,4 @@
-"""Rescue, rehearsal and anchors, as `plan_step` chooses and weights them."""
+"""Rescue and anchors, as `plan_step` chooses and weights them."""
 
 import math
 from collections import Counter
@@ -22,13 +22,13 @@ UNIT = 1.5
 GRPO = GroupUnits(lambda _key: UNIT)
 
 
-def plan(memory, observation, units=None, prompts=3, tokens=1000, now=None):
+def plan(memory, observation, units=None, tokens=1000, now=None):
     """`now` is the policy's probability of each token of any response. The estimator is ema_grpo unless given."""
 
     def score(responses):
         return [np.log(now or [0.5] * len(response.response_ids)) for response in responses]
 
-    size = BatchSize(prompts, len(observation.rewards.keys), tokens)
+    size = BatchSize(len(observation.rewards.keys), tokens)
     made = plan_step(memory, observation, size, units or EmaUnits(memory.bank), score)
     made.record_in(memory)
     return made
@@ -36,7 +36,7 @@ def plan(memory, observation, units=None, prompts=3, tokens=1000, now=None):
 
 def test_watching_is_the_empty_plan_and_scores_nothing():
     memory = memory_of(2, review_max_interval=4)
-    empty = plan_step(memory, observe(memory, {0: N, 1: 0}), BatchSize(2, 8, 16), GRPO, score=None)
+    empty = plan_step(memory, observe(memory, {0: N, 1: 0}), BatchSize(8, 16), GRPO, score=None)
     assert (empty, len(memory.kept)) == (StepPlan(), 0)
 
 
@@ -84,27 +84,6 @@ def test_anchors_neither_use_up_a_rescue_nor_end_with_it():
     assert kinds == [["anchor"], ["rescue", "anchor"], ["anchor"]]
 
 
-def test_under_ema_grpo_rehearsal_is_uniform_bounded_and_in_reward_units():
-    memory = memory_of(8, review_max_interval=8, rehearsal_weight=3)
-    observe(memory, {**dict.fromkeys(range(6), N), 6: 2, 7: 0})
-    observation, chosen = observe(memory, {6: 2, 7: 0}), Counter()
-    for _ in range(600):
-        made = plan(memory, observation, prompts=2)
-        assert [replay.advantages.tolist() for replay in made.replays] == [[3], [3]]
-        chosen.update({replay.key for replay in made.replays})
-    assert chosen == pytest.approx(dict.fromkeys(range(6), 200), abs=40)
-    every_rollout_has_an_advantage = observe(memory, {6: 2})
-    assert plan(memory, every_rollout_has_an_advantage, prompts=2).count("rehearsal") == 2
-
-
-def test_under_another_estimator_rehearsal_is_in_units():
-    memory = memory_of(4, review_max_interval=8, rehearsal_weight=3)
-    observe(memory, {0: N, 1: N, 2: N, 3: 2})
-    made = plan(memory, observe(memory, {3: 2}), GRPO, prompts=2)
-    assert [replay.advantages.tolist() for replay in made.replays] == [[3 * UNIT]] * 2
-    assert made.count("rehearsal") == 2
-
-
 def test_an_anchor_pushes_only_on_the_tokens_that_have_slipped():
     memory = memory_of(1, anchor_weight=2, anchor_floor=0.1, anchor_row_share=1)
     observation = observe(memory, {0: 1}, response=[7, 8, 9], log_probs=np.log([0.8, 0.5, 0.2]))
@@ -142,7 +121,7 @@ def test_planning_changes_no_kept_response_until_it_is_recorded_which_may_evict_
     memory = memory_of(2, anchor_weight=1, anchor_floor=0.5, anchor_row_share=1)
     observation = observe(memory, {0: 1, 1: 1})
     memory.kept.set_bound(memory.kept.nbytes / 2**20)  # no room for log-probabilities
-    made = plan_step(memory, observation, BatchSize(2, 8, 99), GRPO, lambda responses: [np.zeros(1)] * len(responses))
+    made = plan_step(memory, observation, BatchSize(8, 99), GRPO, lambda responses: [np.zeros(1)] * len(responses))
     assert sorted(replay.key for replay in made.replays) == memory.kept.unscored() == [0, 1]
     assert math.isnan(memory.kept.entry(1).slip)
     made.record_in(memory)
@@ -171,7 +150,7 @@ def test_anchors_keep_to_their_bounds(lengths, row_share, tokens, now):
     def score(responses):
         return [np.full(len(response.response_ids), math.log(now)) for response in responses]
 
-    replays = plan_step(memory, observation, BatchSize(1, N, tokens), GRPO, score).replays
+    replays = plan_step(memory, observation, BatchSize(N, tokens), GRPO, score).replays
     assert len({replay.key for replay in replays}) == len(replays) <= math.ceil(row_share * N)
     assert sum(replay.response.tokens for replay in replays) <= tokens
     if tokens >= sum(lengths) + len(lengths):
@@ -274,7 +253,6 @@ def test_under_ema_grpo_units_are_in_reward_units_and_soft_mastery_scales_a_resc
     memory = PromptMemory(PromptMemoryBank(N, mastery_soft_alpha=2), [0], MemorySettings())
     units = EmaUnits(memory.bank, range_of=lambda _key: (-1, 1))
     memory.observe(Rewards.of([0] * N, [1] * N, ranges=(-1, 1)), None)
-    assert units.of_rehearsals([0]).tolist() == [1]
     # From mu = 1, one success would leave mu = 17/32, and none leaves 1/4. The range is 2 wide.
     assert units.of_anchors([0]) == pytest.approx([2 * (1 - 17 / 32)])
     failed = memory.observe(Rewards.of([0] * N, [-1] * N, ranges=(-1, 1)), None)

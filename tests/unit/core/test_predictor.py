@@ -163,13 +163,6 @@ def test_a_streak_survives_a_checkpoint():
     assert feed(resumed, 2, [1, 1]) == 4
 
 
-@pytest.mark.parametrize("n", [2, 8])
-def test_failures_rest_after_as_many_rollouts_in_pairs_as_in_groups(n):
-    memory = pooled_memory(n, review_max_interval=8, review_failures=2)
-    assert feed(memory, n, [0] * 8) == 0
-    assert feed(memory, n, [0] * 16) in (2, 4)
-
-
 @pytest.mark.parametrize("n", [1, 2, 8])
 @pytest.mark.parametrize(("rewards", "kept"), [([1, 1, 0, 0, 0, 0, 1, 1], False), ([1, 1, 0, 1, 0, 1, 1, 1], True)])
 @pytest.mark.parametrize(("right", "wrong"), [(1, 0), (0.5, 0), (1, 0.5), (0.6, 0.2)])

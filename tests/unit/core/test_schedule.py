@@ -92,16 +92,6 @@ def test_a_batch_larger_than_the_data_is_refused():
         memory_of(2, degradation_gamma=1).scheduler.draw(3)
 
 
-@pytest.mark.parametrize("resting", [30, 4000])
-def test_among_many_prompts_the_resting_come_once_each_and_in_a_uniform_order(resting):
-    memory = memory_of(6000, review_max_interval=8)
-    observe(memory, dict.fromkeys(range(resting), N))
-    assert sorted(memory.scheduler.shuffled_resting()) == list(range(resting))
-    firsts = [next(memory.scheduler.shuffled_resting()) for _ in range(900)]
-    thirds = np.bincount(np.array(firsts) * 3 // resting)
-    assert thirds == pytest.approx([300] * 3, abs=57)  # four standard deviations
-
-
 def resumed(memory, keys=None, **settings):
     """The memory's schedule, as a new launch with these keys and changed settings would restore it."""
     changed = replace(memory.settings, **settings)
@@ -206,14 +196,6 @@ def test_among_many_resting_prompts_the_weighted_sampler_skips_no_sweep_that_wou
     for size in range(1, 400, 7):
         scheduler.load_state_dict(one_due_in_each_sweep)
         assert sweeps_of(scheduler, [size]) == [size]
-
-
-@pytest.mark.parametrize(("earlier", "interval"), [(0.05, 2), (0.1, 0)])
-def test_a_failing_prompt_rests_once_its_mean_is_within_1_over_n_squared_of_its_group(earlier, interval):
-    """The mean becomes 0.036 or 0.07, and the bound is 1/16."""
-    memory = memory_of(1, review_max_interval=4, review_failures=2)
-    memory.observe(Rewards.of([0] * N, [earlier] * N), None)
-    assert observe(memory, {0: 0}).review_intervals.tolist() == [interval]
 
 
 def test_a_prompt_that_the_batch_has_already_takes_a_place_and_rests_from_this_sweep():

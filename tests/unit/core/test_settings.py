@@ -73,8 +73,7 @@ def test_the_runs_own_successes_are_anchored_only_if_a_key_asks_for_it(values, s
     ("values", "schedules", "keeps"),
     [
         ({"degradation_gamma": 0.5}, True, False),
-        ({"review_max_interval": 1, "review_failures": 0}, True, False),
-        ({"review_max_interval": 1, "rehearsal_weight": 0.5}, True, True),
+        ({"review_max_interval": 2}, True, False),
         ({"review_max_interval": 2**31 - 1}, True, False),
         ({"rescue": True, "rescue_max_uses": 1, "keep_key": "k"}, False, True),
         ({"anchor_weight": 0.5}, False, True),
@@ -106,8 +105,6 @@ def test_protect_files_is_one_path_or_many(files, paths):
         *((name, value) for name in [*REAL_NUMBERS, "anchor_weight"] for value in (-0.5, math.inf)),
         ("review_max_interval", -1),
         ("review_max_interval", 2**31),
-        ("review_failures", -1),
-        ("review_failures", 2**31),
         ("protect_review_share", 1),
         ("protect_row_share", 0),
         ("rescue_max_uses", 0),
@@ -126,8 +123,6 @@ def test_a_value_out_of_bounds_is_named(name, value):
     ("values", "message"),
     [
         ({"rescue": True, "rescue_weight": 0}, "rescue_weight of 0"),
-        ({"rehearsal_weight": 1}, "needs review_max_interval"),
-        ({"review_failures": 2}, "needs review_max_interval"),
         ({"rescue": True, "kept_responses_max_mb": 0}, "need kept_responses_max_mb"),
         ({"protect_files": ["old.parquet", ""]}, "empty path"),
         ({**PROTECTING, "anchor_weight": 0}, "anchor_weight must not be 0"),

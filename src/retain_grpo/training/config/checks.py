@@ -27,7 +27,7 @@ from retain_grpo.training.config.skipping import (
 from retain_grpo.training.config.verl_config import value_of
 from retain_grpo.util.errors import RetainError
 
-_REPLAY = "rescue, rehearsal and anchors"
+_REPLAY = "rescue and anchors"
 _CACHED_ROLLOUTS = (
     "skip.rollout_tq.enable",
     "skip.rollout.enable",

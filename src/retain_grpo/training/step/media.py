@@ -110,7 +110,7 @@ class Media:
         if self._in_prompt(response) and not media:
             raise RetainError(
                 f"The agent loop gave {key} an image, video or audio that its row lacks, so the actor cannot be given "
-                "it again. Put that in the data, or turn rescue, rehearsal, anchors and skipping off."
+                "it again. Put that in the data, or turn rescue, anchors and skipping off."
             )
         ids = torch.from_numpy(np.concatenate([response.prompt_ids, response.response_ids])).long()[None]
         output = SimpleNamespace(multi_modal_data=media, mm_processor_kwargs=None)

@@ -93,8 +93,6 @@ def of_plan(memory: PromptMemory, plan: StepPlan, real_tokens: int) -> Values:
         values["sweep"] = memory.scheduler.sweep
     if settings.rescue:
         values["rescued_groups"] = plan.count("rescue")
-    if settings.rehearsal_weight:
-        values["rehearsed_responses"] = plan.count("rehearsal")
     if settings.anchor_strength:
         values["anchored_responses"] = plan.count("anchor")
     if plan.slips:
