@@ -41,7 +41,7 @@ class TrainerMemory:
             self.core.anchor_rng = earlier.anchor_rng
             self.core.scheduler.load_state_dict(earlier.scheduler.state_dict())
             self.core.transcripts = earlier.transcripts
-            self.core.protect(earlier.reviewable, others=sorted(earlier.transcripts))
+            self.core.protect(earlier.protected)
             problems = self._trainer.problems
             available = range(self._trainer.available)
             self.core.find_guessable({key: Answer("", problems.truth_of(key)) for key in available})
@@ -57,7 +57,7 @@ class TrainerMemory:
         """Keep a right response to each of the earlier stage's problems, as `algorithm.protect_transcripts` would."""
         problems = self._trainer.problems
         earlier = self._trainer.earlier.tolist()
-        self.core.protect(reviewable=(), others=earlier)
+        self.core.protect(earlier)
         self.core.transcripts = set(earlier)
         for problem, answer in zip(earlier, problems.answers[np.searchsorted(problems.owner, earlier)], strict=True):
             prompt = problems.prompts[problem]

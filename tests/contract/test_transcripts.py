@@ -190,7 +190,6 @@ def test_a_chat_that_left_its_file_is_let_go_and_an_earlier_stages_stay(start, k
     [
         ("algorithm.anchor_weight=0", "anchor_weight must not be 0"),
         ("algorithm.anchor_floor=0.1", "would do nothing"),
-        ("algorithm.protect_review_share=0.5", "needs protect_files"),
         ("algorithm.protect_transcripts=absent.jsonl", "absent.jsonl, which is not a file"),
     ],
 )

@@ -25,7 +25,6 @@ def run(new_run, tmp_path_factory):
         TRUTHS,
         "algorithm.adv_estimator=grpo",
         f"algorithm.protect_files={earlier}",
-        "algorithm.protect_review_share=0.25",
         "algorithm.pre_init_memory_bank=false",
         "algorithm.skip_zero_advantage=auto",
         f"algorithm.anchor_weight={WEIGHT}",
@@ -71,11 +70,11 @@ def test_each_token_of_an_anchored_row_is_pushed_by_as_much_as_it_has_slipped(ru
     assert slipped["e"] and slipped["p"], slipped
 
 
-def test_protected_prompts_are_sampled_once_reviewed_and_counted_by_source(run):
+def test_protected_prompts_are_sampled_once_and_counted_by_source(run):
     before_training = run.scored()[: N * len(PROTECTED)]
     assert Counter(prompt for prompt, _ in before_training) == {f"e{index:02}:": N for index in range(5)}
     for step in run.steps:
-        assert Counter(prompt[0] for prompt, *_ in run.rollouts(step)) == {"p": 3 * N, "e": N}
+        assert Counter(prompt[0] for prompt, *_ in run.rollouts(step)) == {"p": 4 * N}
         counts = [run.metrics[step][f"retain/protected/earlier/{name}"] for name in ("prompts", "unsolved")]
         assert counts == [5, 1]
     assert "1 of 5 protected prompts have no kept response" in run.log and "e04:" in run.log

@@ -48,22 +48,12 @@ class PromptMemory:
         self.kept = KeptResponses(settings.kept_responses_max_mb)
         self.anchor_rng = np.random.default_rng([seed, 1])  # its own stream, so anchors do not change the batches
         self.protected = ProtectedPrompts({})
-        self.reviewable: list[PromptKey] = []
         self.transcripts: set[PromptKey] = set()  # the protected whose response is given text, and no success
         self.guessable: dict[PromptKey, int] = {}  # how many of a group must succeed for one to be kept, if over 1
 
-    def protect(
-        self,
-        reviewable: Iterable[PromptKey],
-        others: Iterable[PromptKey] = (),
-        source_of: Callable[[PromptKey], str] = lambda _key: "",
-    ) -> None:
-        """Name the prompts of an earlier stage, whose kept responses have rows of their own and are evicted last.
-
-        The `reviewable` are in the run's files, and so can be rolled out again. Of the `others` we have only tokens.
-        """
-        self.reviewable = list(reviewable)
-        self.protected = ProtectedPrompts({key: source_of(key) for key in [*self.reviewable, *others]})
+    def protect(self, keys: Iterable[PromptKey], source_of: Callable[[PromptKey], str] = lambda _key: "") -> None:
+        """Name the prompts of an earlier stage, whose kept responses have anchored rows of their own."""
+        self.protected = ProtectedPrompts({key: source_of(key) for key in keys})
         self.kept.protect(self.protected)
         self.kept.draws.leave_out({*self.protected, *self.guessable})
 
@@ -82,17 +72,9 @@ class PromptMemory:
                 self.guessable[key] = needed
         self.kept.draws.leave_out({*self.protected, *self.guessable})
 
-    def check_batch_size(self, size: int) -> None:
-        """Raise RetainError if there are too few training prompts to fill a batch of `size`."""
-        reviews = self._reviews_in(size)
-        also_trained_on = int(self.scheduler.holds(self.reviewable).sum())  # a review of one leaves fewer to draw
-        self.scheduler.check_batch_size(size - reviews + min(reviews, also_trained_on))
-
     def draw_batch(self, size: int) -> list[PromptKey]:
-        """`size` different prompts: training prompts by the schedule, then the protected that have slipped most."""
-        reviewed = self._draw_reviews(self._reviews_in(size))
-        positions = self.scheduler.draw(size - len(reviewed), besides=reviewed)
-        return [self.scheduler.keys[position] for position in positions] + reviewed
+        """`size` different training prompts, by the schedule."""
+        return [self.scheduler.keys[position] for position in self.scheduler.draw(size)]
 
     def observe(self, rewards: Rewards, fetch: FetchResponses, step: int = 0) -> Observation:
         """Take in real rollouts: update the bank and the schedule, and keep each prompt's latest success.
@@ -112,27 +94,6 @@ class PromptMemory:
         """Whether rescue is on, and the prompt has a kept response with a use left."""
         max_uses = self.settings.rescue_max_uses or math.inf
         return self.settings.rescue and key in self.kept and self.kept.entry(key).rescues < max_uses
-
-    def _reviews_in(self, size: int) -> int:
-        """How many places of a batch go to protected prompts. At least one is left for training prompts."""
-        if not self.settings.protect_review_share:
-            return 0
-        wanted = max(1, round(self.settings.protect_review_share * size))
-        return min(wanted, size - 1, len(self.reviewable))
-
-    def _draw_reviews(self, count: int) -> list[PromptKey]:
-        if not count:
-            return []
-        shuffled = self.scheduler.rng.permutation(len(self.reviewable))  # to break ties
-        slips = np.array([self.kept.entry(key).slip if key in self.kept else 0.0 for key in self.reviewable])
-        most_slipped_first = shuffled[np.argsort(-np.nan_to_num(slips)[shuffled], kind="stable")]
-        chosen = [self.reviewable[position] for position in most_slipped_first[:count]]
-        # Their slips are forgotten until they are anchored again. Otherwise a prompt that its review does not solve
-        # would be in every batch.
-        for key in chosen:
-            if key in self.kept:
-                self.kept.entry(key).slip = math.nan
-        return chosen
 
     def _successes_in_full_group(self, rewards: Rewards, groups: Groups) -> Floats:
         """How many of each prompt's successes speak against their being luck, (prompts,).

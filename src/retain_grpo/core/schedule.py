@@ -94,22 +94,15 @@ class PromptScheduler:
                 "data.train_batch_size, or set degradation_gamma and review_max_interval to 0."
             )
 
-    def draw(self, size: int, besides: Sequence[PromptKey] = ()) -> Ints:
-        """The next batch: `size` distinct positions in `keys`, none of them resting.
+    def draw(self, size: int) -> Ints:
+        """The next batch: `size` distinct positions in `keys`, none of them resting."""
+        self.check_batch_size(size)
+        return self._draw_weighted(size) if self._settings.degradation_gamma else self._draw_shuffled(size)
 
-        `besides` are prompts that the batch gets in another way. They are not drawn again.
-        """
-        present = self._positions([key for key in besides if key in self._position])
-        self.check_batch_size(size + len(present))
-        draw = self._draw_weighted if self._settings.degradation_gamma else self._draw_shuffled
-        batch = draw(size, present)
-        self._drawn_in[present] = self.sweep
-        return batch
-
-    def _draw_shuffled(self, size: int, present: Ints) -> Ints:
+    def _draw_shuffled(self, size: int) -> Ints:
         """Take the next prompts of a shuffled sweep, and begin new sweeps until the batch is full."""
-        batch = present
-        while (missing := len(present) + size - len(batch)) > 0:
+        batch: Ints = np.empty(0, dtype=np.int64)
+        while (missing := size - len(batch)) > 0:
             if not len(self._queue):
                 self._begin_sweep(batch)
             taken = self._queue[:missing]
@@ -117,7 +110,7 @@ class PromptScheduler:
             taken = taken[(self._due_in[taken] <= self.sweep) & ~np.isin(taken, batch)]
             self._drawn_in[taken] = self.sweep
             batch = np.concatenate([batch, taken])
-        return batch[len(present) :]
+        return batch
 
     def _begin_sweep(self, batch: Ints) -> None:
         """Move on to the next sweep in which a prompt outside the unfinished `batch` is due, and shuffle it."""
@@ -126,15 +119,13 @@ class PromptScheduler:
         # Prompts that the unfinished batch already holds wait at the back, for a later batch.
         self._queue = due[np.argsort(np.isin(due, batch), kind="stable")]
 
-    def _draw_weighted(self, size: int, present: Ints) -> Ints:
+    def _draw_weighted(self, size: int) -> Ints:
         """Draw among the due prompts by their weights. A sweep ends after as many draws as there were prompts due."""
-        due_in = self._due_in.copy()
-        due_in[present] = np.iinfo(due_in.dtype).max
-        due = due_in <= self.sweep
+        due = self._due_in <= self.sweep
         if self._draws_left <= 0 or np.count_nonzero(due) < size:
-            first_with_enough_due = int(np.partition(due_in, size - 1)[size - 1])
+            first_with_enough_due = int(np.partition(self._due_in, size - 1)[size - 1])
             self.sweep = max(self.sweep + 1, first_with_enough_due)
-            due = due_in <= self.sweep
+            due = self._due_in <= self.sweep
             self._draws_left = int(np.count_nonzero(due))
         chances = self.weights * due
         chances /= chances.sum()

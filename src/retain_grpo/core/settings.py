@@ -98,7 +98,6 @@ class MemorySettings:
     protect_files: str | list[str] | None = None
     protect_transcripts: str | list[str] | None = None
     protect_row_share: float = field(default=0.0625, metadata={"gt": 0, "allow_inf_nan": False})
-    protect_review_share: float = field(default=0.0, metadata={"ge": 0, "lt": 1})  # training prompts need room too
 
     def __post_init__(self) -> None:
         """Refuse settings that contradict each other."""
@@ -137,7 +136,7 @@ class MemorySettings:
     @property
     def schedules_prompts(self) -> bool:
         """Whether the memory chooses each batch's prompts, in place of verl's sampler."""
-        return self.degradation_gamma > 0 or self.review_max_interval > 0 or self.protect_review_share > 0
+        return self.degradation_gamma > 0 or self.review_max_interval > 0
 
     @property
     def keeps_responses(self) -> bool:
@@ -158,8 +157,6 @@ class MemorySettings:
                 raise RetainError(f"{name} are protected by anchors, so anchor_weight must not be 0.")
         if self.anchor_floor and self.protect_transcripts and not (self.protect_files or self.own_row_share):
             raise RetainError("Transcripts are anchored with no floor, so anchor_floor would do nothing. Leave it out.")
-        if self.protect_review_share and not self.protect_files:
-            raise RetainError("protect_review_share rolls out protected prompts, so it needs protect_files.")
         if self.anchor_strength and not (self.anchor_token_share and (self.own_row_share or self.protects)):
             raise RetainError("Anchors need anchor_row_share and anchor_token_share above 0. Or set anchor_weight=0.")
         unasked = self.anchor_weight is None and not self.protects

@@ -22,7 +22,7 @@ class PromptQueue:
     """Hands out the memory's batches one prompt at a time, as the async trainers and group filtering take them."""
 
     def __init__(self, memory: PromptMemory, batch_size: int) -> None:
-        memory.check_batch_size(batch_size)
+        memory.scheduler.check_batch_size(batch_size)
         self._memory = memory
         self._batch_size = batch_size
         self._pending: list[PromptKey] = []  # the rest of the current batch, last first
@@ -40,7 +40,7 @@ class PromptQueue:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` returned, without the prompts that have left the data since."""
         self._memory.scheduler.load_state_dict(state["scheduler"])
-        known = {*self._memory.scheduler.keys, *self._memory.reviewable}
+        known = set(self._memory.scheduler.keys)
         self._pending = [key for key in state["pending"] if key in known]
 
 

@@ -196,13 +196,3 @@ def test_among_many_resting_prompts_the_weighted_sampler_skips_no_sweep_that_wou
     for size in range(1, 400, 7):
         scheduler.load_state_dict(one_due_in_each_sweep)
         assert sweeps_of(scheduler, [size]) == [size]
-
-
-def test_a_prompt_that_the_batch_has_already_takes_a_place_and_rests_from_this_sweep():
-    memory = memory_of(2, review_max_interval=8)
-    with pytest.raises(RetainError, match="needs 3 different prompts"):
-        memory.scheduler.draw(2, besides=[0])
-    for _ in range(5):
-        assert memory.scheduler.draw(1, besides=[0]).tolist() == [1]
-    observe(memory, {0: N})
-    assert memory.scheduler.resting().tolist() == [0]

@@ -78,9 +78,8 @@ def test_the_runs_own_successes_are_anchored_only_if_a_key_asks_for_it(values, s
         ({"rescue": True, "rescue_max_uses": 1, "keep_key": "k"}, False, True),
         ({"anchor_weight": 0.5}, False, True),
         (PROTECTING, False, True),
-        ({**PROTECTING, "protect_review_share": 0.5}, True, True),
         ({"anchor_weight": 0, "anchor_floor": 0.5, "anchor_row_share": 0, "review_max_interval": 0}, False, False),
-        ({"rescue_weight": 0, "kept_responses_max_mb": 0, "protect_review_share": 0}, False, False),
+        ({"rescue_weight": 0, "kept_responses_max_mb": 0}, False, False),
     ],
 )
 def test_what_each_setting_turns_on(values, schedules, keeps):
@@ -105,7 +104,6 @@ def test_protect_files_is_one_path_or_many(files, paths):
         *((name, value) for name in [*REAL_NUMBERS, "anchor_weight"] for value in (-0.5, math.inf)),
         ("review_max_interval", -1),
         ("review_max_interval", 2**31),
-        ("protect_review_share", 1),
         ("protect_row_share", 0),
         ("rescue_max_uses", 0),
         ("rescue_max_uses", 2**31),
@@ -126,7 +124,6 @@ def test_a_value_out_of_bounds_is_named(name, value):
         ({"rescue": True, "kept_responses_max_mb": 0}, "need kept_responses_max_mb"),
         ({"protect_files": ["old.parquet", ""]}, "empty path"),
         ({**PROTECTING, "anchor_weight": 0}, "anchor_weight must not be 0"),
-        ({"protect_review_share": 0.5}, "needs protect_files"),
         ({"anchor_weight": 1, "anchor_row_share": 0}, "need anchor_row_share and anchor_token_share"),
         ({"anchor_weight": 1, "anchor_token_share": 0}, "need anchor_row_share and anchor_token_share"),
         ({"anchor_floor": 0.5}, "anchor_floor shapes anchors, which are off"),

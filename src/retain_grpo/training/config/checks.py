@@ -162,8 +162,6 @@ def _conflicts(config: DictConfig, options: Options, v1: bool) -> Iterator[str]:
         yield _UNSEEDED_SUBSET
     if options.memory.schedules_prompts and value_of(config, "data.sampler.class_path"):
         yield "Review and degradation_gamma choose the prompts themselves. Unset data.sampler.class_path."
-    if options.memory.protect_review_share and config.data.train_batch_size < 2:
-        yield "protect_review_share needs a data.train_batch_size of 2 or more, to leave room for a training prompt."
 
 
 def _replay_conflicts(config: DictConfig, options: Options) -> Iterator[str]:

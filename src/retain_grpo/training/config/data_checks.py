@@ -3,7 +3,7 @@
 from omegaconf import DictConfig
 
 from retain_grpo.core.bank import PromptMemoryBank
-from retain_grpo.core.memory import PromptMemory
+from retain_grpo.core.schedule import PromptScheduler
 from retain_grpo.data.prompts import KeyedDataset, PromptTable
 from retain_grpo.data.scorers import unscorable_message, unscorable_sources
 from retain_grpo.training.config.checks import filters_groups
@@ -26,16 +26,14 @@ def check_dataset(config: DictConfig, dataset: KeyedDataset) -> None:
             raise RetainError(unscorable_message(unknown))
 
 
-def check_batch_size(config: DictConfig, options: Options, training: PromptTable, protected_keys: list[str]) -> None:
+def check_batch_size(config: DictConfig, options: Options, training: PromptTable) -> None:
     """Refuse a batch that the training data cannot fill, with verl's sampler or with ours."""
     batch_size = config.data.train_batch_size
     rows = len(training.row_keys)
     if rows < batch_size:
         raise RetainError(f"The training data has {rows} rows. Lower data.train_batch_size to that or less.")
     if options.memory.schedules_prompts:
-        memory = PromptMemory(PromptMemoryBank(), training.keys, options.memory)
-        memory.protect(reviewable=protected_keys, others=())
-        memory.check_batch_size(batch_size)
+        PromptScheduler(PromptMemoryBank(), training.keys, options.memory).check_batch_size(batch_size)
 
 
 def single_visit_warning(config: DictConfig, options: Options, training: PromptTable) -> str | None:

@@ -64,10 +64,9 @@ class RunData:
         protected = None
         if options.memory.protect_files:
             protected = _read_protected(config, options.memory.protected_paths, training.table, tokenizer, processor)
-        data = cls(training, protected, chats)
         if len(training):
-            check_batch_size(config, options, training.table, data.protected_keys)
-        return data
+            check_batch_size(config, options, training.table)
+        return cls(training, protected, chats)
 
     def row(self, key: str) -> DatasetRow:
         """The row of a training or protected prompt, as verl's loader would give it."""

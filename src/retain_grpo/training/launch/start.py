@@ -118,7 +118,7 @@ def _restore_anchors(memory: PromptMemory, origin: Origin, data: RunData, judge:
         memory.anchor_rng.bit_generator.state = origin.state.anchor_rng
     if memory.settings.anchor_strength:
         of_earlier_stages = [key for key in memory.kept if key not in data.training.table.prompts]
-        memory.protect(reviewable=data.protected_keys, others=of_earlier_stages, source_of=judge.source_of)
+        memory.protect([*data.protected_keys, *of_earlier_stages], judge.source_of)
         memory.transcripts = {key for key in of_earlier_stages if is_transcript(str(key))}
     if not memory.protected and memory.settings.protect_row_share != MemorySettings.protect_row_share:
         logger.warning("algorithm.protect_row_share does nothing, since no prompt is protected. Set protect_files.")
