@@ -4,16 +4,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hydra.utils import instantiate
 
 from retain_grpo.data.keys import identify
-from retain_grpo.store import checkpoint, edits, state_file
-from retain_grpo.training.config import resumed
+from retain_grpo.store import checkpoint, edits
 from retain_grpo.training.step.actor_batch import BatchShape
 from retain_grpo.training.step.micro_batches import Cut
 from retain_grpo.training.step.protocol import RowSummary
 from support.launches import GRPO, N, numbered
-from support.paths import SAMPLES
 
 RESCUE = f"{GRPO} algorithm.prompt_memory=true algorithm.rescue=true"
 ROWS = numbered(2)
@@ -109,41 +106,3 @@ def test_a_resume_names_the_settings_that_differ(launch, caplog):
     assert differences(caplog) == [
         ["algorithm.adv_estimator was grpo and is now rloo", "algorithm.rescue_max_uses was 1 and is now null"]
     ]
-
-
-ANCHOR_IN_0_2 = {
-    "keep_max_luck": "null",
-    "rescue_weight": "1.0",
-    "anchor_weight": "6.4",
-    "anchor_floor": "0.3",
-    "anchor_fall_gamma": "16.0",
-    "anchor_row_share": "0.5",
-}
-RETAIN_IN_0_2 = {
-    "skip_zero_advantage": "false",
-    "adv_estimator": "ema_grpo",
-    "pre_init_memory_bank": "true",
-    "rescue": "true",
-    "rescue_weight": "3.0",
-    "review_max_interval": "32",
-    "rehearsal_weight": "3.0",
-}
-
-
-@pytest.mark.parametrize(
-    ("command", "expected"),
-    [
-        ("+preset=anchor", {"rescue_max_uses": "null", **ANCHOR_IN_0_2}),
-        ("+preset=anchor ++algorithm.rescue_max_uses=2", ANCHOR_IN_0_2),
-        ("+preset=retain", RETAIN_IN_0_2),
-        ("algorithm.adv_estimator=ema_grpo algorithm.rescue=true", {"rescue_max_uses": "null"}),
-        ("algorithm.adv_estimator=ema_grpo", {}),
-    ],
-)
-def test_a_checkpoint_of_0_2_is_compared_with_that_releases_preset(configure, caplog, command, expected):
-    config = configure(*command.split(), "actor_rollout_ref.rollout.n=8", return_hydra_config=True)
-    instantiate(config.hydra.callbacks.retain_grpo).check(config)
-    folder = SAMPLES / "release_0.2.0" / "run" / "global_step_2"
-    resumed.log_changed_settings(config, state_file.read(folder / checkpoint.STATE_FILE).state, folder)
-    said = [phrase.split() for line in differences(caplog) for phrase in line]
-    assert {words[0].removeprefix("algorithm."): words[2] for words in said} == expected

@@ -20,7 +20,6 @@ from retain_grpo.training.config.options import (
     changed_keys,
     uses_memory,
 )
-from retain_grpo.training.config.resumed import note_settings_of_0_2
 from retain_grpo.training.config.verl_config import value_of
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
@@ -51,7 +50,6 @@ class StartupCheck(Callback):
         _check_pitfalls(config)
         if uses_memory(config):
             _check_memory(config)
-            note_settings_of_0_2(config, named)
             config.algorithm.retain_plugin_loaded = f"${{{PRESENCE_RESOLVER}:}}"
         else:
             self._withdraw_keys(config.algorithm)
