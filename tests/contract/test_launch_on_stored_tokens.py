@@ -2,21 +2,19 @@
 
 import json
 import shutil
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from retain_grpo import RetainError
-from retain_grpo.core.kept import KeptResponse
 from retain_grpo.data.keys import identify
 from retain_grpo.store import checkpoint, run_folder
 from retain_grpo.training.launch import storage
 from retain_grpo.training.step.actor_batch import BatchShape
 from retain_grpo.training.step.micro_batches import Cut
 from retain_grpo.training.step.protocol import RowSummary
-from support.launches import END, GRPO, OLD, N, scored
+from support.launches import GRPO, OLD, N
 from support.scripted import row, write_rows
 
 ROWS = [row(f"q{number}", "4", index=number) for number in range(2)]
@@ -37,7 +35,7 @@ def sampled_by(run):
     return [each["extra_info"]["index"] for each in run.pre_initialised]
 
 
-def step(run):
+def step(run, rewards=(0,) * 2 * N):
     """A step and a save. Returns how many rows each of the actor's scoring passes had."""
     passes = []
 
@@ -45,7 +43,7 @@ def step(run):
         passes.append(len(rows))
         return [np.full(len(each.response_mask), -1.0) for each in rows]
 
-    run.observe(ROWS, [0] * 2 * N)
+    run.observe(ROWS, rewards)
     lengths = np.full(2 * N, 20)
     actor = SimpleNamespace(
         shape=BatchShape(mini_batch=2 * N, update=Cut(ranks=1), scoring=Cut(ranks=1)),
@@ -57,14 +55,14 @@ def step(run):
     return passes
 
 
-def test_a_bound_that_would_evict_protected_responses_is_named_at_the_launch(protecting, caplog):
-    protecting("algorithm.kept_responses_max_mb=1").begin().train(1)
-    assert "protected responses" not in caplog.text
-    with pytest.raises(RetainError, match=r"would evict protected responses: the 2 that are kept.*Raise it to 1,"):
-        protecting("algorithm.kept_responses_max_mb=0.0005", resume=1)
-    protecting("algorithm.kept_responses_max_mb=0.004", name="new")
-    most = 3 * (4 * 150 + 4 * 100 + 400) / 2**20
-    assert f"may evict protected responses: those of the 3 protected prompts can take {most:.4g} MB" in caplog.text
+def test_a_full_store_takes_every_protected_prompt_and_says_what_it_turns_away(protecting, caplog):
+    run = protecting("algorithm.kept_responses_max_mb=0.0005").begin()
+    counts = []
+    for rewards in ([1] * 2 * N, [0] * 2 * N):
+        step(run, rewards)
+        counts.append(run.run.reporter.metrics()["retain/unkept_responses"])
+    assert (list(run.run.memory.kept), counts) == (OLD_KEYS[:2], [2, 0])
+    assert "2 successes were not kept" in caplog.text and "kept_responses_max_mb=0.0005" in caplog.text
 
 
 @pytest.mark.parametrize(("free", "warns"), [(10_400, True), (10_600, False)])
@@ -97,11 +95,11 @@ def as_release_0_2_wrote_it(folder):
 
 
 @pytest.mark.parametrize("released", [True, False])
-def test_an_evicted_protected_prompt_is_sampled_again_once_there_is_room(protecting, tmp_path, released):
+def test_a_protected_prompt_that_an_earlier_release_evicted_is_sampled_again_once(protecting, tmp_path, released):
     room_for_one = "algorithm.kept_responses_max_mb=0.0005"
     first = protecting(room_for_one).begin()
+    first.run.memory.kept.remove(OLD_KEYS[0])  # as releases up to 0.3.0 did
     first.train(1)
-    assert (sampled_by(first), list(first.run.memory.kept)) == ([0, 1, 2], OLD_KEYS[1:2])
     if released:
         as_release_0_2_wrote_it(tmp_path / "run" / "global_step_1")
     else:
@@ -112,16 +110,12 @@ def test_an_evicted_protected_prompt_is_sampled_again_once_there_is_room(protect
     assert sampled_by(protecting(resume=2).begin(2)) == []
 
 
-def test_so_is_one_that_was_evicted_before_the_first_checkpoint(protecting):
-    def each_with_its_own_response(chunks, _samples):
-        for number, rows in enumerate(chunks):
-            yield replace(scored(rows), fetch=lambda rows, token=5 + number: [KeptResponse.of([3], [token, END])])
-
-    first = protecting("algorithm.kept_responses_max_mb=0.0005", batch=1)
-    first.run.begin(0, each_with_its_own_response)
-    assert list(first.run.memory.kept) == OLD_KEYS[1:2]
-    second = protecting(batch=1).begin()
-    assert (sampled_by(second), set(second.run.memory.kept)) == ([0], set(OLD_KEYS[:2]))
+def test_a_protected_prompt_whose_tokens_have_left_the_journal_is_sampled_again(protecting, tmp_path):
+    protecting().begin()
+    (tokens,) = tmp_path.glob("run/pre_init_*.kept")
+    shutil.rmtree(tokens)
+    second = protecting().begin()
+    assert (sampled_by(second), set(second.run.memory.kept)) == ([0, 1], set(OLD_KEYS[:2]))
 
 
 def test_a_step_that_draws_a_damaged_response_goes_on_and_the_next_launch_samples_it(protecting, tmp_path, caplog):

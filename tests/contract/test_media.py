@@ -26,7 +26,7 @@ def media(configure, tiny_model, tmp_path):
 
 
 def kept_with(**prompts):
-    kept = KeptResponses(max_mb=1)
+    kept = KeptResponses()
     for key, prompt_ids in prompts.items():
         kept.keep(key, KeptResponse.of(prompt_ids, [7, 1]))
     return kept

@@ -153,7 +153,7 @@ OFF = "algorithm.rescue=false algorithm.review_max_interval=0"
 
 
 @pytest.mark.parametrize("bound", [0, 0.0005])
-def test_a_run_that_replays_nothing_neither_evicts_nor_vouches(fooled, under, tmp_path, bound):
+def test_a_run_that_replays_nothing_hands_everything_on_and_vouches_for_nothing(fooled, under, tmp_path, bound):
     under(CORRECTED, f"{OFF} algorithm.kept_responses_max_mb={bound}").begin(1).train(1)
     (_, before, *responses), (_, after, *carried) = (stored(tmp_path / f"run/global_step_{n}") for n in (1, 2))
     assert carried == responses and after.sampler == before.sampler is not None
@@ -170,16 +170,12 @@ def test_steps_with_no_memory_in_between_lose_nothing(fooled, under, tmp_path, c
     assert f"the memory goes on from {tmp_path}/run/global_step_1" in caplog.text
 
 
-def test_a_lower_bound_takes_protected_prompts_last_and_says_so(launch, tmp_path, caplog):
+def test_a_lower_bound_loses_nothing_that_was_kept(launch, tmp_path):
     protect = f"{ANCHORS} algorithm.protect_files={write_rows(tmp_path / 'old.parquet', OLD)}"
     first = launch(ROWS, overrides=protect, batch=4).begin()
     first.train(1)
-    protected = [identify(each).key for each in OLD[:2]]
-    assert kept_by(first)[:2] == protected  # the oldest
-    run = launch(ROWS, overrides=f"{protect} algorithm.kept_responses_max_mb=0.0012", resume=1).begin(1)
-    assert kept_by(run) == [*protected, kept_by(first)[-1]]
-    assert "3 kept responses have been evicted since the launch, 0 of them protected" in caplog.text
-    assert [run.run._storage.report_evictions(step)["evicted_responses"] for step in (2, 3)] == [3, 0]
+    run = launch(ROWS, overrides=f"{protect} algorithm.kept_responses_max_mb=0.0005", resume=1).begin(1)
+    assert kept_by(run) == kept_by(first) and len(kept_by(run)) == 6
 
 
 def test_a_second_run_in_one_folder_is_refused_unless_it_only_validates(launch, tmp_path):

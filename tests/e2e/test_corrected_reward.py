@@ -48,7 +48,7 @@ def test_numpy_rewards_count(runs):
     for run in runs:
         for step in run.steps:
             assert len(run.rollouts(step)) == 16
-            assert run.metrics[step]["retain/invalid_rewards"] == run.metrics[step]["retain/evicted_responses"] == 0
+            assert run.metrics[step]["retain/invalid_rewards"] == run.metrics[step]["retain/unkept_responses"] == 0
 
 
 def test_our_state_goes_with_the_weights_that_verl_rotates(runs, cli):

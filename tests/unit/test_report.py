@@ -51,7 +51,7 @@ def test_protected_prompts_stand_apart_from_training(report, tmp_path):
     assert [source[name] for name in ("source", "prompts", "never_solved", "slip")] == ["stage 1", 3, 1, 0.25]
 
     # Only the checkpoint knows that a prompt's successes all hit the length limit.
-    kept = KeptResponses(1)
+    kept = KeptResponses()
     kept.keep(keys["kept"], KeptResponse.of([1], [2]))
     checkpoint.save(tmp_path / "run" / "global_step_2", PromptMemoryBank(8), checkpoint.State(), kept)
     (run,) = report(tmp_path / "run")

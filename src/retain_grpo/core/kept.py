@@ -1,10 +1,8 @@
 """Each prompt's latest successful response. The tokens of a run's responses wait on disk until they are drawn."""
 
 import math
-from collections import OrderedDict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -37,6 +35,11 @@ class Shape(NamedTuple):
     def nbytes(self) -> int:
         """What it counts against the store's bound."""
         return 4 * self.tokens + (4 * self.scored + self.masked) * self.response_tokens + ENTRY_OVERHEAD_BYTES
+
+    @property
+    def nbytes_once_scored(self) -> int:
+        """What it will count with its log-probabilities."""
+        return self._replace(scored=True).nbytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,29 +122,25 @@ class Disk(Protocol):
 
 
 class KeptResponses:
-    """The store of kept responses: at most one for each prompt, within a bound on their bytes if one is set.
+    """The store of kept responses: at most one for each prompt.
 
     `kept[key]` is a prompt's response, which may cost a read from `disk`. `kept.entry(key)` has all but its tokens, and
     reads nothing. A new response is held in memory until a writer has put it on disk and calls `release`.
 
-    Beyond the bound, the one that was kept longest ago is evicted, and those of protected prompts go last. What a
-    training step calls costs the same however many responses there are.
+    What a training step calls costs the same however many responses there are.
     """
 
-    def __init__(self, max_mb: float | None = None) -> None:
+    def __init__(self) -> None:
         self.disk: Disk | None = None
+        self.draws = DrawPool()
         self.nbytes = 0
         self.held_bytes = 0  # of those, the part that is in memory
-        self.evicted = 0  # since this store was made
-        self.evicted_protected = 0  # of those
-        self._max_mb = max_mb
-        self._protected: Container[PromptKey] = ()
         self._entries: dict[PromptKey, KeptEntry] = {}  # oldest first
-        self._unscored_count = 0
-        # Indexes of the entries, so that no write, eviction or draw has to search.
+        self._needs_scores: Callable[[PromptKey], bool] = lambda _key: True
+        self._final_bytes = 0  # `nbytes`, once every response that needs log-probabilities has them
+        # Indexes of the entries, so that no write or step has to search.
         self._held: dict[PromptKey, None] = {}
-        self._unprotected: OrderedDict[PromptKey, None] = OrderedDict()
-        self.draws = DrawPool()
+        self._unscored: dict[PromptKey, None] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -172,25 +171,24 @@ class KeptResponses:
         return list(self._entries.values())
 
     def keep(self, key: PromptKey, response: KeptResponse) -> None:
-        """Make `response` the prompt's kept one, and the newest of the store. Others may be evicted for it."""
+        """Make `response` the prompt's kept one, and the newest of the store."""
         origin = (response.step, response.reward, response.pass_rate, response.scored_by)
         self.add(key, KeptEntry(response.shape, *origin, held=response))
 
     def add(self, key: PromptKey, entry: KeptEntry) -> None:
         """As `keep`, for a response whose tokens may be on disk."""
         if key in self._entries:
-            self._drop_entry(key)
+            self._count_out(key)
+            del self._entries[key]  # so that the prompt moves to the end
         else:
             self.draws.add(key)
         self._entries[key] = entry
-        self._count(key, +1)
-        if key not in self._protected:
-            self._unprotected[key] = None
-        self._evict()
+        self._count_in(key)
 
     def remove(self, key: PromptKey) -> None:
-        """Drop the prompt's response. This does not count as an eviction."""
-        self._drop_entry(key)
+        """Drop the prompt's response."""
+        self._count_out(key)
+        del self._entries[key]
         self.draws.remove(key)
 
     def held(self) -> list[PromptKey]:
@@ -199,64 +197,72 @@ class KeptResponses:
 
     def release(self, key: PromptKey) -> None:
         """Forget the prompt's tokens. `disk` must have them, under the entry's digest."""
-        self._count(key, -1)
-        self._entries[key].held = None
-        self._count(key, +1)
+        entry = self._entries[key]
+        entry.held = None
+        self.held_bytes -= entry.shape.nbytes
+        del self._held[key]
 
     def confirm(self, key: PromptKey, reward: float, scored_by: Scorer) -> None:
-        """Record that another scorer also calls the response a success. It keeps its turn for eviction."""
+        """Record that another scorer also calls the response a success."""
         entry = self._entries[key]
         entry.reward = reward
         entry.scored_by = scored_by
 
-    def protect(self, keys: Container[PromptKey]) -> None:
-        """Name the prompts, kept yet or not, that are evicted only when no other is left."""
-        self._protected = keys
-        self._unprotected = OrderedDict.fromkeys(key for key in self if key not in keys)
+    def has_room(self, key: PromptKey, response: KeptResponse, bound: float) -> bool:
+        """Whether keeping `response` would leave the store within `bound` bytes, or at least no larger.
 
-    def set_bound(self, max_mb: float | None) -> None:
-        """Change the bound, and evict what no longer fits. None is no bound."""
-        self._max_mb = max_mb
-        self._evict()
+        Log-probabilities that are still to come count too.
+        """
+        replaced = self._final_size(key, self._entries[key].shape) if key in self._entries else 0
+        growth = self._final_size(key, response.shape) - replaced
+        return growth <= 0 or self._final_bytes + growth <= bound
+
+    def expect_scores(self, needs_scores: Callable[[PromptKey], bool]) -> None:
+        """Say which prompts' responses need log-probabilities. Call it again whenever the answer changes."""
+        self._needs_scores = needs_scores
+        self._final_bytes = 0
+        self._unscored = {}
+        for key, entry in self._entries.items():
+            self._final_bytes += self._final_size(key, entry.shape)
+            if not entry.shape.scored and needs_scores(key):
+                self._unscored[key] = None
 
     def unscored(self) -> list[PromptKey]:
-        """The prompts whose response has no log-probabilities yet, oldest first."""
-        # A run with anchors scores them at each step, so they are the newest, and the search ends early.
-        newest_first = (key for key in reversed(self._entries) if not self._entries[key].shape.scored)
-        return list(islice(newest_first, self._unscored_count))[::-1]
+        """The prompts whose response needs log-probabilities and has none yet, oldest first."""
+        return list(self._unscored)
 
     def set_log_probs(self, scores: Mapping[PromptKey, ArrayLike]) -> None:
-        """Give unscored responses their log-probabilities, each (response tokens,). Others may be evicted for them."""
+        """Give unscored responses their log-probabilities, each (response tokens,)."""
         for key, log_probs in scores.items():
             entry = self._entries[key]
             assert not entry.shape.scored, f"{key} has been scored already"
             scored = replace(self[key], log_probs=np.asarray(log_probs).astype(np.float32))
-            self._count(key, -1)
+            self._count_out(key)
             entry.held = scored
             entry.shape = scored.shape
             entry.digest = None
-            self._count(key, +1)
-        self._evict()
+            self._count_in(key)
 
-    def _evict(self) -> None:
-        while self._max_mb is not None and self.nbytes > self._max_mb * 2**20:
-            self.evicted += 1
-            self.evicted_protected += not self._unprotected
-            self.remove(next(iter(self._unprotected or self._entries)))
+    def _final_size(self, key: PromptKey, shape: Shape) -> int:
+        return shape.nbytes_once_scored if self._needs_scores(key) else shape.nbytes
 
-    def _drop_entry(self, key: PromptKey) -> None:
-        self._count(key, -1)
-        del self._entries[key]
-        self._unprotected.pop(key, None)
-
-    def _count(self, key: PromptKey, sign: int) -> None:
-        """Add the prompt's entry to the totals and to the index of held tokens, or with a `sign` of -1 take it out."""
+    def _count_in(self, key: PromptKey) -> None:
+        """Add the prompt's entry to the totals and the indexes."""
         entry = self._entries[key]
-        self.nbytes += sign * entry.shape.nbytes
-        self._unscored_count += sign * (not entry.shape.scored)
+        self.nbytes += entry.shape.nbytes
+        self._final_bytes += self._final_size(key, entry.shape)
+        if not entry.shape.scored and self._needs_scores(key):
+            self._unscored[key] = None
         if entry.held is not None:
-            self.held_bytes += sign * entry.shape.nbytes
-            if sign > 0:
-                self._held[key] = None
-            else:
-                del self._held[key]
+            self.held_bytes += entry.shape.nbytes
+            self._held[key] = None
+
+    def _count_out(self, key: PromptKey) -> None:
+        """Undo `_count_in`."""
+        entry = self._entries[key]
+        self.nbytes -= entry.shape.nbytes
+        self._final_bytes -= self._final_size(key, entry.shape)
+        self._unscored.pop(key, None)
+        if entry.held is not None:
+            self.held_bytes -= entry.shape.nbytes
+            del self._held[key]

@@ -45,16 +45,18 @@ class PromptMemory:
         self.bank = bank
         self.settings = settings
         self.scheduler = PromptScheduler(bank, keys, settings, seed)
-        self.kept = KeptResponses(settings.kept_responses_max_mb)
+        self.kept = KeptResponses()
+        self.turned_away = 0  # the successes so far for which `kept_responses_max_mb` left no room
         self.anchor_rng = np.random.default_rng([seed, 1])  # its own stream, so anchors do not change the batches
         self.protected = ProtectedPrompts({})
         self.transcripts: set[PromptKey] = set()  # the protected whose response is given text, and no success
         self.guessable: dict[PromptKey, int] = {}  # how many of a group must succeed for one to be kept, if over 1
+        self.kept.expect_scores(self._needs_scores)
 
     def protect(self, keys: Iterable[PromptKey], source_of: Callable[[PromptKey], str] = lambda _key: "") -> None:
         """Name the prompts of an earlier stage, whose kept responses have anchored rows of their own."""
         self.protected = ProtectedPrompts({key: source_of(key) for key in keys})
-        self.kept.protect(self.protected)
+        self.kept.expect_scores(self._needs_scores)
         self.kept.draws.leave_out({*self.protected, *self.guessable})
 
     def find_guessable(self, answers: Mapping[PromptKey, Answer]) -> None:
@@ -90,10 +92,21 @@ class PromptMemory:
                 self.kept.draws.record_mean(key, mean)
         return Observation(rewards, groups, intervals)
 
+    def keep(self, key: PromptKey, response: KeptResponse) -> None:
+        """Make `response` the prompt's kept one, if `kept_responses_max_mb` leaves room. A protected one always has."""
+        bound_mb = self.settings.kept_responses_max_mb
+        if bound_mb is None or key in self.protected or self.kept.has_room(key, response, bound_mb * 2**20):
+            self.kept.keep(key, response)
+        else:
+            self.turned_away += 1
+
     def can_rescue(self, key: PromptKey) -> bool:
         """Whether rescue is on, and the prompt has a kept response with a use left."""
         max_uses = self.settings.rescue_max_uses or math.inf
         return self.settings.rescue and key in self.kept and self.kept.entry(key).rescues < max_uses
+
+    def _needs_scores(self, key: PromptKey) -> bool:
+        return self.settings.anchor_strength > 0
 
     def _successes_in_full_group(self, rewards: Rewards, groups: Groups) -> Floats:
         """How many of each prompt's successes speak against their being luck, (prompts,).
@@ -128,6 +141,6 @@ class PromptMemory:
                 key = rewards.keys[row]
                 if response is not None:
                     described = replace(response, step=step, reward=rewards.value[row], pass_rate=pass_rates[row])
-                    self.kept.keep(key, described)
+                    self.keep(key, described)
                 if response is not None or not candidates[key]:
                     del candidates[key]

@@ -68,7 +68,7 @@ class StepPlan:
                 memory.kept.entry(replay.key).rescues += 1
         for key, mean_slip in self.slips.items():
             memory.kept.entry(key).slip = mean_slip
-        memory.kept.set_log_probs(self.first_scores)  # last, since they take room and may evict a response
+        memory.kept.set_log_probs(self.first_scores)
 
 
 def plan_step(
@@ -95,7 +95,7 @@ def plan_step(
     anchored = draw_anchors(memory, size.rollouts, size.tokens) if settings.anchor_strength else []
 
     # No update has moved the policy since the unscored responses were kept, so this pass gives their first scores.
-    unscored = kept.unscored() if settings.anchor_strength else []
+    unscored = kept.unscored()
     responses = {key: kept[key] for key in dict.fromkeys([*unscored, *rescued, *anchored])}  # one read each
     now = dict(zip(responses, score(list(responses.values())), strict=True)) if responses else {}
     first_scores = {key: now[key].astype(np.float32) for key in unscored}

@@ -154,7 +154,7 @@ class MemoryRun:
             layout = None
             if plan.replays or real.left_out.any():
                 layout = lay_out(plan, real, actor.shape, *self._fillers_of_update(plan, rows, filler))
-        self.reporter.planned(step, plan, rows, real.left_out, self._storage.report_evictions(step.number))
+        self.reporter.planned(step, plan, rows, real.left_out)
         return layout
 
     def save(self, step: int, save_verl_checkpoint: Callable[[], None]) -> None:

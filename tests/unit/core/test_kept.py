@@ -17,7 +17,7 @@ def test_a_loss_mask_is_counted_and_stored(tmp_path):
     assert plain.loss_mask is None
     assert masked.nbytes == plain.nbytes + 3
 
-    kept, again = KeptResponses(1), KeptResponses(1)
+    kept, again = KeptResponses(), KeptResponses()
     kept.keep("plain", plain)
     kept.keep("masked", masked)
     checkpoint.save(tmp_path / "global_step_1", PromptMemoryBank(), checkpoint.State(), kept)
@@ -26,12 +26,13 @@ def test_a_loss_mask_is_counted_and_stored(tmp_path):
     assert again["masked"].policy_tokens.tolist() == [True, False, True]
 
 
-def churned(room=10):
-    """A store that has replaced and evicted responses."""
-    response = KeptResponse.of([1], [2])
-    kept = KeptResponses(room * response.nbytes / 2**20)
+def churned():
+    """A store of ten responses, which has replaced and removed others."""
+    kept = KeptResponses()
     for key in np.random.default_rng(0).integers(0, 30, 200).tolist():
-        kept.keep(key, response)
+        kept.keep(key, KeptResponse.of([1], [2]))
+        if len(kept) > 10:
+            kept.remove(next(iter(kept)))
     return kept
 
 
@@ -41,11 +42,11 @@ def test_the_draw_is_uniform_over_what_is_left():
     assert {len(set(drawn)) for drawn in draws} == {3}
     assert Counter(key for drawn in draws for key in drawn) == pytest.approx(dict.fromkeys(kept, 900), abs=90)
     assert sorted(kept.draws.draw(99, rng)) == sorted(kept)
-    assert KeptResponses(1).draws.draw(3, rng) == []
+    assert KeptResponses().draws.draw(3, rng) == []
 
 
 def test_the_draw_goes_on_exactly_from_a_checkpoint(tmp_path):
-    kept, again = churned(), KeptResponses(1)
+    kept, again = churned(), KeptResponses()
     checkpoint.save(tmp_path / "global_step_1", PromptMemoryBank(), checkpoint.State(), kept)
     checkpoint.load(tmp_path / "global_step_1", again)
     assert again.draws.draw(10, np.random.default_rng(2)) == kept.draws.draw(10, np.random.default_rng(2))
@@ -62,18 +63,6 @@ def test_in_a_large_store_the_fallen_get_nearly_the_share_of_their_weight():
     draws = [kept.draws.draw(100, rng, fall_gamma=16) for _ in range(100)]
     assert {len(set(drawn)) for drawn in draws} == {100}
     assert np.mean(np.array(draws) % 10 == 0) == pytest.approx(5 / (5 + 9), abs=0.035)
-
-
-def test_eviction_is_counted_and_takes_protected_prompts_last():
-    response = KeptResponse.of([1], [2])
-    kept = KeptResponses(3 * response.nbytes / 2**20)
-    kept.keep("old", response)
-    kept.protect({"old", "later"})
-    for key in ("a", "later", "b", "c"):
-        kept.keep(key, response)
-    assert (list(kept), kept.evicted, kept.evicted_protected) == (["old", "later", "c"], 2, 0)
-    kept.set_bound(response.nbytes / 2**20)
-    assert (list(kept), kept.evicted, kept.evicted_protected) == (["later"], 4, 1)
 
 
 def test_the_unscored_are_found_in_order_among_scored_replaced_and_removed_responses():
@@ -104,14 +93,6 @@ def test_a_response_counts_4_bytes_a_token_4_more_for_a_log_probability_and_400(
 
 def test_a_response_of_unknown_origin_names_no_real_step():
     assert KeptResponse.of([1], [2]).step == -1  # as it is stored
-
-
-def test_each_eviction_of_a_protected_prompt_is_counted():
-    kept = KeptResponses(0)
-    kept.protect("ab")
-    for key in "abc":
-        kept.keep(key, KeptResponse.of([1], [2]))
-    assert (len(kept), kept.evicted, kept.evicted_protected) == (0, 3, 2)
 
 
 def test_scoring_a_response_outdates_its_digest():

@@ -117,15 +117,14 @@ def test_a_response_with_no_log_probabilities_takes_them_at_the_first_plan_even_
     assert later.advantages == pytest.approx([UNIT * 0.75])
 
 
-def test_planning_changes_no_kept_response_until_it_is_recorded_which_may_evict_one_that_is_replayed():
+def test_planning_changes_no_kept_response_until_it_is_recorded():
     memory = memory_of(2, anchor_weight=1, anchor_floor=0.5, anchor_row_share=1)
     observation = observe(memory, {0: 1, 1: 1})
-    memory.kept.set_bound(memory.kept.nbytes / 2**20)  # no room for log-probabilities
     made = plan_step(memory, observation, BatchSize(8, 99), GRPO, lambda responses: [np.zeros(1)] * len(responses))
     assert sorted(replay.key for replay in made.replays) == memory.kept.unscored() == [0, 1]
     assert math.isnan(memory.kept.entry(1).slip)
     made.record_in(memory)
-    assert (list(memory.kept), memory.kept.unscored(), memory.kept.entry(1).slip) == ([1], [], 0)
+    assert (list(memory.kept), memory.kept.unscored(), memory.kept.entry(1).slip) == ([0, 1], [], 0)
 
 
 def test_under_ema_grpo_an_anchors_unit_is_what_one_success_would_get_in_that_prompts_group():

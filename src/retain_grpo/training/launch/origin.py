@@ -54,7 +54,6 @@ def restore(
 
     `write_out` moves kept tokens from memory to the run's disk, for a run that has locked its folder.
     """
-    memory.kept.set_bound(None)  # until the run knows which prompts are protected
     resumed = _folder_to_resume(config.trainer)
     if resumed is not None and (source := _memory_to_resume(resumed)):
         state, covered = _restore_checkpoint(memory, source, data, tokenizer, is_own=True)
@@ -181,9 +180,10 @@ def _restore_checkpoint(
 
 
 def _less_the_evicted(state: checkpoint.State, bank: PromptMemoryBank, memory: PromptMemory) -> list[str]:
-    """The protected prompts that need not be sampled again. Those that a lower bound may have evicted must be.
+    """The protected prompts that need not be sampled again.
 
-    No release recorded which it evicted, so they are taken to be those with some reward and no kept response.
+    Releases up to 0.3.0 evicted responses beyond their bound, and did not record which. So once that bound is raised,
+    those with some reward and no kept response are due again.
     """
     earlier_mb = 0 if state.settings is None else state.settings.get("kept_responses_max_mb")
     if earlier_mb is None or earlier_mb >= (memory.settings.kept_responses_max_mb or math.inf):

@@ -76,11 +76,7 @@ class PreInit:
             )
 
         self.sampled |= set(keys).intersection(data.protected_keys) - outstanding
-        if len(outstanding) == len(keys):
-            return False
-        # A relaunch does not replay pre-init's evictions, which have shuffled these places.
-        memory.kept.draws.set_places({key: place for place, key in enumerate(memory.kept)})
-        return True
+        return len(outstanding) < len(keys)
 
     def discard_journal(self) -> None:
         """Delete the journal. Call it once a checkpoint holds what was sampled."""

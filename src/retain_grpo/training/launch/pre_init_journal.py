@@ -63,15 +63,11 @@ class PreInitJournal:
         self._pool.repair()
 
     def append(self, rewards: Rewards) -> None:
-        """Record one chunk's rewards, and the responses that the memory kept of it.
-
-        Tokens that the store has evicted leave the journal too, so that it keeps to the same bound.
-        """
+        """Record one chunk's rewards, and the responses that the memory kept of it."""
         assert self._journal is not None, "replay opens the journal"
         kept = self._memory.kept
         responses = {key: kept[key] for key in dict.fromkeys(rewards.keys) if key in kept}
         names = {key: segment.digest_of(response) for key, response in responses.items()}
-        before = self._pool.written
         self._pool.add({names[key]: response for key, response in responses.items()})
         record = {
             "keys": list(rewards.keys),
@@ -80,8 +76,6 @@ class PreInitJournal:
             "tokens": {key: [names[key].hex(), response.reward] for key, response in responses.items()},
         }
         self._journal.append([record])
-        if kept.evicted:
-            self._pool.tidy(set(segment.digests_of(kept)), self._pool.written - before)
 
     def discard(self) -> None:
         """Delete the journal and its tokens. The journal goes first, since tokens without it are harmless."""
@@ -91,7 +85,7 @@ class PreInitJournal:
             self._journal.close()
 
     def _protected_without_tokens(self, record: dict[str, Any]) -> set[str]:
-        """The chunk's protected prompts whose response was evicted or is damaged. They must be sampled again."""
+        """The chunk's protected prompts whose tokens are gone or damaged. They must be sampled again."""
         gone = set()
         for key, (name, _) in record.get("tokens", {}).items():
             if key in self._memory.protected and not self._pool.has_whole(bytes.fromhex(name)):

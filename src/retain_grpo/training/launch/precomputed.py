@@ -50,7 +50,7 @@ def keep_right_responses(
         if len(response.prompt_ids) > rollout.prompt_length or len(response.response_ids) > rollout.response_length:
             too_long += 1
             continue
-        memory.kept.keep(response.key, replace(response, step=0))
+        memory.keep(response.key, replace(response, step=0))
         memory.kept.draws.record_mean(response.key, stored.mean(response.key))
         write_out()
     logger.info("Kept %d right responses of %s.", len(memory.kept), path)

@@ -1,4 +1,4 @@
-"""A run's hold on its folder: the lock, the saves, and the tokens of its kept responses with their bound."""
+"""A run's hold on its folder: the lock, the saves, and the tokens of its kept responses."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,7 +26,6 @@ from retain_grpo.util.types import PromptKey
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_STEPS_BETWEEN_WARNINGS = 100
 _TOKENS_SCORED_AT_ONCE = 10_000_000  # a step of 512 prompts with 16,000 tokens each fits in one part
 
 Result = TypeVar("Result")
@@ -46,7 +45,7 @@ def check_storage(config: DictConfig, settings: MemorySettings) -> None:
 
 
 class RunStorage:
-    """Saves the memory of one run in `trainer.default_local_dir`, and holds its kept responses to their bound.
+    """Saves the memory of one run in `trainer.default_local_dir`, and reads its kept responses from there.
 
     Making it checks and locks the folder, which must be before the memory is restored from there.
     """
@@ -66,26 +65,16 @@ class RunStorage:
             self._lock = lock_run(self._folder)
             # Until `go_on_from` it only takes tokens, such as those that come with a precomputed bank.
             self._writer = CheckpointWriter(self._folder, memory.kept, rotates=False)
-        self._reported = 0  # evictions
-        self._warned_at: dict[bool, int] = {}  # the step, by whether protected responses had gone
 
     def go_on_from(self, origin: Origin, data: RunData) -> None:
-        """Check for room, apply the bound, and get ready to save.
-
-        Call it once the protected prompts are known, as they go last. A run that keeps no responses has no bound, and
-        hands on all that it found.
-        """
+        """Check for room, and get ready to save. A run that keeps no responses hands on all that it found."""
         trainer = self._config.trainer
         rotates = bool(trainer.get("max_actor_ckpt_to_keep") or trainer.get("remove_previous_ckpt_in_save"))
         settings = self._memory.settings
-        if self._lock is not None:
-            check_room(self._config, settings, data, self._memory.kept, origin.earlier_run)
-        if settings.keeps_responses:
-            self._memory.kept.set_bound(settings.kept_responses_max_mb)
-            self._warn_of_evictions(origin.step)
-        elif len(self._memory.kept):
+        if not settings.keeps_responses and len(self._memory.kept):
             logger.info("This run replays nothing. It hands on %d kept responses as they are.", len(self._memory.kept))
         if self._lock is not None:
+            check_room(self._config, settings, data, self._memory.kept, origin.earlier_run)
             self._writer = CheckpointWriter(self._folder, self._memory.kept, rotates, origin.resumed)
 
     def write_out(self) -> None:
@@ -111,28 +100,14 @@ class RunStorage:
         kept = self._memory.kept
         part: list[PromptKey] = []
         tokens = 0
-        for key in kept.unscored() if self._memory.settings.anchor_strength else ():
+        for key in kept.unscored():
             if tokens > _TOKENS_SCORED_AT_ONCE:
                 kept.set_log_probs(dict(zip(part, score([kept[each] for each in part]), strict=True)))
                 self.write_out()
                 part = []
                 tokens = 0
-            if key in kept:  # log-probabilities take room, and may have evicted it
-                part.append(key)
-                tokens += kept.entry(key).shape.tokens
-
-    def report_evictions(self, step: int) -> dict[str, float]:
-        """The step's `evicted_responses` metric, with a warning now and then.
-
-        Evictions at the launch and in pre-init count to the first step.
-        """
-        if not self._memory.settings.keeps_responses:
-            return {}
-        evicted = self._memory.kept.evicted - self._reported
-        self._reported += evicted
-        if evicted:
-            self._warn_of_evictions(step)
-        return {"evicted_responses": evicted}
+            part.append(key)
+            tokens += kept.entry(key).shape.tokens
 
     def save(self, step: int, state: State, save_verl_checkpoint: Callable[[], None]) -> None:
         """Write the checkpoint of `step`, ours and then verl's. This fills in the state's tokenizer and scorer."""
@@ -149,20 +124,6 @@ class RunStorage:
             self._writer.finish()
         if self._lock is not None:
             self._lock.release()
-
-    def _warn_of_evictions(self, step: int) -> None:
-        kept = self._memory.kept
-        last = self._warned_at.get(kept.evicted_protected > 0)
-        if kept.evicted and (last is None or step - last >= _STEPS_BETWEEN_WARNINGS):
-            self._warned_at[kept.evicted_protected > 0] = step
-            logger.warning(
-                "Step %d: %d kept responses have been evicted since the launch, %d of them protected. Their prompts "
-                "are not replayed until they are solved again. Raise algorithm.kept_responses_max_mb, which is %g.",
-                step,
-                kept.evicted,
-                kept.evicted_protected,
-                self._memory.settings.kept_responses_max_mb,
-            )
 
 
 def _scorer_of(config: DictConfig, options: Options, memory: PromptMemory) -> Scorer:

@@ -58,7 +58,7 @@ class Alerts:
                 "algorithm.success_threshold to the lowest reward of a right answer.",
                 topic="no success",
             )
-        if self._successes and memory.settings.keeps_responses and not len(memory.kept):
+        if self._successes and memory.settings.keeps_responses and not (len(memory.kept) or memory.turned_away):
             self._once(
                 "Some responses succeeded, but none is kept, so nothing is replayed. A response is not kept if it hit "
                 "the length limit, is refused by algorithm.keep_key or keep_max_luck, or is one of an agent run's "
@@ -109,7 +109,15 @@ class Alerts:
             )
 
     def after_updating(self, step: int, values: Values) -> None:
-        """Warn if the advantages of `ema_grpo` are mostly negative. `values` are the update's metrics."""
+        """Warn of a full store, and of mostly negative advantages in `ema_grpo`. `values` are the update's metrics."""
+        if values.get("unkept_responses"):
+            self._warn(
+                "full",
+                step,
+                f"{values['unkept_responses']} successes were not kept, since the kept responses have reached "
+                f"algorithm.kept_responses_max_mb={self._options.memory.kept_responses_max_mb:g}. Nothing kept is "
+                "lost, but no further prompt is kept, so none is replayed. Raise the bound, or set it to null.",
+            )
         negative = values["negative_advantage_share"]
         if self._options.uses_ema and negative >= NEGATIVE_MASS_WARNING:
             self._warn(
@@ -140,7 +148,7 @@ def log_protected(by_source: Mapping[str, int], unsolved: Sequence[str], prompts
         examples = ", ".join(f"{key} ({prompts[key].preview[-60:]!r})" for key in unsolved[:_NAMED_PROMPTS])
         logger.warning(
             "%d of %d protected prompts have no kept response, so nothing anchors them: they were not solved "
-            "within the length limit, or keep_key or kept_responses_max_mb did not let the response stay. Among them: "
+            "within the length limit, or keep_key refused the response. Among them: "
             "%s. The report lists them.",
             len(unsolved),
             protected,

@@ -43,6 +43,7 @@ class Reporter:
         self._protected_counts: Values = {}
         self._values: Values = {}
         self._seconds = 0.0
+        self._turned_away = 0  # as of the last step. Those of the launch and of pre-init count to the first
 
     @contextmanager
     def timing(self) -> Iterator[None]:
@@ -87,14 +88,16 @@ class Reporter:
         self.alerts.after_observing(step.number, values, self._memory)
         self._values = values
 
-    def planned(self, step: Step, plan: StepPlan, rows: RowSummary, skipped: Bools, evictions: Values) -> None:
+    def planned(self, step: Step, plan: StepPlan, rows: RowSummary, skipped: Bools) -> None:
         """Add the metrics of the step's update, and stop its clock. `skipped` marks the `rows` that left it."""
         values = metrics.of_plan(self._memory, plan, rows.real_tokens)
         values |= metrics.of_advantages(rows, plan)
         values |= metrics.of_protected_anchors(self._memory, plan, self._source_of)
-        values |= self._protected_counts | evictions
+        values |= self._protected_counts
         if self._options.memory.keeps_responses:
             values["replay_advantage_share"] = metrics.replay_advantage_share(rows, plan)
+            values["unkept_responses"] = self._memory.turned_away - self._turned_away
+            self._turned_away = self._memory.turned_away
         if self._options.skip.skip_zero_advantage:
             skipped_tokens = rows.tokens[skipped & rows.real].sum()
             values["skipped_token_share"] = skipped_tokens / rows.real_tokens
