@@ -242,6 +242,16 @@ def test_without_anchors_only_what_is_replayed_is_scored():
     assert (made.count("rescue"), made.first_scores, memory.kept.unscored()) == (1, {}, [0, 1])
 
 
+def test_protection_alone_scores_none_of_the_runs_own_responses_and_a_later_stage_does():
+    memory = memory_of(2, protect_files="old.parquet")
+    memory.protect([8, 9])
+    made = plan(memory, observe(memory, {8: 1, 9: 1, 0: 1, 1: 1}), GRPO)
+    assert (list(made.first_scores), list(memory.kept)) == ([8, 9], [8, 9, 0, 1])
+    assert plan(memory, observe(memory, {0: 1}), GRPO).first_scores == {}
+    memory.protect([8, 9, 1])
+    assert list(plan(memory, observe(memory, {0: 1}), GRPO).first_scores) == [1]
+
+
 def test_a_group_of_one_valid_rollout_is_rescued():
     memory = memory_of(1, rescue=True)
     observe(memory, {0: 1})
