@@ -10,7 +10,7 @@ from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.luck import Answer
 from retain_grpo.core.memory import Observation, PromptMemory
-from retain_grpo.core.plan import BatchSize, plan_step
+from retain_grpo.core.plan import BatchSize, choose_replays, weigh_replays
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.core.units import Units
@@ -86,7 +86,10 @@ class TrainerMemory:
         """The rows that the plan adds to the update on `batch`."""
         trainer = self._trainer
         size = BatchSize(len(batch), trainer.problems.tokens(batch.problem, batch.responses))
-        plan = plan_step(self.core, observation, size, units, self._score)
+        chosen = choose_replays(self.core, observation, size)
+        kept = [self.core.kept[key] for key in chosen.keys]
+        log_probs = dict(zip(chosen.keys, self._score(kept) if kept else [], strict=True))
+        plan = weigh_replays(self.core, chosen, dict(zip(chosen.keys, kept, strict=True)), log_probs, units)
         plan.record_in(self.core)
         responses = [replay.response for replay in plan.replays]
         return self.as_rows(responses, [replay.advantages for replay in plan.replays])

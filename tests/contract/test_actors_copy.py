@@ -95,9 +95,11 @@ def test_a_pass_over_kept_responses_has_no_more_rows_than_verls_own():
         return [row.response.response_ids for row in rows]
 
     actor = SimpleNamespace(shape=BatchShape(4, Cut(ranks=2), Cut(ranks=2)), score=score)
-    responses = [KeptResponse.of([1], [number]) for number in range(10)]
+    responses = {number: KeptResponse.of([1], [number]) for number in range(10)}
     scores = score_in_parts(actor, np.full(4, 9), AddedRow.filler(1, 2), responses)
-    assert passes == [4, 4, 2] and np.concatenate(scores).tolist() == list(range(10))
+    assert passes == [4, 4, 2] and {key: ids.tolist() for key, ids in scores.items()} == {
+        key: [key] for key in range(10)
+    }
 
 
 @pytest.fixture

@@ -3,12 +3,14 @@
 The trainers and the benchmarks all take a step in this way:
 
     observation = memory.observe(rewards, fetch)
-    plan = plan_step(memory, observation, size, units, score)
+    chosen = choose_replays(memory, observation, size)
+    responses = {key: memory.kept[key] for key in chosen.keys}
+    plan = weigh_replays(memory, chosen, responses, score(responses), units)
     plan.record_in(memory)
     # Then update the policy on the real rollouts and on plan.replays.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -19,11 +21,9 @@ from retain_grpo.core.anchors import anchor_advantages, draw_anchors, slip
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.memory import Observation, PromptMemory
 from retain_grpo.core.units import Units
-from retain_grpo.util.types import Floats, Ints, PromptKey
+from retain_grpo.util.types import Floats, PromptKey
 
 ReplayKind = Literal["rescue", "anchor"]
-# Given responses, returns the current policy's log-probabilities of each, (response tokens,), with no gradient.
-ScoreResponses = Callable[[Sequence[KeptResponse]], Sequence[Floats]]
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,22 @@ class BatchSize:
 
     rollouts: int
     tokens: int  # of prompts and responses
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """The prompts whose kept responses one update needs. A prompt may be chosen for several reasons."""
+
+    observation: Observation
+    rescued: dict[PromptKey, int]  # each with the position in `observation` of one rollout of its failed group
+    anchored: list[PromptKey]
+    # No update has moved the policy since these were kept, so this step's pass gives their first log-probabilities.
+    unscored: list[PromptKey]
+
+    @property
+    def keys(self) -> list[PromptKey]:
+        """Each of those prompts, once."""
+        return list(dict.fromkeys([*self.unscored, *self.rescued, *self.anchored]))
 
 
 @dataclass(frozen=True)
@@ -71,60 +87,58 @@ class StepPlan:
         memory.kept.set_log_probs(self.first_scores)
 
 
-def plan_step(
+def choose_replays(memory: PromptMemory, observation: Observation, size: BatchSize) -> Chosen:
+    """Choose the kept responses of one update. It reads no tokens, and moves only the memory's random generator.
+
+    Call it after `memory.observe` and before the update.
+    """
+    anchored = draw_anchors(memory, size.rollouts, size.tokens) if memory.settings.anchor_strength else []
+    return Chosen(observation, _groups_to_rescue(memory, observation), anchored, memory.kept.unscored())
+
+
+def weigh_replays(
     memory: PromptMemory,
-    observation: Observation,
-    size: BatchSize,
+    chosen: Chosen,
+    responses: Mapping[PromptKey, KeptResponse],
+    log_probs: Mapping[PromptKey, Floats],
     units: Units,
-    score: ScoreResponses,
     rounding: float = 0.0,
 ) -> StepPlan:
-    """Choose the kept responses of one update, and give their tokens advantages.
+    """Give the tokens of the chosen responses their advantages. The memory stays as it is until `StepPlan.record_in`.
 
-    Call it after `memory.observe` and before the update. `score` is called at most once. The memory's random
-    generators move on, and all else in it stays as it is until `StepPlan.record_in`. `rounding` is the entry in
-    `anchors.ROUNDING` of the type that `score` computes in.
+    A chosen prompt that `responses` lacks, as when its tokens were damaged, is left out. `log_probs` are the current
+    policy's of each response, (response tokens,), and `rounding` is the entry in `anchors.ROUNDING` of the type that
+    they were computed in.
     """
     settings = memory.settings
-    kept = memory.kept
-    if not settings.keeps_responses:
-        return StepPlan()
-
-    failed = _rollouts_to_rescue(memory, observation)
-    rescued = [observation.rewards.keys[row] for row in failed]
-    anchored = draw_anchors(memory, size.rollouts, size.tokens) if settings.anchor_strength else []
-
-    # No update has moved the policy since the unscored responses were kept, so this pass gives their first scores.
-    unscored = kept.unscored()
-    responses = {key: kept[key] for key in dict.fromkeys([*unscored, *rescued, *anchored])}  # one read each
-    now = dict(zip(responses, score(list(responses.values())), strict=True)) if responses else {}
-    first_scores = {key: now[key].astype(np.float32) for key in unscored}
-
-    def evenly_weighted(kind: ReplayKind, key: PromptKey, advantage: float) -> Replay:
-        return Replay(kind, key, responses[key], np.where(responses[key].policy_tokens, advantage, 0.0), now[key])
-
+    first_scores = {key: log_probs[key].astype(np.float32) for key in chosen.unscored if key in responses}
     replays = []
-    for key, unit in zip(rescued, units.of_rescues(observation, failed).tolist(), strict=True):
-        replays.append(evenly_weighted("rescue", key, settings.rescue_weight * unit))
 
+    rescued = [key for key in chosen.rescued if key in responses]
+    failed = np.array([chosen.rescued[key] for key in rescued], dtype=np.int64)
+    for key, unit in zip(rescued, units.of_rescues(chosen.observation, failed).tolist(), strict=True):
+        advantages = np.where(responses[key].policy_tokens, settings.rescue_weight * unit, 0.0)
+        replays.append(Replay("rescue", key, responses[key], advantages, log_probs[key]))
+
+    anchored = [key for key in chosen.anchored if key in responses]
     slips = {}
     for key, unit in zip(anchored, units.of_anchors(anchored).tolist(), strict=True):
         response = responses[key]
         then = first_scores[key] if response.log_probs is None else response.log_probs
-        token_slip = slip(then, now[key], rounding)
+        token_slip = slip(then, log_probs[key], rounding)
         slips[key] = float(token_slip[response.policy_tokens].mean())
         floored = key not in memory.transcripts
         advantages = anchor_advantages(settings, unit, token_slip, floored) * response.policy_tokens
         if advantages.any():
-            replays.append(Replay("anchor", key, response, advantages, now[key]))
+            replays.append(Replay("anchor", key, response, advantages, log_probs[key]))
     return StepPlan(replays, slips, first_scores)
 
 
-def _rollouts_to_rescue(memory: PromptMemory, observation: Observation) -> Ints:
-    """The position of one rollout of each group that has no success now, but has a kept one with a use left."""
+def _groups_to_rescue(memory: PromptMemory, observation: Observation) -> dict[PromptKey, int]:
+    """The prompts that have no success now, but a kept one with a use left, each with its first rollout's position."""
     groups = observation.groups
-    rollouts = []
+    rescued = {}
     for group in np.flatnonzero(groups.successes == 0):
         if memory.can_rescue(groups.keys[group]):
-            rollouts.append(np.flatnonzero(groups.of_rollout == group)[0])
-    return np.array(rollouts, dtype=np.int64)
+            rescued[groups.keys[group]] = int(np.flatnonzero(groups.of_rollout == group)[0])
+    return rescued

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +10,7 @@ from omegaconf import DictConfig
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from retain_grpo.core.anchors import ROUNDING
-from retain_grpo.core.plan import BatchSize, StepPlan, plan_step
+from retain_grpo.core.plan import BatchSize, StepPlan, choose_replays, weigh_replays
 from retain_grpo.core.thinning import start_of_draw
 from retain_grpo.data.prompts import Dataset
 from retain_grpo.store import checkpoint
@@ -141,11 +140,7 @@ class MemoryRun:
         with self.reporter.timing():
             rows = actor.summary()
             filler = self._filler(step, rows)
-            score = partial(score_in_parts, actor, rows.tokens, filler)
-            size = BatchSize(step.rollouts, rows.real_tokens)
-            choose = partial(plan_step, self.memory, step.observation, size, self._start.units, score, self._rounding)
-            self._storage.despite_damage(partial(self._storage.score_backlog, score))
-            plan = self._storage.despite_damage(choose)
+            plan = self._plan_replays(step, actor, rows, filler) if self._options.memory.keeps_responses else StepPlan()
             plan.record_in(self.memory)
             self._history.record_slip(step.number, plan.slips)
             self._history.try_flush(step.number)
@@ -181,6 +176,15 @@ class MemoryRun:
         if step > self._start.origin.step:
             self._pre_init.discard_journal()
         self._storage.close()
+
+    def _plan_replays(self, step: Step, actor: Actor, rows: RowSummary, filler: AddedRow) -> StepPlan:
+        for part in self._storage.backlog():
+            self.memory.kept.set_log_probs(score_in_parts(actor, rows.tokens, filler, self._storage.read(part)))
+            self._storage.write_out()
+        chosen = choose_replays(self.memory, step.observation, BatchSize(step.rollouts, rows.real_tokens))
+        responses = self._storage.read(chosen.keys)
+        log_probs = score_in_parts(actor, rows.tokens, filler, responses)
+        return weigh_replays(self.memory, chosen, responses, log_probs, self._start.units, self._rounding)
 
     def _filler(self, step: Step, rows: RowSummary) -> AddedRow:
         """The masked row that evens out a batch. It is no longer than any real row, so it fits wherever they do."""

@@ -1,4 +1,4 @@
-"""Rescue and anchors, as `plan_step` chooses and weights them."""
+"""Rescue and anchors, as they are chosen and weighed."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ from retain_grpo import PromptMemoryBank
 from retain_grpo.core.anchors import ROUNDING, anchor_advantages, draw_anchors, slip
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.memory import PromptMemory
-from retain_grpo.core.plan import BatchSize, StepPlan, plan_step
+from retain_grpo.core.plan import BatchSize, StepPlan, choose_replays, weigh_replays
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.core.units import EmaUnits, GroupUnits
@@ -20,6 +20,13 @@ from support.memories import N, memory_of, observe
 
 UNIT = 1.5
 GRPO = GroupUnits(lambda _key: UNIT)
+
+
+def plan_step(memory, observation, size, units, score):
+    chosen = choose_replays(memory, observation, size)
+    responses = {key: memory.kept[key] for key in chosen.keys}
+    log_probs = {key: score([response])[0] for key, response in responses.items()}
+    return weigh_replays(memory, chosen, responses, log_probs, units)
 
 
 def plan(memory, observation, units=None, tokens=1000, now=None):
@@ -239,7 +246,8 @@ def test_without_anchors_only_what_is_replayed_is_scored():
     memory = memory_of(2, rescue=True)
     observe(memory, {0: 1, 1: 1})
     made = plan(memory, observe(memory, {0: 0}))
-    assert (made.count("rescue"), made.first_scores, memory.kept.unscored()) == (1, {}, [0, 1])
+    assert (made.count("rescue"), made.first_scores) == (1, {})
+    assert [memory.kept[key].log_probs for key in (0, 1)] == [None, None]
 
 
 def test_protection_alone_scores_none_of_the_runs_own_responses_and_a_later_stage_does():
@@ -250,6 +258,15 @@ def test_protection_alone_scores_none_of_the_runs_own_responses_and_a_later_stag
     assert plan(memory, observe(memory, {0: 1}), GRPO).first_scores == {}
     memory.protect([8, 9, 1])
     assert list(plan(memory, observe(memory, {0: 1}), GRPO).first_scores) == [1]
+
+
+def test_a_chosen_response_that_could_not_be_read_is_left_out():
+    memory = memory_of(2, rescue=True, anchor_weight=1, anchor_floor=0.5, anchor_row_share=1)
+    observe(memory, {0: 1, 1: 1})
+    chosen = choose_replays(memory, observe(memory, {0: 0, 1: 0}), BatchSize(8, 99))
+    made = weigh_replays(memory, chosen, {1: memory.kept[1]}, {1: np.zeros(1)}, GRPO)
+    assert [(replay.kind, replay.key) for replay in made.replays] == [("rescue", 1), ("anchor", 1)]
+    assert (chosen.keys, list(made.first_scores), list(made.slips)) == ([0, 1], [1], [1])
 
 
 def test_a_group_of_one_valid_rollout_is_rescued():

@@ -1,15 +1,14 @@
 """A run's hold on its folder: the lock, the saves, and the tokens of its kept responses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from omegaconf import DictConfig
 
-from retain_grpo.core.kept import Scorer
+from retain_grpo.core.kept import KeptResponse, Scorer
 from retain_grpo.core.memory import PromptMemory
-from retain_grpo.core.plan import ScoreResponses
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.store import provenance
 from retain_grpo.store.catalogue import LostTokens
@@ -27,8 +26,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _TOKENS_SCORED_AT_ONCE = 10_000_000  # a step of 512 prompts with 16,000 tokens each fits in one part
-
-Result = TypeVar("Result")
 
 
 def only_validates(config: DictConfig) -> bool:
@@ -82,32 +79,35 @@ class RunStorage:
         if self._writer is not None:
             self._writer.write_out()
 
-    def despite_damage(self, work: Callable[[], Result]) -> Result:
-        """Call `work`, which reads kept responses. If one is damaged, settle that, and call it again."""
-        while True:
-            try:
-                return work()
-            except LostTokens:
-                if self._writer is None:
-                    raise
-                self._writer.tokens.recover()
+    def read(self, keys: Sequence[PromptKey]) -> dict[PromptKey, KeptResponse]:
+        """The kept responses of these prompts. One that is damaged beyond repair leaves the store, and is left out."""
+        assert self._writer is not None, "a run that only validates replays nothing"
+        kept = self._memory.kept
+        responses = {}
+        for key in keys:
+            while key in kept and key not in responses:
+                try:
+                    responses[key] = kept[key]
+                except LostTokens:
+                    self._writer.tokens.recover()
+        # A recovery may also drop a response that was read before it, if that one's file has gone since.
+        return {key: response for key, response in responses.items() if key in kept}
 
-    def score_backlog(self, score: ScoreResponses) -> None:
-        """Give responses their first log-probabilities, a part at a time, until one part is left for the step's plan.
+    def backlog(self) -> list[list[PromptKey]]:
+        """The responses that wait for log-probabilities, in parts that fit in memory, less a last one for the step.
 
-        After pre-init, or a stage with no anchors, the whole store lacks them, and it may not fit in memory.
+        After pre-init, or a stage that did not anchor them, the whole store waits.
         """
         kept = self._memory.kept
-        part: list[PromptKey] = []
+        parts: list[list[PromptKey]] = [[]]
         tokens = 0
         for key in kept.unscored():
             if tokens > _TOKENS_SCORED_AT_ONCE:
-                kept.set_log_probs(dict(zip(part, score([kept[each] for each in part]), strict=True)))
-                self.write_out()
-                part = []
+                parts.append([])
                 tokens = 0
-            part.append(key)
+            parts[-1].append(key)
             tokens += kept.entry(key).shape.tokens
+        return parts[:-1]
 
     def save(self, step: int, state: State, save_verl_checkpoint: Callable[[], None]) -> None:
         """Write the checkpoint of `step`, ours and then verl's. This fills in the state's tokenizer and scorer."""

@@ -1,11 +1,11 @@
 """What a run and a trainer adapter hand each other. A step has this order:
 
-    real rollouts -> memory.observe -> verl's estimator -> plan_step -> the actor's own copy of the batch
+    real rollouts -> memory.observe -> verl's estimator -> the plan -> the actor's own copy of the batch
 
 verl's metrics, dumps and critic keep the real batch, so nothing has to be undone.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -18,7 +18,7 @@ from retain_grpo.core.memory import Observation
 from retain_grpo.training.config.run_data import DatasetRow
 from retain_grpo.training.step.actor_batch import AddedRow, BatchShape, rows_to_score
 from retain_grpo.training.step.rollouts import Rollouts
-from retain_grpo.util.types import Bools, Floats, Ints
+from retain_grpo.util.types import Bools, Floats, Ints, PromptKey
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
@@ -97,17 +97,19 @@ class Actor(Protocol):
 
 
 def score_in_parts(
-    actor: Actor, real_tokens: Ints, filler: AddedRow, responses: Sequence[KeptResponse]
-) -> list[Floats]:
-    """The actor's log-probabilities of any number of responses, in passes no larger than verl's own.
+    actor: Actor, real_tokens: Ints, filler: AddedRow, responses: Mapping[PromptKey, KeptResponse]
+) -> dict[PromptKey, Floats]:
+    """The actor's log-probabilities of each response, (response tokens,), in passes no larger than verl's own.
 
     `real_tokens`, (rows,), are the lengths of verl's own rows, which bound a pass's rows and its micro-batches.
     """
-    cut = actor.shape.scoring
+    keys = list(responses)
     at_once = len(real_tokens)
-    scores: list[Floats] = []
-    for first in range(0, len(responses), at_once):
-        rows, places = rows_to_score(responses[first : first + at_once], cut, filler, cut.largest(real_tokens))
+    scores = {}
+    for first in range(0, len(keys), at_once):
+        part = keys[first : first + at_once]
+        cut = actor.shape.scoring
+        rows, places = rows_to_score([responses[key] for key in part], cut, filler, cut.largest(real_tokens))
         scored = actor.score(rows)
-        scores += [scored[place] for place in places]
+        scores |= {key: scored[place] for key, place in zip(part, places, strict=True)}
     return scores
