@@ -107,7 +107,7 @@ class PromptMemory:
 
     def _needs_scores(self, key: PromptKey) -> bool:
         """Whether this run may anchor the prompt. A later stage scores the other responses if it needs them."""
-        return self.settings.anchor_strength > 0 and (self.settings.own_row_share > 0 or key in self.protected)
+        return self.settings.own_row_share > 0 or key in self.protected
 
     def _successes_in_full_group(self, rewards: Rewards, groups: Groups) -> Floats:
         """How many of each prompt's successes speak against their being luck, (prompts,).

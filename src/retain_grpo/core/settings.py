@@ -90,7 +90,7 @@ class MemorySettings:
     keep_max_luck: float | None = field(default=None, metadata={"gt": 0, "lt": 1})  # None: any success is kept
     keep_key: str | None = field(default=None, metadata={"min_length": 1})
     kept_responses_max_mb: float | None = _zero_or_more(None)  # None: no bound
-    anchor_weight: float | None = _zero_or_more(None)  # None: PROTECTING_WEIGHT if it `protects`, else no anchors
+    anchor_weight: float | None = _zero_or_more(None)  # None: see `anchor_strength`
     anchor_floor: float = _zero_or_more(0.0)
     anchor_fall_gamma: float = _zero_or_more(0.0)
     anchor_row_share: float | None = _zero_or_more(None)  # None: see `own_row_share`
@@ -121,17 +121,19 @@ class MemorySettings:
 
     @property
     def anchor_strength(self) -> float:
-        """`anchor_weight`, with its default filled in. 0 means no anchors."""
+        """The weight of every anchor, or 0 with anchors off. `anchor_weight` turns them on, and so does protection."""
         if self.anchor_weight is None:
             return PROTECTING_WEIGHT if self.protects else 0.0
         return self.anchor_weight
 
     @property
     def own_row_share(self) -> float:
-        """`anchor_row_share`, with its default filled in. Protection alone anchors none of the run's own."""
-        if self.anchor_row_share is None:
-            return OWN_ROW_SHARE if self.anchor_weight or self.anchor_fall_gamma else 0.0
-        return self.anchor_row_share
+        """The share of a step's rows that anchor the run's own successes. Beside protection, only its key sets it."""
+        if not self.anchor_strength:
+            return 0.0
+        if self.anchor_row_share is not None:
+            return self.anchor_row_share
+        return 0.0 if self.protects else OWN_ROW_SHARE
 
     @property
     def schedules_prompts(self) -> bool:
@@ -159,6 +161,8 @@ class MemorySettings:
             raise RetainError("Transcripts are anchored with no floor, so anchor_floor would do nothing. Leave it out.")
         if self.anchor_strength and not (self.anchor_token_share and (self.own_row_share or self.protects)):
             raise RetainError("Anchors need anchor_row_share and anchor_token_share above 0. Or set anchor_weight=0.")
+        if self.anchor_fall_gamma and self.protects and not self.own_row_share:
+            raise RetainError("anchor_fall_gamma weights the draw of the run's own prompts. Set anchor_row_share too.")
         unasked = self.anchor_weight is None and not self.protects
         shapes = ("anchor_floor", "anchor_fall_gamma", "anchor_row_share", "anchor_token_share", "protect_row_share")
         for name in shapes:

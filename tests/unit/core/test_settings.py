@@ -59,8 +59,8 @@ def test_the_defaults_of_replay():
     [
         ({"anchor_weight": 1}, 0.25),
         (PROTECTING, 0),
-        ({**PROTECTING, "anchor_weight": 1}, 0.25),
-        ({**PROTECTING, "anchor_fall_gamma": 1}, 0.25),
+        ({**PROTECTING, "anchor_weight": 1.6}, 0),
+        ({"anchor_weight": 0, "anchor_row_share": 0.5}, 0),
         ({**PROTECTING, "anchor_row_share": 0.5}, 0.5),
         ({**PROTECTING, "anchor_weight": 1, "anchor_row_share": 0}, 0),
     ],
@@ -128,6 +128,7 @@ def test_a_value_out_of_bounds_is_named(name, value):
         ({"anchor_weight": 1, "anchor_token_share": 0}, "need anchor_row_share and anchor_token_share"),
         ({"anchor_floor": 0.5}, "anchor_floor shapes anchors, which are off"),
         ({"anchor_fall_gamma": 0.5}, "anchor_fall_gamma shapes anchors"),
+        ({**PROTECTING, "anchor_fall_gamma": 0.5}, "Set anchor_row_share too"),
         ({"anchor_row_share": 0.5}, "anchor_row_share shapes anchors"),
         ({"anchor_token_share": 0.5}, "anchor_token_share shapes anchors"),
         ({"protect_row_share": 0.5}, "protect_row_share shapes anchors"),
