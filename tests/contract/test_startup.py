@@ -1,5 +1,6 @@
 """Our keys in verl's config, and the refusals that come before Ray starts."""
 
+import json
 import os
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY
 from benchmarks.common.methods import preset
 from retain_grpo import RetainError
 from retain_grpo.training.config.checks import advice
-from retain_grpo.training.config.options import PRESENCE_RESOLVER, Options, changed_keys, uses_memory
+from retain_grpo.training.config.options import DEFAULTS, PRESENCE_RESOLVER, Options, changed_keys, uses_memory
 from retain_grpo.training.config.unit import measure_unit
 from retain_grpo.training.dispatch import RetainTrainerMixin
 
@@ -64,7 +65,7 @@ def test_the_preset_is_the_one_that_the_benchmark_measures(launch, name):
         ("+preset=anchor", "grpo"),
         ("+preset=anchor algorithm.adv_estimator=rloo", "rloo"),
         ("+preset=watch", "gae"),
-        ("algorithm.success_key=acc", "gae"),
+        ("algorithm.success_key=right", "gae"),
         ("algorithm.adv_estimator=grpo algorithm.anchor_weight=1", "grpo"),
         ("algorithm.adv_estimator=grpo algorithm.prompt_memory=true algorithm.rescue=true", "grpo"),
     ],
@@ -72,6 +73,12 @@ def test_the_preset_is_the_one_that_the_benchmark_measures(launch, name):
 def test_what_turns_the_memory_on_and_under_which_estimator(launch, overrides, estimator):
     config = launch(EMA[1], *overrides.split())
     assert (uses_memory(config), config.algorithm.adv_estimator) == (True, estimator)
+
+
+@pytest.mark.parametrize("command", ["algorithm.adv_estimator=grpo", EMA[0], "algorithm.adv_estimator=retain_grpo"])
+def test_a_key_at_its_own_default_changes_nothing(launch, command):
+    every_default = [f"algorithm.{key}={json.dumps(default)}" for key, default in DEFAULTS.items()]
+    assert launch(command, EMA[1], *every_default) == launch(command, EMA[1])
 
 
 def test_a_released_key_alone_leaves_another_estimator_as_it_is_and_says_so(launch, caplog):

@@ -14,7 +14,6 @@ from omegaconf import DictConfig, open_dict
 
 from retain_grpo.training.config import pitfalls
 from retain_grpo.training.config.options import (
-    KEYS_THAT_IMPLY_MEMORY,
     PLUGIN_MODULE,
     PRESENCE_RESOLVER,
     changed_keys,
@@ -45,8 +44,6 @@ class StartupCheck(Callback):
         """Complete `config` in place, and raise RetainError if the run must not start."""
         _check_backend(config)
         config.algorithm.adv_estimator = config.algorithm.adv_estimator  # in place of the reference to a preset's
-        named = {override.partition("=")[0].lstrip("+") for override in config.hydra.overrides.task}
-        _follow_the_command(config, named)
         _check_pitfalls(config)
         if uses_memory(config):
             _check_memory(config)
@@ -68,15 +65,6 @@ class StartupCheck(Callback):
                 algorithm.pop(key, None)
             if self._stock_target and not changed:
                 algorithm._target_ = self._stock_target
-
-
-def _follow_the_command(config: DictConfig, named: set[str]) -> None:
-    """Set what follows from a key's being `named` on the command line, even at its default value."""
-    algorithm = config.algorithm
-    of_skipping = {"skip_zero_advantage", "idle_row_share"}
-    implying = {key for key in KEYS_THAT_IMPLY_MEMORY if f"algorithm.{key}" in named} - of_skipping
-    if algorithm.get("prompt_memory") is None and implying:
-        algorithm.prompt_memory = True
 
 
 def _check_backend(config: DictConfig) -> None:
