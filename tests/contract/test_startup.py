@@ -81,6 +81,24 @@ def test_a_key_at_its_own_default_changes_nothing(launch, command):
     assert launch(command, EMA[1], *every_default) == launch(command, EMA[1])
 
 
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        ("algorithm.review_max_interval=1", "review_max_interval=1 lets no prompt rest"),
+        ("algorithm.rescue_weight=2", "rescue_weight is ignored: algorithm.rescue is off"),
+        ("algorithm.kept_responses_max_mb=5", "kept_responses_max_mb is ignored: rescue and anchors are off"),
+        ("algorithm.on_reward_change=drop", "on_reward_change is ignored: rescue and anchors are off"),
+        ("algorithm.anchor_weight=0 algorithm.anchor_floor=0.3", "anchor_floor is ignored"),
+        ("algorithm.mastery_soft_alpha=1 algorithm.mastery_filter=disabled", "mastery_filter is ignored"),
+        ("algorithm.review_max_interval=2 algorithm.rescue=true algorithm.rescue_weight=2", None),
+    ],
+)
+def test_a_value_that_can_do_nothing_says_so(configure, overrides, said):
+    config = configure(*EMA, *overrides.split())
+    warnings = list(advice(config, Options.from_config(config)))
+    assert [said in warning for warning in warnings] == [True] * (said is not None)
+
+
 def test_a_released_key_alone_leaves_another_estimator_as_it_is_and_says_so(launch, caplog):
     assert not uses_memory(launch("algorithm.adv_estimator=grpo", "algorithm.rescue=true"))
     assert "algorithm.rescue will do nothing" in caplog.text and "prompt_memory=true" in caplog.text

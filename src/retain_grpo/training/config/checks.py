@@ -9,18 +9,16 @@ from omegaconf import DictConfig
 
 from retain_grpo.core.kept import KeptResponses
 from retain_grpo.training.config import seams
+from retain_grpo.training.config.idle_keys import idle_key_warnings
 from retain_grpo.training.config.options import (
     DEFAULTS,
-    EMA_ONLY_KEYS,
     RETAIN_GRPO,
     Options,
-    changed_keys,
     reasons_for_memory,
 )
 from retain_grpo.training.config.skipping import (
     LEGACY_WORKERS_KEY,
     Skipping,
-    regularisers,
     routing_replay_keys,
     uses_legacy_workers,
 )
@@ -77,23 +75,7 @@ def advice(config: DictConfig, options: Options) -> Iterator[str]:
             f"+preset=retain only turns skipping on here, since your command or config file names {options.estimator}. "
             f"To train with our estimator, set algorithm.adv_estimator={RETAIN_GRPO}."
         )
-    changed = changed_keys(config.algorithm)
-    for key in ("ema_alpha", "mastery_threshold"):
-        if key in changed:
-            yield f"algorithm.{key} is ignored: alpha and the mastery threshold follow from rollout.n."
-    for key in ("keep_key", "keep_max_luck"):
-        if key in changed and not options.memory.keeps_responses:
-            yield f"algorithm.{key} is ignored: {_REPLAY} are off, so no response is kept."
-    if "rescue_max_uses" in changed and not options.memory.rescue:
-        yield "algorithm.rescue_max_uses is ignored: algorithm.rescue is off."
-    if "idle_row_share" in changed and not regularisers(config):
-        yield "algorithm.idle_row_share is ignored: with no KL loss and no entropy bonus, every idle row is skipped."
-    if "thin_below" in changed and options.uses_retain and not options.skip.skip_zero_advantage:
-        yield "algorithm.thin_below is ignored: thinning is a part of skipping, and skip_zero_advantage is false."
-    if "thin_below" in changed and not options.uses_retain:
-        yield f"algorithm.thin_below is ignored: it belongs to retain_grpo, and not to {options.estimator}."
-    if options.uses_retain and not config.algorithm.get("norm_adv_by_std_in_grpo", True):
-        yield "algorithm.norm_adv_by_std_in_grpo is ignored: retain_grpo divides by the predicted pass rate."
+    yield from idle_key_warnings(config, options)
     if options.bank.rollout_n == 2 and not options.uses_retain:
         n = config.actor_rollout_ref.rollout.n
         yield f"With rollout.n={n} the mastery threshold is 0.5, so prompts count as mastered very early."
@@ -102,12 +84,6 @@ def advice(config: DictConfig, options: Options) -> Iterator[str]:
     checks_default_range = options.bank.reward_range is None and not options.only_watches
     if value_of(config, "reward.reward_model.enable") and checks_default_range:
         yield "A reward model's score outside [0, 1] will stop the run. Set algorithm.reward_range to its range."
-    if not options.uses_ema:
-        unused = list(EMA_ONLY_KEYS)
-        if not options.memory.degradation_gamma:  # the sampler waits for the warm-up too
-            unused.append("ema_warmup_steps")
-        for key in filter(changed.__contains__, unused):
-            yield f"algorithm.{key} is ignored: it belongs to ema_grpo, and not to {config.algorithm.adv_estimator}."
 
 
 def filters_groups(config: DictConfig) -> bool:

@@ -79,7 +79,6 @@ DEFAULTS: dict[str, Any] = {
 KEYS_THAT_IMPLY_MEMORY = tuple(
     key for key in DEFAULTS if key.startswith(("success_", "anchor_", "protect_", "skip_", "idle_"))
 )
-EMA_ONLY_KEYS = ("mastery_filter", "mastery_soft_alpha", "kl_gamma")
 
 
 def changed_keys(algorithm: "DictConfig") -> list[str]:

@@ -69,8 +69,6 @@ class Rescorer:
                 "; ".join(changed),
             )
         if not self.options.memory.keeps_responses or only_validates(self.config):
-            if self.options.start.on_reward_change != "rescore":
-                logger.warning("algorithm.on_reward_change does nothing in this run, which replays no responses.")
             return set()
         stale, reasons = self._find_stale(kept)
         if not stale:
