@@ -7,6 +7,7 @@ import pytest
 
 from retain_grpo.data.keys import identify
 from retain_grpo.store import checkpoint, edits
+from retain_grpo.training.config.resumed import settings_of
 from retain_grpo.training.step.actor_batch import BatchShape
 from retain_grpo.training.step.micro_batches import Cut
 from retain_grpo.training.step.protocol import RowSummary
@@ -106,3 +107,12 @@ def test_a_resume_names_the_settings_that_differ(launch, caplog):
     assert differences(caplog) == [
         ["algorithm.adv_estimator was grpo and is now rloo", "algorithm.rescue_max_uses was 1 and is now null"]
     ]
+
+
+def test_a_checkpoint_that_holds_a_removed_key_resumes_and_names_it(launch, caplog, monkeypatch):
+    with monkeypatch.context() as patch:
+        of_release_0_3 = {"rehearsal_weight": 0.3, "review_failures": 0, "protect_review_share": 0.0}
+        patch.setattr("retain_grpo.training.run.settings_of", lambda config: settings_of(config) | of_release_0_3)
+        step(launch(ROWS, overrides=RESCUE).begin(), SOLVED)
+    assert rescues(launch(ROWS, overrides=RESCUE, resume=1).begin(1), [FAILED]) == [2]
+    assert differences(caplog) == [["algorithm.rehearsal_weight was 0.3 and has been removed"]]

@@ -141,6 +141,9 @@ def test_another_estimator_gets_verls_own_config(launch, monkeypatch):
     [
         ("actor_rollout_ref.rollout.n=1", "rollout.n.*at least 2"),
         ("+algorithm.kl_gama=1", "Did you mean algorithm.kl_gamma"),
+        ("+algorithm.rehearsal_weight=0.3", "rehearsal_weight was removed. Leave it out"),
+        ("+algorithm.review_failures=3", "review_failures was removed. Leave it out"),
+        ("+algorithm.protect_review_share=0.25", "was removed.*add its file to data.train_files"),
         ("algorithm.degradation_gamma=-1", "degradation_gamma"),
         ("algorithm.rescue=maybe", "algorithm.rescue cannot be 'maybe'.*boolean"),
         ("+preset=anchor algorithm.rescue_weight=0", "rescue=false"),

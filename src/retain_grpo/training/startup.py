@@ -16,6 +16,7 @@ from retain_grpo.training.config import pitfalls
 from retain_grpo.training.config.options import (
     PLUGIN_MODULE,
     PRESENCE_RESOLVER,
+    REMOVED_KEYS,
     changed_keys,
     uses_memory,
 )
@@ -81,13 +82,16 @@ def _check_backend(config: DictConfig) -> None:
 
 
 def _check_pitfalls(config: DictConfig) -> None:
-    """Report what would go wrong in verl itself. A run with no memory is told, but never stopped."""
+    """Report removed keys, and what would go wrong in verl itself. A run with no memory is told, but never stopped."""
     trainer_config = pitfalls.as_the_trainer_gets_it(config)
     for message in pitfalls.verl_warnings(trainer_config):
         logger.warning(message)
+    faults = [f"algorithm.{key} was removed. {step}" for key, step in REMOVED_KEYS.items() if key in config.algorithm]
     if fault := pitfalls.unknown_reward_manager(trainer_config):
-        if uses_memory(config):
-            raise RetainError(fault)
+        faults.append(fault)
+    if faults and uses_memory(config):
+        raise RetainError("\n".join(faults))
+    for fault in faults:
         logger.error(fault)
 
 

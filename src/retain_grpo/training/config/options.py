@@ -79,6 +79,12 @@ DEFAULTS: dict[str, Any] = {
 KEYS_THAT_IMPLY_MEMORY = tuple(
     key for key in DEFAULTS if key.startswith(("success_", "anchor_", "protect_", "skip_", "idle_"))
 )
+# Keys of earlier releases, each with its upgrade step. Hydra would let a `+` or a config file add them, to no effect.
+REMOVED_KEYS = {
+    "rehearsal_weight": "Leave it out. +preset=anchor replays kept responses where they have slipped.",
+    "review_failures": "Leave it out. Resting the prompts that always fail lowered held-out accuracy.",
+    "protect_review_share": "To roll an earlier stage's prompts out again, add its file to data.train_files.",
+}
 
 
 def changed_keys(algorithm: "DictConfig") -> list[str]:

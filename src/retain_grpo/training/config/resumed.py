@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from retain_grpo.store.state_file import State
-from retain_grpo.training.config.options import DEFAULTS, plain_value, skipping_asked
+from retain_grpo.training.config.options import DEFAULTS, REMOVED_KEYS, plain_value, skipping_asked
 from retain_grpo.util.log import logger
 
 
@@ -26,6 +26,9 @@ def log_changed_settings(config: DictConfig, state: State, folder: Path) -> None
     for key, value in settings_of(config).items():
         if key in earlier and earlier[key] != value:
             changed.append(f"algorithm.{key} was {_as_typed(earlier[key])} and is now {_as_typed(value)}")
+    for key in REMOVED_KEYS:
+        if earlier.get(key):
+            changed.append(f"algorithm.{key} was {_as_typed(earlier[key])} and has been removed")
     if changed:
         logger.warning("The settings differ from those of %s: %s.", folder, "; ".join(changed))
 
