@@ -1,9 +1,10 @@
-"""What a run's memory starts from: nothing, a bank, its own checkpoint, or an earlier stage."""
+"""What a run's memory starts from: nothing, a bank, an import, an earlier stage or its own checkpoint."""
 
 import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,15 +26,25 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
+class Kind(Enum):
+    """Where a run's memory comes from. verl may resume its weights under any of these."""
+
+    EMPTY = auto()
+    BANK = auto()  # a bank file, with the right responses that `precompute` saved beside it
+    IMPORT = auto()  # a folder from `retain-grpo import`: a bank and the rests of review
+    EARLIER_STAGE = auto()  # another run's checkpoint: its bank and its kept responses
+    OWN_CHECKPOINT = auto()  # all of this run's memory, with its history, schedule and random state
+
+
 @dataclass(frozen=True)
 class Origin:
     """Where a run begins."""
 
+    kind: Kind
     resumed: Path | None = None  # the checkpoint that verl loads
-    earlier_run: Path | None = None  # the folder of the run that our state came from
+    earlier_run: Path | None = None  # the run's folder, for EARLIER_STAGE and OWN_CHECKPOINT
     state: checkpoint.State = field(default_factory=checkpoint.State)
-    continues_history: bool = False  # whether the memory is that of the resumed run
-    needs_pre_init: bool = True
+    needs_pre_init: bool = True  # false once the run's own checkpoint knows its training prompts
 
     @property
     def step(self) -> int:
@@ -58,11 +69,11 @@ def restore(
     if resumed is not None and (source := _memory_to_resume(resumed)):
         state, covered = _restore_checkpoint(memory, source, data, tokenizer, is_own=True)
         log_changed_settings(config, state, source)
-        return Origin(resumed, resumed.parent, state, continues_history=True, needs_pre_init=not covered)
+        return Origin(Kind.OWN_CHECKPOINT, resumed, resumed.parent, state, needs_pre_init=not covered)
     if resumed is not None:
         logger.warning("%s holds no memory, so the memory starts at step %d.", resumed, checkpoint.step_of(resumed))
     if not options.start.memory_bank_init_path:
-        return Origin(resumed)
+        return Origin(Kind.EMPTY, resumed)
 
     path = Path(options.start.memory_bank_init_path).expanduser()
     if not path.exists():
@@ -72,7 +83,7 @@ def restore(
         count_covered(stored, data.training.table, path)
         _absorb(memory.bank, stored, path, data)
         keep_right_responses(memory, stored, path, config, tokenizer, write_out)
-        return Origin(resumed)
+        return Origin(Kind.BANK, resumed)
     if not checkpoint.holds_memory(path):
         raise RetainError(
             f"memory_bank_init_path names the folder {path}, which has no {checkpoint.BANK_FILE}. Give a global_step_N "
@@ -81,9 +92,11 @@ def restore(
         )
     state, covered = _restore_checkpoint(memory, path, data, tokenizer, is_own=False)
     if state.sampler is not None and not state.history_segments:  # only `retain-grpo import` writes such a state
-        return Origin(resumed, state=checkpoint.State(sampler=_imported_schedule(memory, state.sampler, path, covered)))
+        schedule = _imported_schedule(memory, state.sampler, path, covered)
+        return Origin(Kind.IMPORT, resumed, state=checkpoint.State(sampler=schedule))
     # That run's history, schedule and random state stay its own.
-    return Origin(resumed, path.absolute().parent, checkpoint.State(sampled=state.sampled, scorer=state.scorer))
+    carried = checkpoint.State(sampled=state.sampled, scorer=state.scorer)
+    return Origin(Kind.EARLIER_STAGE, resumed, path.absolute().parent, carried)
 
 
 def _imported_schedule(memory: PromptMemory, sampler: dict[str, Any], path: Path, covered: int) -> dict[str, Any]:

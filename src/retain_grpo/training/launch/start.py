@@ -21,7 +21,7 @@ from retain_grpo.training.config.pairs import advice_on_pairs
 from retain_grpo.training.config.run_data import RunData
 from retain_grpo.training.config.skipping import Skipping
 from retain_grpo.training.config.unit import measure_unit
-from retain_grpo.training.launch.origin import Origin, restore
+from retain_grpo.training.launch.origin import Kind, Origin, restore
 from retain_grpo.training.launch.precomputed import drop_lucky_responses
 from retain_grpo.training.launch.rescoring import Rescorer
 from retain_grpo.training.launch.storage import RunStorage
@@ -57,8 +57,9 @@ class Start:
         origin = self.origin
         trained = self.data.training.table.keys
         prompts = PromptList(self.data.prompts | self.transcripts, set(trained), self.memory.protected)
-        history.begin(prompts, origin.state.history_segments, origin.earlier_run, origin.continues_history)
-        if not origin.continues_history:
+        continues = origin.kind is Kind.OWN_CHECKPOINT
+        history.begin(prompts, origin.state.history_segments, origin.earlier_run, continues)
+        if not continues:
             known = list(dict.fromkeys([*trained, *self.memory.protected]))
             history.record_start(origin.step, self.memory.bank, known)
 
@@ -98,7 +99,7 @@ def start_or_resume(
     _restore_anchors(memory, origin, data, judge)
     if options.memory.keep_max_luck and options.memory.keeps_responses:
         find_guessable(memory, data)
-        if origin.earlier_run is None:  # so any kept response is a precomputed bank's
+        if origin.kind is Kind.BANK:
             drop_lucky_responses(memory)
     queue = _restore_schedule(memory, origin, config.data.train_batch_size)
     storage.go_on_from(origin, data)
