@@ -12,7 +12,7 @@ from retain_grpo import RetainError
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.data.keys import identify
 from retain_grpo.grading.graders import _reward_function
-from retain_grpo.training.launch.rescoring import _as_rollout
+from retain_grpo.training.launch.reward_manager import _as_rollout
 from support.checkpoints import stored
 from support.launches import ANCHORS, END, GRPO, OLD, REPLAY, N
 from support.locks import held_elsewhere

@@ -1,24 +1,19 @@
 """Deals with kept responses that another reward function or success rule let through, before any is replayed."""
 
-import asyncio
-import copy
 import math
-import time
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from omegaconf import DictConfig
 
-from retain_grpo.core.kept import KeptResponse, KeptResponses, Scorer
+from retain_grpo.core.kept import KeptResponses, Scorer
 from retain_grpo.data.keys import is_transcript
 from retain_grpo.store.scorer import changes, with_code_of
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.run_data import RunData
+from retain_grpo.training.launch.reward_manager import score_again
 from retain_grpo.training.launch.storage import only_validates
 from retain_grpo.training.step.rollouts import RolloutJudge, Rollouts
 from retain_grpo.util.errors import RetainError
@@ -26,20 +21,8 @@ from retain_grpo.util.log import logger
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-    from verl import DataProto
 
-_SCORED_AT_ONCE = 256
-_SECONDS_BETWEEN_LINES = 10
 _NO_PROMPT = "none of this run's files has their prompt and ground truth"
-
-
-@dataclass(frozen=True)
-class _Result:
-    """What the run's reward manager made of one response."""
-
-    reward: float = math.nan
-    info: dict[str, Any] = field(default_factory=dict)
-    error: str = "a reward that is not a number"  # read only if the reward is NaN
 
 
 @dataclass(frozen=True)
@@ -157,9 +140,7 @@ class Rescorer:
         failures: dict[str, str] = {}
         if not keys:
             return outcomes, failures
-        # In a thread of its own, since asyncio.run would leave the trainer's thread with no event loop.
-        with ThreadPoolExecutor(1) as thread:
-            results = thread.submit(asyncio.run, self._score_all(kept, keys)).result()
+        results = score_again(self.config, self.tokenizer, self.data, kept, keys)
         values = np.array([result.reward for result in results])
         rewards = self.judge.judge(Rollouts(keys, values, [result.info for result in results], lambda _rows: []))
         if not rewards.valid.any():
@@ -181,23 +162,6 @@ class Rescorer:
                 outcomes[f"dropped, since {cause}"] += 1
         return outcomes, failures
 
-    async def _score_all(self, kept: KeptResponses, keys: Sequence[str]) -> list[_Result]:
-        """Score responses with the run's own reward manager, so that its arguments and length penalty apply."""
-        from verl.trainer.ppo.reward import load_reward_manager
-
-        manager = load_reward_manager(
-            self.config, self.tokenizer, reward_router_address=None, reward_model_tokenizer=None
-        )
-        results: list[_Result] = []
-        last_line = -math.inf
-        for start in range(0, len(keys), _SCORED_AT_ONCE):
-            if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
-                logger.info("Scoring kept responses again: %d of %d.", start, len(keys))
-                last_line = time.monotonic()
-            batch = [_as_rollout(self.data.row(key), kept[key]) for key in keys[start : start + _SCORED_AT_ONCE]]
-            results += await asyncio.gather(*(_score(manager, rollout) for rollout in batch))
-        return results
-
 
 def _ask_for_a_choice(reasons: str, obstacles: Counter[str]) -> str:
     """The error for responses that cannot be scored again. `obstacles` counts them by the reason."""
@@ -208,33 +172,3 @@ def _ask_for_a_choice(reasons: str, obstacles: Counter[str]) -> str:
         "been lost. Undo the change, or set algorithm.on_reward_change for this launch: rescore_or_keep takes those on "
         f"trust, and rescore_or_drop drops them. Both score the others again.{files}"
     )
-
-
-async def _score(manager: Any, rollout: "DataProto") -> _Result:
-    try:
-        output = await manager.run_single(rollout)
-        return _Result(float(output["reward_score"]), output.get("reward_extra_info") or {})
-    except (Exception, SystemExit) as error:  # the user's code
-        return _Result(error=repr(error)[:300])
-
-
-def _as_rollout(row: dict[str, Any], response: KeptResponse) -> "DataProto":
-    """One row, as verl's single-turn agent loop hands it to a reward manager."""
-    from verl import DataProto
-
-    prompt_ids = torch.from_numpy(response.prompt_ids).long()[None]
-    response_ids = torch.from_numpy(response.response_ids).long()[None]
-    input_ids = torch.cat([prompt_ids, response_ids], dim=1)
-    tensors = {
-        "prompts": prompt_ids,
-        "responses": response_ids,
-        "input_ids": input_ids,
-        "attention_mask": torch.ones_like(input_ids),
-        "position_ids": torch.arange(response.tokens)[None],
-    }
-    lengths = {"prompt_len": len(response.prompt_ids), "response_len": len(response.response_ids)}
-    # A copy, since verl's managers write into `extra_info`.
-    fields = copy.deepcopy({name: value for name, value in row.items() if not torch.is_tensor(value)})
-    fields |= {"__num_turns__": 2, "tool_extra_fields": {}, **lengths}
-    columns = {name: np.fromiter([value], dtype=object) for name, value in fields.items()}
-    return DataProto.from_dict(tensors, columns)
