@@ -91,9 +91,9 @@ def test_each_kind_of_change(fooled, under, caplog, expression, overrides, left,
 @pytest.mark.parametrize(
     ("expression", "overrides", "rows", "said"),
     [
-        (FAILS_ON_TWO, "", ROWS, "2, since scoring them failed"),
-        (CORRECTED, JUDGED, ROWS, "4, since their reward needs a reward model"),
-        (CORRECTED, "", ROWS[1:], "1, since none of this run's files has their prompt.*algorithm.protect_files"),
+        (FAILS_ON_TWO, "", ROWS, "2 cannot be scored again, since scoring them failed"),
+        (CORRECTED, JUDGED, ROWS, "4 cannot be scored again, since their reward needs a reward model"),
+        (CORRECTED, "", ROWS[1:], "1 cannot be scored again, since none of this run's files.*algorithm.protect_files"),
     ],
 )
 def test_responses_that_cannot_be_scored_again_stop_the_run(fooled, under, expression, overrides, rows, said):

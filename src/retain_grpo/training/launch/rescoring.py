@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,7 +23,46 @@ from retain_grpo.util.log import logger
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_NO_PROMPT = "none of this run's files has their prompt and ground truth"
+
+class Fate(Enum):
+    """What becomes of a response that another scorer kept. The values are for the log."""
+
+    SUCCEEDS = "still succeed"
+    FAILS = "dropped, since they no longer succeed"
+    REFUSED = "dropped, since algorithm.keep_key refuses them"
+    TRUSTED = "taken on trust"
+    DROPPED = "dropped"
+    OF_ANOTHER_STAGE = "left as they are, since this run scores no prompt of their data_source"
+    UNDECIDED = "cannot be scored again"
+
+
+class Obstacle(Enum):
+    """Why a response cannot be scored again. The values are for the log."""
+
+    NEEDS_MORE_THAN_TEXT = "their reward needs a reward model, tools or an agent loop"
+    NO_PROMPT = "none of this run's files has their prompt and ground truth"
+    SCORING_FAILED = "scoring them failed"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The fate of one response, with its new reward if it succeeds, or with what kept it from being scored."""
+
+    fate: Fate
+    reward: float = math.nan
+    obstacle: Obstacle | None = None
+    error: str = ""  # with SCORING_FAILED
+
+
+# By `on_reward_change`, the fate of the responses that are not scored. With UNDECIDED, the run stops.
+_FATE_WITHOUT_A_SCORE = {
+    "rescore": Fate.UNDECIDED,
+    "rescore_or_drop": Fate.DROPPED,
+    "rescore_or_keep": Fate.TRUSTED,
+    "drop": Fate.DROPPED,
+    "keep": Fate.TRUSTED,
+}
+_DROPPING = (Fate.FAILS, Fate.REFUSED, Fate.DROPPED)
 
 
 @dataclass(frozen=True)
@@ -56,13 +96,22 @@ class Rescorer:
         stale, reasons = self._find_stale(kept)
         if not stale:
             return set()
-        outcomes = self._settle(kept, stale, reasons)
+        verdicts = self._decide(kept, stale)
+        if undecided := [verdict for verdict in verdicts.values() if verdict.fate is Fate.UNDECIDED]:
+            raise RetainError(_ask_for_a_choice(reasons, undecided))
+        for key, verdict in verdicts.items():
+            if verdict.fate in _DROPPING:
+                kept.remove(key)
+            elif verdict.fate is Fate.SUCCEEDS:
+                kept.confirm(key, verdict.reward, self.scorer)
+            elif verdict.fate is Fate.TRUSTED:
+                kept.confirm(key, kept.entry(key).reward, self.scorer)
         logger.warning(
             "%d kept responses were scored otherwise (%s), and algorithm.on_reward_change is %s: %s.",
             len(stale),
             reasons,
             self.options.start.on_reward_change,
-            "; ".join(f"{count} {outcome}" for outcome, count in outcomes.items() if count),
+            _in_words(list(verdicts.values())),
         )
         return {key for key in stale if key not in kept}
 
@@ -83,92 +132,78 @@ class Rescorer:
                 kept.confirm(key, kept.entry(key).reward, scorer)
         return stale, "; ".join(reasons)
 
-    def _settle(self, kept: KeptResponses, stale: list[str], reasons: str) -> Counter[str]:
-        """Confirm or drop each of the `stale` responses. Returns how many met each outcome, in words for the log."""
+    def _decide(self, kept: KeptResponses, stale: list[str]) -> dict[str, Verdict]:
+        """The verdict on each of the `stale` responses. It changes nothing."""
         policy = self.options.start.on_reward_change
+        unscored = Verdict(_FATE_WITHOUT_A_SCORE[policy])
         if policy == "drop":
-            return Counter(self._decide(kept, key, "drop") for key in stale)
-        # A later stage's reward function says nothing about the sources of an earlier one.
+            return dict.fromkeys(stale, unscored)
+
         sources = {prompt.data_source for prompt in self.data.prompts.values()}
-        ours = [key for key in stale if self.judge.source_of(key) in sources]
-        left = "left as they are, since this run scores no prompt of their data_source"
-        outcomes = Counter({left: len(stale) - len(ours)})
-        if policy == "keep":
-            return outcomes + Counter(self._decide(kept, key, "keep") for key in ours)
-
-        obstacles = self._obstacles(kept, ours)
-        if policy != "rescore" or not obstacles:  # otherwise the run stops, so it need not wait for the others' scores
-            rescored, failures = self._rescore(kept, [key for key in ours if key not in obstacles])
-            outcomes += rescored
-            obstacles |= failures
-        if policy == "rescore" and obstacles:
-            raise RetainError(_ask_for_a_choice(reasons, Counter(obstacles.values())))
-        for key, obstacle in obstacles.items():
-            outcomes[f"{self._decide(kept, key, policy.removeprefix('rescore_or_'))}, since {obstacle}"] += 1
-        return outcomes
-
-    def _decide(self, kept: KeptResponses, key: str, fate: str) -> str:
-        """`drop` or `keep` a response with no new score. Returns that outcome, in words for the log."""
-        if fate == "drop":
-            kept.remove(key)
-            return "dropped"
-        kept.confirm(key, kept.entry(key).reward, self.scorer)
-        return "taken on trust"
-
-    def _obstacles(self, kept: KeptResponses, keys: list[str]) -> dict[str, str]:
-        """Those of `keys` whose responses cannot be scored again, each with the reason."""
         scores_text = self._scores_text_alone()
-        obstacles = {}
-        for key in keys:
-            if not scores_text or kept.entry(key).shape.masked:
-                obstacles[key] = "their reward needs a reward model, tools or an agent loop"
+        verdicts = {}
+        for key in stale:
+            if self.judge.source_of(key) not in sources:  # this stage's reward function says nothing about those
+                verdicts[key] = Verdict(Fate.OF_ANOTHER_STAGE)
+            elif policy == "keep":
+                verdicts[key] = unscored
+            elif not scores_text or kept.entry(key).shape.masked:
+                verdicts[key] = replace(unscored, obstacle=Obstacle.NEEDS_MORE_THAN_TEXT)
             elif key not in self.data.prompts:
-                obstacles[key] = _NO_PROMPT
-        return obstacles
+                verdicts[key] = replace(unscored, obstacle=Obstacle.NO_PROMPT)
+
+        to_score = [key for key in stale if key not in verdicts]
+        run_stops = any(verdict.fate is Fate.UNDECIDED for verdict in verdicts.values())
+        if to_score and not run_stops:
+            verdicts |= self._rescore(kept, to_score, unscored)
+        return verdicts
 
     def _scores_text_alone(self) -> bool:
         single_turn = "single_turn" in self.config.actor_rollout_ref.rollout.agent.default_agent_loop
         own_agents = "agent_name" in self.data.training.columns
         return single_turn and not own_agents and not self.config.reward.reward_model.enable
 
-    def _rescore(self, kept: KeptResponses, keys: list[str]) -> tuple[Counter[str], dict[str, str]]:
-        """Score these responses again, and confirm or drop each that gets a reward.
-
-        Returns how many met each outcome, in words for the log, and the keys of the others with the reason.
-        """
-        outcomes: Counter[str] = Counter()
-        failures: dict[str, str] = {}
-        if not keys:
-            return outcomes, failures
-        results = score_again(self.config, self.tokenizer, self.data, kept, keys)
-        values = np.array([result.reward for result in results])
-        rewards = self.judge.judge(Rollouts(keys, values, [result.info for result in results], lambda _rows: []))
+    def _rescore(self, kept: KeptResponses, keys: list[str], unscored: Verdict) -> dict[str, Verdict]:
+        """Judge these responses as a step judges its rollouts. One on which the reward fails has `unscored`'s fate."""
+        scores = score_again(self.config, self.tokenizer, self.data, kept, keys)
+        values = np.array([score.reward for score in scores])
+        rewards = self.judge.judge(Rollouts(keys, values, [score.info for score in scores], lambda _rows: []))
         if not rewards.valid.any():
             raise RetainError(
                 f"The reward has changed, and scoring the {len(keys)} kept responses again failed on all of them, such "
-                f"as with {results[0].error}. Fix that, or set algorithm.on_reward_change to drop or keep."
+                f"as with {scores[0].error}. Fix that, or set algorithm.on_reward_change to drop or keep."
             )
-        first_error = next((result.error for result in results if not math.isfinite(result.reward)), None)
-        judged = zip(keys, values.tolist(), rewards.success, rewards.keepable, strict=True)
-        for key, reward, success, keepable in judged:
-            if not math.isfinite(reward):
-                failures[key] = f"scoring them failed, such as with {first_error}"
+        verdicts = {}
+        for key, score, success, keepable in zip(keys, scores, rewards.success, rewards.keepable, strict=True):
+            if not math.isfinite(score.reward):
+                verdicts[key] = replace(unscored, obstacle=Obstacle.SCORING_FAILED, error=score.error)
             elif keepable:
-                kept.confirm(key, reward, self.scorer)
-                outcomes["still succeed"] += 1
+                verdicts[key] = Verdict(Fate.SUCCEEDS, score.reward)
             else:
-                kept.remove(key)
-                cause = "algorithm.keep_key refuses them" if success else "they no longer succeed"
-                outcomes[f"dropped, since {cause}"] += 1
-        return outcomes, failures
+                verdicts[key] = Verdict(Fate.REFUSED if success else Fate.FAILS)
+        return verdicts
 
 
-def _ask_for_a_choice(reasons: str, obstacles: Counter[str]) -> str:
-    """The error for responses that cannot be scored again. `obstacles` counts them by the reason."""
-    counts = "; ".join(f"{count}, since {obstacle}" for obstacle, count in obstacles.items())
-    files = " Or name their files in algorithm.protect_files, to have them scored." if _NO_PROMPT in obstacles else ""
-    return (
-        f"The reward has changed ({reasons}), and some kept responses cannot be scored again: {counts}. Nothing has "
-        "been lost. Undo the change, or set algorithm.on_reward_change for this launch: rescore_or_keep takes those on "
-        f"trust, and rescore_or_drop drops them. Both score the others again.{files}"
+def _in_words(verdicts: list[Verdict]) -> str:
+    """How many responses met each fate, and why."""
+    phrases = []
+    for (fate, obstacle), count in Counter((verdict.fate, verdict.obstacle) for verdict in verdicts).items():
+        phrase = f"{count} {fate.value}"
+        if obstacle is not None:
+            phrase += f", since {obstacle.value}"
+        if obstacle is Obstacle.SCORING_FAILED:
+            phrase += f", such as with {next(verdict.error for verdict in verdicts if verdict.error)}"
+        phrases.append(phrase)
+    return "; ".join(phrases)
+
+
+def _ask_for_a_choice(reasons: str, undecided: list[Verdict]) -> str:
+    """The error for the responses that cannot be scored again."""
+    message = (
+        f"The reward has changed ({reasons}). Of the kept responses, {_in_words(undecided)}. Nothing has been lost. "
+        "Undo the change, or set algorithm.on_reward_change for this launch: rescore_or_keep takes those on trust, and "
+        "rescore_or_drop drops them. Both score the others again."
     )
+    if any(verdict.obstacle is Obstacle.NO_PROMPT for verdict in undecided):
+        message += " Or name their files in algorithm.protect_files, to have them scored."
+    return message
