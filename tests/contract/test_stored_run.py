@@ -11,7 +11,6 @@ from verl.trainer.ppo import reward as verl_reward
 from retain_grpo import RetainError
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.data.keys import identify
-from retain_grpo.grading.graders import _reward_function
 from retain_grpo.training.launch.reward_manager import _as_rollout
 from support.checkpoints import stored
 from support.launches import ANCHORS, END, GRPO, OLD, REPLAY, N
@@ -115,12 +114,16 @@ def test_responses_of_release_0_2_outlast_a_comment_once_they_have_been_resumed(
     assert sorted(kept_by(under(f"{FOOLED}  # a note", rows=ROWS[2:], resume=3))) == KEYS
 
 
-def test_regrade_takes_the_reward_function_from_the_runs_checkpoint(fooled, tmp_path, cli, no_workers):
-    regrade = ["kept", tmp_path / "run" / "global_step_1", "regrade", "--train_file", tmp_path / "0.parquet"]
-    assert "4 still succeed, and 0 do not" in cli(*regrade, "--dry_run")[1]
-    write_reward(tmp_path, CORRECTED)
-    _reward_function.cache_clear()  # as in a new process
-    assert "2 still succeed, and 2 do not" in cli(*regrade, "--dry_run")[1]
+def test_rescore_all_applies_a_change_that_the_launch_cannot_see(under, tiny, monkeypatch, caplog):
+    asks_a_judge = "float(solution_str in __import__('os').environ['ACCEPTED'].split())"
+    run = under(asks_a_judge, resume=None).begin()
+    for rows, text in ((ROWS[:2], "4"), (ROWS[2:], "hack")):
+        run.observe(rows, [1] * 2 * N, response=[*tiny.tokenizer.encode(text, add_special_tokens=False), END])
+    run.run.save(1, lambda: None)
+    monkeypatch.setenv("ACCEPTED", "4")
+    assert kept_by(under(asks_a_judge)) == KEYS
+    assert kept_by(under(asks_a_judge, "algorithm.on_reward_change=rescore_all", rows=ROWS[:3])) == [*KEYS[:2], KEYS[3]]
+    assert "1 taken on trust, since none of this run's files" in caplog.text
 
 
 def test_a_reward_that_fails_on_all_of_them_stops_the_run(fooled, under):

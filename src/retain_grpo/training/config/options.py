@@ -32,8 +32,10 @@ class StartSettings:
     prompt_memory: bool | None = None  # None: on if the estimator or another key needs it
     pre_init_memory_bank: bool | None = None  # None: see `Options.pre_inits`
     memory_bank_init_path: str | None = None
-    # For responses that another reward kept. The second word is for those that cannot be scored again.
-    on_reward_change: Literal["rescore", "rescore_or_drop", "rescore_or_keep", "drop", "keep"] = "rescore"
+    # For responses that another reward kept. The word after `or` is for those that cannot be scored again.
+    on_reward_change: Literal["rescore", "rescore_all", "rescore_or_drop", "rescore_or_keep", "drop", "keep"] = (
+        "rescore"
+    )
     # Passed by the authors' scripts, and ignored with a warning.
     ema_alpha: float | None = None
     mastery_threshold: float | None = None

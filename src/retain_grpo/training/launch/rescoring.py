@@ -57,6 +57,7 @@ class Verdict:
 # By `on_reward_change`, the fate of the responses that are not scored. With UNDECIDED, the run stops.
 _FATE_WITHOUT_A_SCORE = {
     "rescore": Fate.UNDECIDED,
+    "rescore_all": Fate.TRUSTED,
     "rescore_or_drop": Fate.DROPPED,
     "rescore_or_keep": Fate.TRUSTED,
     "drop": Fate.DROPPED,
@@ -120,12 +121,16 @@ class Rescorer:
 
         The others gain the digests of the code, if an earlier release scored them.
         """
+        responses = [str(key) for key in kept if not is_transcript(str(key))]
+        if self.options.start.on_reward_change == "rescore_all":
+            return responses, "a change that the launch cannot see"
         stale = []
         reasons: dict[str, None] = {}
         completed: dict[int, Scorer] = {}  # by the identity of the earlier scorer, which many responses share
-        for key, earlier in [(key, kept.entry(key).scored_by) for key in kept if not is_transcript(str(key))]:
+        for key in responses:
+            earlier = kept.entry(key).scored_by
             if changed := changes(earlier, self.scorer):
-                stale.append(str(key))
+                stale.append(key)
                 reasons |= dict.fromkeys(changed)
             elif earlier:
                 scorer = completed.setdefault(id(earlier), with_code_of(self.scorer, earlier))
