@@ -111,6 +111,7 @@ def test_doctors_forecast_is_within_a_fifth_of_the_run(run, cli, tmp_path, monke
     assert expected["pre_init_share_of_rollouts"] == pytest.approx(N * len(PROTECTED) / len(run.scored()))
 
 
+@pytest.mark.slow
 def test_transcripts_are_pushed_by_their_slip_from_the_start_and_resume_exactly(new_run, tmp_path):
     turns = [
         {"role": role, "content": text}

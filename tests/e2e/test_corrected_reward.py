@@ -8,6 +8,8 @@ from retain_grpo.store import checkpoint
 from support.rewards import write_reward
 from support.settings import ANCHORED_GRPO
 
+pytestmark = pytest.mark.slow
+
 FOOLED = "np.float32(1)"
 CORRECTED = "dict.fromkeys(['score', 'acc'], np.bool_(__import__('zlib').crc32(solution_str.encode()) % 2))"
 # Enough anchors to replay every kept response at every step.

@@ -23,6 +23,8 @@ from support.pages import clear_filters, column, export, legend, opened
 from support.paths import ROOT
 from support.runs import N, Run, base_overrides, output_of, pre_initialised
 
+pytestmark = pytest.mark.slow
+
 RETAIN_GRPO = str(Path(sys.executable).with_name("retain-grpo"))
 
 

@@ -90,6 +90,7 @@ RECIPE = [
 ]
 
 
+@pytest.mark.slow
 def test_rloo_on_two_ranks_with_rollout_correction_and_a_shaped_reward(new_run):
     run = new_run(SHAPED, "algorithm.adv_estimator=rloo", "trainer.n_gpus_per_node=2", *RECIPE, ending=True).train()
     assert_trains_as_specified(run, rloo)
@@ -107,6 +108,7 @@ def test_maxrl_on_ray_trainer_with_a_kl_loss(new_run):
     assert all(row.kl == 0 for row in run.real_and_replayed(6)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", ["grpo", "ema_grpo"])
 def test_dapo_filtering_with_its_overlong_penalty_and_replay(new_run, estimator):
     truths = ["8", "8", "8", "4", "4", "4", "4", "2", "1", "1", "1", "1", "0", "0"]

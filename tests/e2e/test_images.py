@@ -8,6 +8,8 @@ from support import anchored, vision
 from support.runs import Run
 from support.scripted import write_rows
 
+pytestmark = pytest.mark.slow
+
 # Text, truth, and the image's tokens. The last two differ only in their image.
 TRAINING = [("a:", "8", 4), ("b:", "4", 4), ("c:", "4", 6), ("d:", "0", 8), ("f:", "4", 6), ("g:", "2", 4)]
 TRAINING += [("twin:", "6", 4), ("twin:", "6", 6)]

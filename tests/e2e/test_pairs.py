@@ -90,6 +90,7 @@ def test_on_two_ranks_with_invalid_rewards_and_a_resume(new_run):
     assert "The settings differ" not in resumed.log
 
 
+@pytest.mark.slow
 def test_on_ray_trainer_with_a_kl_loss_a_shaped_reward_and_a_resume(new_run):
     own = [
         "trainer.use_v1=false",
@@ -105,6 +106,7 @@ def test_on_ray_trainer_with_a_kl_loss_a_shaped_reward_and_a_resume(new_run):
     run.resumed_at(3).assert_same_as(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["trainer.use_v1=true", "trainer.use_v1=false"])
 def test_with_one_rollout_a_prompt_a_protected_one_still_gets_eight(new_run, tmp_path, trainer):
     earlier = write_prompts(tmp_path / "earlier.parquet", ["8", "4", "0"], letter="e", source="earlier")

@@ -7,6 +7,8 @@ import pytest
 from support import anchored
 from support.runs import SEPARATE_ASYNC, STEADY_ADAM
 
+pytestmark = pytest.mark.slow
+
 PREFIX_GROUPER = "actor_rollout_ref.actor.use_prefix_grouper=true"
 # The check needs to see a protected response that has slipped, and an async run differs each time. So every kept
 # response is drawn, by anchors too weak to repair a slip. Adam must not magnify them in an update with no other rows.

@@ -36,7 +36,10 @@ def trained_rows(run, step):
             "actor_rollout_ref.actor.use_kl_loss=true",
             "actor_rollout_ref.actor.kl_loss_coef=0",
         ],
-        ["trainer.use_v1=false", "actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-mean"],
+        pytest.param(
+            ["trainer.use_v1=false", "actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-mean"],
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["V1, two ranks, dynamic micro-batches", "RayPPOTrainer, static micro-batches"],
 )
@@ -78,6 +81,7 @@ REGULARISED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["trainer.use_v1=true", "trainer.use_v1=false"])
 def test_under_a_kl_loss_and_an_entropy_bonus_a_share_of_the_idle_rows_stands_in_for_all(new_run, trainer):
     stock = new_run(TRUTHS, *REGULARISED, trainer, ending=True).train()

@@ -7,6 +7,8 @@ import pytest
 from support.oracle import Oracle
 from support.runs import SEPARATE_ASYNC, N, pre_initialised
 
+pytestmark = pytest.mark.slow
+
 TRUTHS = ["8", "7", "7", "7", "7", "4", "2", "1", "0"]
 
 

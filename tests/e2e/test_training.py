@@ -61,6 +61,7 @@ def test_resuming_repeats_the_unbroken_run_and_the_checkpoints_bank_wins(default
     default_run.resumed_at(3, f"algorithm.memory_bank_init_path={default_run.bank_path(1)}").assert_same_as(default_run)
 
 
+@pytest.mark.slow
 def test_an_agent_run_counts_once_by_its_last_output_and_warm_up_gives_way_to_soft_mastery(new_run):
     run = new_run(
         ["8", "4", "5", "3"],

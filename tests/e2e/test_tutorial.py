@@ -5,8 +5,12 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from support.paths import ROOT
 from support.runs import output_of
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_advice_on_a_stock_run_saves_most_of_what_it_forgot(tmp_path):

@@ -9,6 +9,8 @@ from support.cluster import ClusterLauncher
 from support.oracle import Oracle
 from support.runs import N, pre_initialised
 
+pytestmark = pytest.mark.slow
+
 TRUTHS = [f"{eighths} wide" for eighths in (0, 0, 8, 8, 8, 7, 7, 7, 7, 6, 4, 2)]  # three steps an epoch
 # The first two prompts have declined. On the rewards' own scale, and by index, as the method's authors store a bank.
 IMPORTED = {"bank": {"0": [-1.0, 3], "1": [0.0, 2]}, "initial_acc": {"0": 2.0, "1": 1.0}}

@@ -50,6 +50,7 @@ def test_a_watched_run_has_the_stock_runs_batches_order_metrics_and_weights(stoc
     assert cli("report", watched.checkpoints, "--output", tmp_path / "report.html")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_run_from_an_import_spends_its_first_sweep_on_what_was_not_mastered(stock, cli, tmp_path):
     memory = tmp_path / "memory"
     status, _, said = cli("import", stock.folder, "--data", stock.data, "--output", memory, "--success_threshold", 1)
@@ -79,6 +80,7 @@ def switched(stock):
     return stock.resumed_at(2, *REVIEW_AND_REPLAY, *own)
 
 
+@pytest.mark.slow
 def test_a_stock_checkpoint_resumed_with_replay_starts_its_memory_there(switched):
     assert switched.steps == [3, 4, 5, 6] and "the memory starts at step 2" in switched.log
     first_visits = switched.history.query("step == 2")
@@ -93,6 +95,7 @@ def test_a_stock_checkpoint_resumed_with_replay_starts_its_memory_there(switched
     assert replays and not list(switched.checkpoints.glob("pre_init_*"))
 
 
+@pytest.mark.slow
 def test_rows_that_were_spared_their_forward_pass_get_it_if_they_have_an_advantage(stock, switched):
     """REINFORCE++ has no baseline for each group, so equal rewards still have an advantage."""
     policies = {3: stock.policy(2)} | {step: switched.policy(step - 1) for step in (4, 5, 6)}
@@ -109,6 +112,7 @@ def test_rows_that_were_spared_their_forward_pass_get_it_if_they_have_an_advanta
     assert groups_with_equal_rewards
 
 
+@pytest.mark.slow
 def test_an_async_stock_checkpoint_with_groups_in_flight_gains_a_memory(new_run):
     settings = ["trainer.v1.trainer_mode=colocate_async", "trainer.total_training_steps=1"]
     stock = new_run(TRUTHS, "algorithm.adv_estimator=grpo", *settings, ending=True).train()
@@ -122,6 +126,7 @@ def test_an_async_stock_checkpoint_with_groups_in_flight_gains_a_memory(new_run)
     assert visits.to_dict() == {f"p{index:02}:": 1 + oracle.visits.get(f"p{index:02}:", 0) for index in range(8)}
 
 
+@pytest.mark.slow
 def test_ppo_with_a_critic_one_rollout_a_prompt_and_a_pre_init_chunk_that_fails(new_run):
     run = new_run(
         [*TRUTHS, "4 broken"],  # alone in pre-init's last chunk, and in no batch
