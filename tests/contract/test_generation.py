@@ -38,8 +38,10 @@ def test_samples_do_not_depend_on_order_or_batching(tiny):
 
 
 def test_a_long_limit_neither_shrinks_the_batches_nor_changes_the_samples(tiny, monkeypatch):
+    monkeypatch.setattr("retain_grpo.generation.transformers_engine._MAX_CACHED_TOKENS", 64)
+
     def tokens():
-        engine = TransformersEngine(tiny.model, STOPS, max_cached_tokens=64)
+        engine = TransformersEngine(tiny.model, STOPS)
         (samples,) = engine.generate([Request((30,), tuple(range(16)), 60)], Sampling())
         return [(sample.token_ids, sample.truncated) for sample in samples]
 

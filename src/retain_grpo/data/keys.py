@@ -72,7 +72,7 @@ def identify(row: Mapping[str, Any], columns: Columns = Columns()) -> PromptIden
     return PromptIdentity(start + _digest(content), source, index, preview, with_media, is_chat, truth_digest)
 
 
-def told_apart(rows: Sequence[PromptIdentity], beside: Iterable[PromptIdentity] = ()) -> list[PromptIdentity]:
+def told_apart(rows: Sequence[PromptIdentity], beside: Iterable[PromptIdentity]) -> list[PromptIdentity]:
     """Return `rows`, with different keys for those that differ only in their images or other media.
 
     A key with an index leaves the media out, and stored banks hold such keys. So a row gets its `key_with_media` only

@@ -33,7 +33,7 @@ class ModelSource:
         return str(self.shards or self.adapter or self.weights)
 
     @contextmanager
-    def loadable(self, trust_remote_code: bool = False) -> Iterator["ModelSource"]:
+    def loadable(self, trust_remote_code: bool) -> Iterator["ModelSource"]:
         """This model as an engine can load it. verl's merger joins FSDP shards in a temporary folder."""
         if self.shards is None:
             yield self

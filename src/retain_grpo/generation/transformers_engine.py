@@ -12,6 +12,7 @@ from retain_grpo.generation.interface import Request, Sample, Sampling
 
 _FIRST_BUDGET = 2048
 _BUDGET_GROWTH = 4
+_MAX_CACHED_TOKENS = 65536
 
 
 def stop_token_ids(model: Any, tokenizer: Any) -> set[int]:
@@ -25,14 +26,13 @@ class TransformersEngine:
     """Samples from a causal language model that is already loaded.
 
     A sample depends on its own seed alone, whatever shares its batch (up to float rounding in the model).
-    `max_rows` and `max_cached_tokens` bound a batch, and so the memory that it takes.
+    `max_rows` and `_MAX_CACHED_TOKENS` bound a batch, and so the memory that it takes.
     """
 
-    def __init__(self, model: Any, stop_ids: set[int], max_rows: int = 256, max_cached_tokens: int = 65536) -> None:
+    def __init__(self, model: Any, stop_ids: set[int], max_rows: int = 256) -> None:
         self.model = model.eval()
         self._stop_ids = stop_ids
         self._max_rows = max_rows
-        self._max_cached_tokens = max_cached_tokens
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         """For each request, one sample for each of its seeds.
@@ -63,7 +63,7 @@ class TransformersEngine:
         for place in sorted(rows, key=lambda place: (len(rows[place][0].prompt_ids), rows[place][0].prompt_ids)):
             request = rows[place][0]
             length = len(request.prompt_ids) + request.max_tokens
-            if batch and (len(batch) >= self._max_rows or (len(batch) + 1) * length > self._max_cached_tokens):
+            if batch and (len(batch) >= self._max_rows or (len(batch) + 1) * length > _MAX_CACHED_TOKENS):
                 yield batch
                 batch = []
             batch.append(place)

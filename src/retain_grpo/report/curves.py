@@ -44,7 +44,7 @@ class _Axis:
         return _ratio(self.sums(rows.step, change).cumsum(), self.sums(rows.step, is_first).cumsum())
 
 
-def curves_of(prompts: PromptSet, recorded: Recorded | None = None) -> dict[str, Any]:
+def curves_of(prompts: PromptSet, recorded: Recorded | None) -> dict[str, Any]:
     """The curves of a set of prompts, with their `steps`, and those of each source under `sources`.
 
     `recorded` adds the bank's figures, slip and rests. Prompts never trained on stand only under `sources`.

@@ -113,8 +113,8 @@ class _Search:
         return p_value
 
 
-def search_falls(visits: pd.DataFrame, prompts: int, fdr: float = FALSE_DISCOVERY_RATE) -> Falls:
-    """Find which of `prompts` prompts were forgotten or recovered, at the false discovery rate `fdr`.
+def search_falls(visits: pd.DataFrame, prompts: int) -> Falls:
+    """Find which of `prompts` prompts were forgotten or recovered, at `FALSE_DISCOVERY_RATE`.
 
     `visits` has `prompt` (0 to `prompts` - 1), `count` and `successes`, ordered by prompt and then by time.
     """
@@ -136,9 +136,9 @@ def search_falls(visits: pd.DataFrame, prompts: int, fdr: float = FALSE_DISCOVER
     tested = (length > 1) & (right > 0) & (right < np.bincount(prompt, count, prompts))
     ending_p = endings.p_values()
     dip_p = dips.p_values()
-    forgotten = _discoveries(ending_p, tested, fdr)
-    recovered = _discoveries(dip_p, tested & ~forgotten, fdr)
-    bar = fdr * min(1, (forgotten.sum() + 1) / max(1, tested.sum()))
+    forgotten = _discoveries(ending_p, tested)
+    recovered = _discoveries(dip_p, tested & ~forgotten)
+    bar = FALSE_DISCOVERY_RATE * min(1, (forgotten.sum() + 1) / max(1, tested.sum()))
 
     last = np.maximum(length - 1, 0)
     windows = np.select(
@@ -172,9 +172,9 @@ def _blocks(first: Ints, length: Ints, count: Ints, successes: Ints) -> Iterator
             yield _Block(prompts, count[rows], successes[rows])
 
 
-def _discoveries(p_value: Floats, tested: Bools, fdr: float) -> Bools:
+def _discoveries(p_value: Floats, tested: Bools) -> Bools:
     found = np.zeros(len(p_value), dtype=bool)
-    found[tested] = stats.false_discovery_control(p_value[tested]) <= fdr
+    found[tested] = stats.false_discovery_control(p_value[tested]) <= FALSE_DISCOVERY_RATE
     return found
 
 
