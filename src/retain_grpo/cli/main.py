@@ -66,11 +66,8 @@ def run_command(args: argparse.Namespace) -> int:
         tell("retain-grpo: out of memory. Use a machine with more, or give it fewer or smaller files.")
         return 2
     except ModuleNotFoundError as error:
-        print(
-            f"retain-grpo: this needs {error.name}. Install it, or this package's `cpu` or `vllm` extra.",
-            file=sys.stderr,
-        )
+        tell(f"retain-grpo: this needs {error.name}. Install it, or this package's `cpu` or `vllm` extra.")
         return 2
     except KeyboardInterrupt:
-        print("retain-grpo: interrupted.", file=sys.stderr)
+        tell("retain-grpo: interrupted.")
         return 130

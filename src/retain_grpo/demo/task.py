@@ -5,10 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from retain_grpo.util.files import atomic_writer
+from retain_grpo.runs.data_files import write_rows
 
 if TYPE_CHECKING:
     from retain_grpo.demo.tiny_model import TinyModel
@@ -30,8 +27,7 @@ def write_prompts(path: Path, examples: Iterable[tuple[str, str]], data_source: 
         }
         for index, (prompt, answer) in enumerate(examples)
     ]
-    with atomic_writer(path) as stream:
-        pq.write_table(pa.Table.from_pylist(rows), stream)
+    write_rows(path, rows)
 
 
 def half_taught_model(width: int = 32) -> "TinyModel":

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.report.protection import HIGH_SLIP
-from retain_grpo.report.verdict import Figures, fallen_by_cuts, surely_fallen
+from retain_grpo.report.verdict import Figures, fallen_by_cuts, source_name, surely_fallen
 from retain_grpo.runs.prompt_set import TRAINING, UNKNOWN_SOURCE, VALIDATION
 
 # Shares below which a change is not worth a new run: of the prompts, and of what training spent.
 _FEW_PROMPTS = 0.01
 _LITTLE_WASTE = 0.2
-_QUOTED_SOURCE = 60
 _LOWER_RATE = "actor_rollout_ref.actor.optim.lr=HALF_OF_YOURS"
 _EIGHT_SAMPLES = " ".join(
     f"actor_rollout_ref.rollout.val_kwargs.{setting}" for setting in ("n=8", "do_sample=true", "temperature=1.0")
@@ -50,10 +49,10 @@ def advice_for(main: Figures, others: list[Figures], settings: Mapping[str, Any]
 
 
 def _on_protection(protected: list[Figures], settings: Mapping[str, Any]) -> Iterator[Advice]:
-    findings = [f"{_name(each)} lost {_points(each['check'])}" for each in protected if each["outcome"] == "fell"]
+    findings = [f"{source_name(each)} lost {_points(each['check'])}" for each in protected if each["outcome"] == "fell"]
     for each in protected:
         if each["outcome"] != "kept" and (each["slip"] or 0) > HIGH_SLIP:
-            findings.append(f"{_name(each)} has a slip of {each['slip']:.2f}")
+            findings.append(f"{source_name(each)} has a slip of {each['slip']:.2f}")
     if findings:
         share = 2 * (settings.get("protect_row_share") or MemorySettings.protect_row_share)
         text = f"Protected {findings[0]}. Give it twice the rows, or else lower the learning rate."
@@ -85,7 +84,7 @@ def _on_held_out(main: Figures, sets: list[Figures]) -> Iterator[Advice]:
         for source in each["sources"]:
             if not source["pass_rate_fell"] or source["protected"] or source["source"] in protected:
                 continue
-            subject = "The pass rate" if source["source"] == UNKNOWN_SOURCE else _name(source)
+            subject = "The pass rate" if source["source"] == UNKNOWN_SOURCE else source_name(source)
             finding = f"{subject} lost {_points(source)} in {each['set']}."
             if source["source"] in trained:
                 yield Advice(f"{finding} Try a lower learning rate.", _LOWER_RATE)
@@ -158,7 +157,3 @@ def _how_many(figures: Figures) -> str:
 
 def _points(figures: Figures) -> str:
     return f"{100 * (figures['first_pass_rate'] - figures['last_pass_rate']):.0f} points"
-
-
-def _name(source: Figures) -> str:
-    return repr(source["source"][:_QUOTED_SOURCE])

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from retain_grpo.data.keys import is_transcript
+from retain_grpo.report.verdict import source_name
 from retain_grpo.runs.findings import Findings
 from retain_grpo.runs.prompt_set import TRAINING
 from retain_grpo.util.intervals import margin_of_error
@@ -15,7 +16,6 @@ from retain_grpo.util.intervals import margin_of_error
 HIGH_SLIP = 0.1
 _LEAST_FALL = 0.05  # of the pass rate, below which a significant fall is too slight to call a loss
 _MOST_WHEN_KEPT = 0.15  # the largest fall that the interval may allow, for a source to count as kept
-_QUOTED_SOURCE = 60
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _checks(source: str, protected: pd.DataFrame, findings: list[Findings]) -> I
 
 
 def _verdict(figures: dict[str, Any], check: Check | None) -> str:
-    subject = f"The protected prompts of {figures['source'][:_QUOTED_SOURCE]!r}"
+    subject = f"The protected prompts of {source_name(figures)}"
     if check is None and figures["transcripts"] == figures["prompts"]:
         sentence = f"{subject} are transcripts, which have no reward and are never sampled."
     elif check is None:

@@ -37,6 +37,11 @@ def is_alarming(figures: Figures) -> bool:
     return bool(surely_fallen(figures)) or any(part["pass_rate_fell"] for part in (figures, *figures["sources"]))
 
 
+def source_name(source: Figures) -> str:
+    """A source as a sentence names it: in quotes, and cut short if it is long."""
+    return repr(source["source"][:_QUOTED_SOURCE])
+
+
 def _estimate(figures: Figures) -> list[str]:
     """Sentences on the whole set. There are none if it has too few prompts, or its few rollouts show no fall."""
     if figures["estimated_fallen_interval"] is None or figures["never_solved"] == figures["prompts"]:
@@ -112,7 +117,7 @@ def _mean_falls(figures: Figures) -> list[str]:
     fallen = [
         source for source in figures["sources"] if source["pass_rate_fell"] and source["last_pass_rate"] is not None
     ]
-    parts = {f"of {source['source'][:_QUOTED_SOURCE]!r} in {figures['set']}": source for source in fallen}
+    parts = {f"of {source_name(source)} in {figures['set']}": source for source in fallen}
     if figures["pass_rate_fell"] and len(fallen) in (0, len(figures["sources"])):
         parts = {f"in {figures['set']}": figures}
     return [

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from retain_grpo.core.rewards import REWARD_TOLERANCE, UNIT_RANGE
 from retain_grpo.core.success import SuccessRule
@@ -31,6 +30,7 @@ from retain_grpo.runs.prompt_set import (
 )
 from retain_grpo.tables.cells import Row
 from retain_grpo.util.errors import RetainError
+from retain_grpo.util.progress import progress
 
 # What verl adds to a row itself. The other fields are the reward function's.
 _VERL_FIELDS = frozenset(("input", "output", "gts", "score", "step", "reward", "uid", "request_id"))
@@ -109,7 +109,7 @@ class Dumps:
         # Rows repeat a few outcomes millions of times.
         self._is_success = lru_cache(maxsize=4096, typed=True)(self._judge)
 
-        steps = tqdm(self._files, desc=f"Reading {name} dumps", unit="step", delay=2, leave=False, disable=None)
+        steps = progress(self._files, f"Reading {name} dumps", "step")
         visits = by_prompt(pd.DataFrame(np.concatenate([self._read_step(step) for step in steps]), copy=False))
         if visits.empty:
             raise RetainError(" ".join([f"{folder} holds no rollout with a score.", *self._omissions()]))
