@@ -10,11 +10,10 @@ import pytest
 from retain_grpo import PromptMemoryBank, ema_advantages
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.data.keys import identify
-from retain_grpo.store import checkpoint, provenance
+from retain_grpo.store import checkpoint, provenance, state_file
 from support.checkpoints import stored
 from support.locks import held_elsewhere
 from support.paths import RELEASED_RUN
-from support.rewards import write_reward
 from support.scripted import row, write_rows
 
 RELEASED = RELEASED_RUN / "checkpoints"
@@ -108,16 +107,18 @@ def test_a_run_that_is_training_can_be_read_and_not_edited(cli, run):
     assert keys_in(run) == KEYS
 
 
-def test_regrade_deletes_what_is_wrong_and_nothing_that_failed(cli, run, tmp_path, no_workers):
-    reward = write_reward(tmp_path, "1 / 0 if 't' in solution_str else {'score': 0.5, 'acc': solution_str == '4'}")
-    flags = ["--train_file", write_rows(tmp_path / "data.parquet", ROWS), "--reward_fn", reward]
-    output = cli("kept", run, "regrade", *flags)[1]
-    assert "1 still succeed, and 1 do not" in output and "1 stay, since grading failed" in output
-    kept = checkpoint.read(run / "global_step_3").kept
-    assert {key: (kept[key].reward, kept[key].scored_by["reward_function"]) for key in kept} == {
-        KEYS[0]: (0.5, provenance.describe_function(str(reward), "compute_score")),
-        KEYS[2]: (1, "lenient.py"),
-    }
+def test_undo_takes_back_a_regrade_of_an_earlier_release(cli, run):
+    """That command left the original under this name, dropped the failures, and gave the others its own scorer."""
+    folder = run / "global_step_3"
+    before = stored(folder)
+    shutil.copy(folder / "retain_state.npz", folder / "retain_state.before_edit_1.npz")
+    opened = checkpoint.read(folder)
+    opened.kept.remove(KEYS[1])
+    opened.kept.confirm(KEYS[0], 0.5, {"reward_function": "strict.py:judge", "reward_function_path": "/strict.py"})
+    state_file.write(folder / "retain_state.npz", 3, opened.state, opened.kept)
+    assert "1 scored by reward_function=strict.py:judge" in cli("kept", run)[1]
+    assert cli("kept", run, "undo")[0] == 0
+    assert stored(folder) == before
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])

@@ -37,7 +37,6 @@ _EXAMPLES = {
     "bank": f"bank {_CHECKPOINT} --search triangle",
     "kept": "kept runs/mine list",
     "kept list": "kept runs/mine list --sort slip --limit 5",
-    "kept regrade": "kept runs/mine regrade --train_file train.parquet --reward_fn reward.py --dry_run",
     "kept delete": "kept runs/mine delete --pattern 'sys.exit' --dry_run",
     "kept export": "kept runs/mine export --output kept.jsonl",
     "kept undo": "kept runs/mine undo",

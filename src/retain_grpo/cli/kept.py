@@ -2,26 +2,17 @@
 
 import argparse
 import re
-import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from retain_grpo.cli import flags
-from retain_grpo.core.kept import Scorer
-from retain_grpo.core.settings import parse_reward_range, whole_number
-from retain_grpo.core.success import SuccessRule
+from retain_grpo.core.settings import whole_number
 from retain_grpo.inspection import browse
 from retain_grpo.store import checkpoint, edits, run_folder
-from retain_grpo.store.scorer import changes, describe_files, describe_scorer
 from retain_grpo.util.console import warn
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_writable
-from retain_grpo.util.table import printable
-
-_EXAMPLES = 3
-_RUNS_OWN = "the run's own reward function and rule for success"
 
 
 def _regex(text: str) -> re.Pattern[str]:
@@ -34,7 +25,7 @@ def _regex(text: str) -> re.Pattern[str]:
 
 
 def add_to(commands: Any) -> None:
-    kept = commands.add_parser("kept", help="count, read, regrade, delete or export a run's kept responses")
+    kept = commands.add_parser("kept", help="count, read, delete or export a run's kept responses")
     kept.add_argument("path", type=Path, metavar="PATH", help="a checkpoint, or a run's folder for its latest one")
     kept.set_defaults(run=_count)
     actions = kept.add_subparsers(metavar="ACTION", help="with none, count the responses by source")
@@ -50,23 +41,19 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--limit", type=int, default=20, metavar="N", help="show at most N (default 20); 0 for all")
     parser.add_argument("--full", action="store_true", help="do not shorten long texts")
 
-    parser = action("regrade", _regrade, "grade them again, and delete those that no longer succeed")
-    _add_selection_flags(parser)
-    _add_data_flags(parser, required=True, purpose="the run's data, for the ground truths")
-    flags.add_grading_flags(parser, grader=_RUNS_OWN)
-    parser.set_defaults(reward_fn_name=None, success_key=None)  # the run's, too
-    parser.add_argument("--dry_run", action="store_true", help="change nothing")
-
     parser = action("delete", _delete, "delete those that match")
     _add_selection_flags(parser)
     parser.add_argument("--dry_run", action="store_true", help="change nothing")
 
     parser = action("export", _export, "write them to a file, for fine-tuning")
     _add_selection_flags(parser)
-    _add_data_flags(parser, required=False, purpose="the run's data, to add a column of chat messages")
+    parser.add_argument(
+        "--train_file", nargs="+", action="extend", type=Path, help="the run's data, to add a column of chat messages"
+    )
+    parser.add_argument("--prompt_key", default="prompt", help="as data.prompt_key")
     parser.add_argument("--output", required=True, type=Path, metavar="FILE", help="ending in .jsonl or .parquet")
 
-    action("undo", _undo, "take back the latest regrade, delete or repair")
+    action("undo", _undo, "take back the latest delete or repair")
     action("pack", _pack, "spare the checkpoint from rotation, and copy into it any tokens that it lacks")
     action("repair", _repair, "delete those whose tokens are damaged or missing")
     action("prune", _prune, "free the tokens that no checkpoint in the run's folder needs")
@@ -80,11 +67,6 @@ def _add_selection_flags(parser: argparse.ArgumentParser) -> None:
     add("--prompt_pattern", type=_regex, metavar="REGEX", help="only prompts in which this is found")
     add("--tokenizer", metavar="NAME", help="a folder or hub name, if the run's own has moved")
     add("--trust_remote_code", action="store_true")
-
-
-def _add_data_flags(parser: argparse.ArgumentParser, required: bool, purpose: str) -> None:
-    parser.add_argument("--train_file", required=required, nargs="+", action="extend", type=Path, help=purpose)
-    parser.add_argument("--prompt_key", default="prompt", help="as data.prompt_key")
 
 
 def _selection(args: argparse.Namespace) -> browse.Selection:
@@ -103,21 +85,6 @@ def _problems(args: argparse.Namespace) -> dict[str, Any]:
     return {problem.id: problem for problem in training_problems(args.train_file, args.prompt_key)}
 
 
-def _editing(folder: Path, args: argparse.Namespace) -> AbstractContextManager[object]:
-    return nullcontext() if args.dry_run else edits.locked(folder)
-
-
-def _show(decoder: browse.Decoder, keys: list[str], whole: bool = False) -> None:
-    for lines in browse.listing(decoder.opened.kept, keys, decoder, whole):
-        print(lines)
-
-
-def _commit(opened: checkpoint.Opened, removed: list[str]) -> None:
-    original = edits.commit(opened, set(removed))
-    print(f"Deleted {len(removed)} from {opened.folder}, which now holds {len(opened.kept)}.")
-    print(f"Other checkpoints are unchanged. `undo` brings back the original, {original.name}.")
-
-
 def _count(args: argparse.Namespace) -> None:
     opened = checkpoint.read(edits.find_checkpoint(args.path), verify=True)
     print(f"{opened.folder}: {len(opened.kept)} kept responses, {opened.kept.nbytes / 2**20:.1f} MB")
@@ -131,7 +98,8 @@ def _list(args: argparse.Namespace) -> None:
     limit = whole_number("--limit", args.limit, 0) or None
     decoder, keys = _open(edits.find_checkpoint(args.path), args)
     shown = browse.sort_keys(decoder.opened.kept, keys, args.sort)[:limit]
-    _show(decoder, shown, args.full)
+    for lines in browse.listing(decoder.opened.kept, shown, decoder, args.full):
+        print(lines)
     print(f"Showing {len(shown)} of {len(keys)} matching responses in {decoder.opened.folder}.")
 
 
@@ -139,7 +107,7 @@ def _delete(args: argparse.Namespace) -> None:
     if _selection(args).is_everything:
         raise RetainError("Say which responses to delete, with --key, --source, --pattern or --prompt_pattern.")
     folder = edits.find_checkpoint(args.path)
-    with _editing(folder, args):
+    with nullcontext() if args.dry_run else edits.locked(folder):
         decoder, keys = _open(folder, args)
         kept = decoder.opened.kept
         print(f"{len(keys)} of {len(kept)} responses match.")
@@ -148,67 +116,9 @@ def _delete(args: argparse.Namespace) -> None:
             return
         for key in keys:
             kept.remove(key)
-        _commit(decoder.opened, keys)
-
-
-def _default_to_the_run(args: argparse.Namespace, run: Scorer | None) -> None:
-    """Fill in the grading flags that were not given, as the `run` had them. A `--grader` has a scale of its own."""
-    from retain_grpo.grading.graders import VERL
-    from retain_grpo.inspection.regrade import choose_grader
-
-    recorded = {"success_key": SuccessRule.success_key}
-    if args.reward_fn or args.grader == _RUNS_OWN:
-        grader = choose_grader(run, args.reward_fn, args.reward_fn_name, args.reward_kwargs)
-        args.grader = VERL
-        args.reward_fn = None if grader.source == VERL else grader.source
-        args.reward_fn_name = grader.function
-        recorded |= run or {}
-    args.reward_fn_name = args.reward_fn_name or "compute_score"
-    args.success_key = args.success_key or recorded["success_key"] or "null"
-    for name in ("success_threshold", "reward_range"):
-        if getattr(args, name) is None:
-            setattr(args, name, recorded.get(name))
-
-
-def _regrade(args: argparse.Namespace) -> None:
-    from retain_grpo.inspection.regrade import judged_alike, regrade
-
-    folder = edits.find_checkpoint(args.path)
-    with _editing(folder, args):
-        decoder, matching = _open(folder, args)
-        if not matching:
-            raise RetainError(f"No kept response of {folder} matches, so there is nothing to grade.")
-        run = decoder.opened.state.scorer
-        names_a_grader = args.reward_fn or args.grader != _RUNS_OWN
-        keys = matching if names_a_grader else judged_alike(decoder.opened.kept, matching, run)
-        _default_to_the_run(args, run)
-        if len(keys) < len(matching):
-            print(
-                f"{len(matching) - len(keys)} stay, since they hold tool output or another function passed them. To "
-                "grade them all the same, give --reward_fn or --grader."
-            )
-        if not keys:
-            raise RetainError("The run's own reward function can grade none of the responses here.")
-        print(printable(f"Grading with {args.reward_fn or args.grader}."))
-        with redirect_stdout(sys.stderr), flags.grading_pool(args) as pool:
-            result = regrade(keys, decoder, _problems(args), pool)
-        _show(decoder, result.rejected[:_EXAMPLES])
-        print(f"{len(result.confirmed)} still succeed, and {len(result.rejected)} do not.")
-        if result.failed:
-            error = next(iter(result.failed.values()))
-            print(f"{len(result.failed)} stay, since grading failed, such as with {error}.")
-        if result.unknown:
-            print(f"{len(result.unknown)} stay, since --train_file does not hold their prompt.")
-        if args.dry_run:
-            print("Nothing was changed.")
-            return
-        declared = parse_reward_range(args.reward_range)
-        reward = {"reward_function": pool.grader.describe(), "reward_range": declared and list(declared)}
-        scorer = {**describe_scorer(reward, pool.rule), **describe_files(args.reward_fn)}
-        result.apply(decoder.opened.kept, scorer)
-        _commit(decoder.opened, result.rejected)
-        if changes(run, scorer):
-            print("A run under another reward, even its old one, applies algorithm.on_reward_change to the rest.")
+        original = edits.commit(decoder.opened, set(keys))
+    print(f"Deleted {len(keys)} from {folder}, which now holds {len(kept)}.")
+    print(f"Other checkpoints are unchanged. `undo` brings back the original, {original.name}.")
 
 
 def _export(args: argparse.Namespace) -> None:

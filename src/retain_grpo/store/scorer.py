@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,10 @@ from retain_grpo.core.success import SuccessRule
 from retain_grpo.store import provenance
 
 # Beside the description of a part that is the user's code, a scorer may have a digest of that code, under the part's
-# name with this ending, and the place of the reward function's file. Release 0.2.0 recorded neither.
+# name with this ending. Release 0.2.0 recorded none.
 _CODE = "_code"
-_PATH = "reward_function_path"
 # The start of such a description, as `provenance.describe_function` writes it.
-_FUNCTION = re.compile(r"(?P<file>.+?):(?P<name>\w+)(?: \(source \w+\))?(?=,|$)")
-_VERL = "verl"
+_FUNCTION = re.compile(r".+?:(?P<name>\w+)(?: \(source \w+\))?(?=,|$)")
 
 
 def describe_scorer(measured_with: Mapping[str, Any], rule: SuccessRule) -> Scorer:
@@ -35,9 +33,6 @@ def describe_files(function: str | None, manager: str | None = None) -> Scorer:
     for part, path in (("reward_function", function), ("reward_manager", manager)):
         if path and (code := _code_digest(provenance.source_file(path))):
             described[part + _CODE] = code
-    if function:
-        is_module = function.startswith("pkg://")
-        described[_PATH] = function if is_module else str(provenance.source_file(function).absolute())
     return described
 
 
@@ -52,7 +47,7 @@ def changes(earlier: Scorer | None, current: Scorer) -> list[str]:
     earlier = {"keep_key": None, **earlier}
     phrases = []
     for name, value in current.items():
-        if name not in earlier or name == _PATH or name.endswith(_CODE):
+        if name not in earlier or name.endswith(_CODE):
             continue
         before, now = earlier[name], value
         if name + _CODE in current and current[name + _CODE] == earlier.get(name + _CODE):
@@ -65,29 +60,6 @@ def changes(earlier: Scorer | None, current: Scorer) -> list[str]:
 def with_code_of(current: Scorer, earlier: Scorer) -> Scorer:
     """An `earlier` scorer that has no `changes`, with the digests of code that it lacks. They outlast a new comment."""
     return {**{name: value for name, value in current.items() if name.endswith(_CODE)}, **earlier}
-
-
-@dataclass(frozen=True)
-class RewardFunction:
-    """What a scorer says of its reward function."""
-
-    file: str | None  # the file's name. None for verl's built-in scorers
-    name: str
-    path: str | None  # where the file was, if that is recorded
-    has_arguments: bool  # whether it or the reward manager got any. Only their digest is recorded
-    is_whole_reward: bool  # false with a reward model, or a reward manager of the user's own
-
-    @classmethod
-    def of(cls, scorer: Scorer | None) -> "RewardFunction | None":
-        """None if the scorer names no function that verl could call."""
-        scorer = scorer or {}
-        description = scorer.get("reward_function", "")
-        is_whole_reward = ", reward model " not in description and scorer.get("reward_manager", _VERL) == _VERL
-        if description.partition(",")[0] == _VERL:
-            return cls(None, "compute_score", None, False, is_whole_reward)
-        if found := _FUNCTION.match(description):
-            return cls(found["file"], found["name"], scorer.get(_PATH), ", arguments " in description, is_whole_reward)
-        return None
 
 
 def _code_digest(path: Path) -> str | None:
