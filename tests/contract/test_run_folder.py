@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import sys
 
 import pytest
 
@@ -12,6 +11,7 @@ from retain_grpo.store import checkpoint, edits, pool
 from retain_grpo.store.catalogue import Catalogue
 from support.checkpoints import FakeRun, stored
 from support.damage import each_damage
+from support.disk import used_bytes
 from support.kills import after_each_kill
 
 
@@ -19,7 +19,7 @@ from support.kills import after_each_kill
 def small_segments(monkeypatch):
     """So that forty short responses fill several. No test here cuts the power, so none waits for the disk."""
     monkeypatch.setattr(pool, "SEGMENT_BYTES", 1500)
-    monkeypatch.setattr(os, "fsync", lambda descriptor: sys.audit("os.fsync"))
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 def pool_files(run):
@@ -174,8 +174,7 @@ def without_links(folder):
 
 
 def disk_use(folder):
-    """The bytes of tokens, with each file counted once however many names it has."""
-    return sum({path.stat().st_ino: path.stat().st_size for path in folder.rglob("*.tokens")}.values())
+    return used_bytes(folder, "*.tokens")
 
 
 @pytest.mark.parametrize("hard_links", [True, False])

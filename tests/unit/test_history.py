@@ -1,12 +1,7 @@
 """The history under damage, kills, full disks and relaunches. What is lost is named, and the rest is read."""
 
-import errno
 import os
 import shutil
-import sys
-from contextlib import suppress
-from itertools import count
-from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
@@ -18,7 +13,7 @@ from retain_grpo.runs.run import RunFiles
 from retain_grpo.store import history
 from retain_grpo.store.history_writer import History, PromptList
 from support.damage import each_damage
-from support.kills import after_each_kill
+from support.kills import after_each_kill, at_each_full_disk
 from support.memories import N, memory_of, observe
 from support.paths import RELEASED_RUN, SAMPLES
 
@@ -137,7 +132,7 @@ def visits_in(folder):
 
 @pytest.fixture
 def quick_disk(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: sys.audit("os.fsync"))
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 def test_the_segments_of_one_step_keep_their_order(tmp_path, quick_disk):
@@ -175,50 +170,33 @@ def test_a_kill_at_any_file_operation_of_a_relaunch_loses_neither_history(tmp_pa
         assert history.read_prompts(aside / history.PROMPTS_FILE)["text"].to_pylist() == ["2+2?"]
 
 
-def fill_the_disk_at(patch, operation):
-    """From that file operation on, every one fails. Returns the list of those that did."""
-    operations, failed = count(1), []
+def test_a_full_disk_at_any_file_operation_of_a_step_loses_nothing(tmp_path, quick_disk, caplog):
+    run = tmp_path / "run"
+    written = launched(run, [1])
 
-    def unless_full(function):
-        def call(*arguments, **options):
-            if next(operations) >= operation:
-                failed.append(function)
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return function(*arguments, **options)
-
-        return call
-
-    for owner, name in ((Path, "mkdir"), (os, "fsync"), (os, "replace")):
-        patch.setattr(owner, name, unless_full(getattr(owner, name)))
-    return failed
-
-
-@pytest.mark.parametrize("operation", range(1, 13))
-def test_a_full_disk_at_any_file_operation_of_a_step_loses_nothing(tmp_path, quick_disk, caplog, operation):
-    written = launched(tmp_path, [1])
-    with pytest.MonkeyPatch.context() as patch:
-        fill_the_disk_at(patch, operation)
+    def work():
         take_steps(written, [2, 3])
-        with pytest.raises(OSError, match="No space"):  # so no checkpoint is saved without its history
-            written.flush(3)
-    assert caplog.text.count("Step 2: the history is held in memory") == caplog.text.count("No space") == 1
-    take_steps(written, [4])
-    assert visits_in(tmp_path / history.FOLDER) == [(1, 1), (2, 1), (3, 1), (4, 1)]
-    assert [row["step"] for row in read(tmp_path, history.SLIP_SEGMENTS)[0]] == [1, 2, 3, 4]
+        written.flush(3)
+
+    def afterwards(error):
+        warned = caplog.text.count("the history is held in memory")
+        assert warned == caplog.text.count("No space") == (error is not None)  # so no checkpoint lacks its history
+        take_steps(written, [4])
+        assert visits_in(run / history.FOLDER) == [(1, 1), (2, 1), (3, 1), (4, 1)]
+        assert [row["step"] for row in read(run, history.SLIP_SEGMENTS)[0]] == [1, 2, 3, 4]
+
+    assert at_each_full_disk(run, work, afterwards) >= 24  # six files, each created, written in halves and synced
 
 
 def test_a_full_disk_at_any_file_operation_of_a_relaunch_loses_nothing(tmp_path, quick_disk):
-    for operation in count(1):
-        run = tmp_path / str(operation)
-        segments = launched(run, [1, 2]).segments
-        with pytest.MonkeyPatch.context() as patch, suppress(OSError):
-            failed = fill_the_disk_at(patch, operation)
-            launched(run, [])
-        if not failed:
-            break
+    run = tmp_path / "run"
+    segments = launched(run, [1, 2]).segments
+
+    def afterwards(_error):
         launched(run, [], segments=segments)
         assert pd.read_parquet(run / history.FOLDER).step.tolist() == [1, 2]
-    assert operation > 10
+
+    assert at_each_full_disk(run, lambda: launched(run, []), afterwards) > 10
 
 
 def test_a_relaunch_says_where_the_history_went_and_the_report_finds_it(tmp_path, caplog, report):
