@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import os
+from unittest.mock import Mock
 
 import pytest
 
@@ -18,6 +19,7 @@ from retain_grpo.runs.evaluation_file import read_evaluation
 from retain_grpo.store.journal import Journal
 from retain_grpo.training.launch.pre_init_journal import PreInitJournal
 from support.damage import each_damage
+from support.kills import after_each_kill, at_each_full_disk
 from support.locks import held_elsewhere
 from support.paths import SAMPLES
 
@@ -74,6 +76,42 @@ def test_a_damaged_line_is_named_and_never_read(tmp_path, caplog):
         for number, line in enumerate(left, start=2):
             assert (f"{path}, line {number}," in caplog.text) == (line not in lines and line.endswith(b"\n"))
     assert read > 300
+
+
+RECORDS = [{"number": number} for number in range(5)]
+
+
+def finish_the_work(path):
+    """Append the records that the journal lacks, three at a time. Returns all that it then holds."""
+    journal = Journal(path, "work", 1, {})
+    for start in range(len(list(journal)), len(RECORDS), 3):
+        journal.append(RECORDS[start : start + 3])
+    journal.close()
+    return list(journal)
+
+
+@pytest.fixture
+def unlocked(tmp_path, monkeypatch):
+    """A journal's path. The lock is left out, since a lease that a kill cuts short is waited for."""
+    monkeypatch.setattr("retain_grpo.store.journal.Lock", Mock())
+    (tmp_path / "job").mkdir()
+    return tmp_path / "job" / "work.jsonl"
+
+
+def test_a_kill_at_any_file_operation_of_a_journal_loses_only_the_torn_line(unlocked):
+    torn = 0
+    for _ in after_each_kill(unlocked.parent, lambda: finish_the_work(unlocked)):
+        torn += unlocked.exists() and not unlocked.read_bytes().endswith(b"\n")
+        assert finish_the_work(unlocked) == RECORDS
+    assert torn == 1  # half of the other append is a whole line
+
+
+def test_a_full_disk_at_any_file_operation_of_a_journal_is_named_and_the_work_goes_on_later(unlocked):
+    def afterwards(error):
+        assert error is None or error.filename == str(unlocked)
+        assert finish_the_work(unlocked) == RECORDS
+
+    assert at_each_full_disk(unlocked.parent, lambda: finish_the_work(unlocked), afterwards) == 10
 
 
 KEYS = [f"s|{number}|0" for number in range(300)]

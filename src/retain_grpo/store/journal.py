@@ -44,11 +44,16 @@ class Journal:
             yield record
 
     def append(self, records: Iterable[Record]) -> None:
-        """Add records, which are on the disk when this returns."""
-        with self.path.open("ab") as stream:
-            stream.write(b"".join(map(_line, records)))
-            stream.flush()
-            os.fsync(stream.fileno())
+        """Add records, which are on the disk when this returns. After an OSError, open the journal anew."""
+        lines = b"".join(map(_line, records))
+        try:
+            with self.path.open("ab") as stream:
+                stream.write(lines)
+                stream.flush()
+                os.fsync(stream.fileno())
+        except OSError as error:
+            cause = f"{error.strerror} (the earlier work is saved, and the same command goes on from it)"
+            raise OSError(error.errno, cause, str(self.path)) from error
 
     def rewrite(self, change: Callable[[Record], Record]) -> None:
         """Replace each record with `change(record)`, atomically."""
