@@ -3,9 +3,7 @@
 import errno
 import os
 import shutil
-import sys
 import tracemalloc
-from itertools import count
 
 import numpy as np
 import pytest
@@ -15,7 +13,7 @@ from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.store import checkpoint, edits, pool, run_folder, run_tokens, segment, state_file
 from retain_grpo.store.catalogue import Catalogue, LostTokens
 from support.checkpoints import FakeRun, contents, stored
-from support.kills import after_each_kill, full_at, killed_at
+from support.kills import after_each_kill, at_each_full_disk
 from support.locks import held_elsewhere
 from support.paths import SAMPLES
 
@@ -27,7 +25,7 @@ def small_files(monkeypatch):
     """So that forty short responses fill several segments, and leave memory at once."""
     monkeypatch.setattr(pool, "SEGMENT_BYTES", 1500)
     monkeypatch.setattr(run_folder, "HELD_BYTES", 1)
-    monkeypatch.setattr(os, "fsync", lambda descriptor: sys.audit("os.fsync"))
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 def pool_bytes(folder):
@@ -200,7 +198,6 @@ def test_a_kill_at_any_file_operation_between_saves_or_at_the_end(tmp_path):
 @pytest.mark.parametrize("writes_out", [True, False])
 def test_a_full_disk_at_any_file_operation_loses_nothing_on_disk_or_in_memory(tmp_path, writes_out):
     run = busy_run(tmp_path / "run")
-    start = shutil.copytree(run.folder, tmp_path / "start", copy_function=os.link)
 
     def work():
         if writes_out:
@@ -214,12 +211,7 @@ def test_a_full_disk_at_any_file_operation_loses_nothing_on_disk_or_in_memory(tm
         assert contents(run.bank, run.state, run.kept) == run.saved[5]
         assert stored(run.run(1).at(6)) == run.saved[6]
 
-    for operation in count(1):
-        if not full_at(operation, work, afterwards):
-            break
-        shutil.rmtree(run.folder)
-        shutil.copytree(start, run.folder, copy_function=os.link)
-    assert operation > 15
+    assert at_each_full_disk(run.folder, work, afterwards) > 15
 
 
 @pytest.mark.parametrize("fault", ["kill", "full disk"])
@@ -227,7 +219,6 @@ def test_a_fault_at_any_file_operation_of_a_pack_an_edit_or_a_next_stages_launch
     run = FakeRun(tmp_path / "runs" / "first", prompts=8, changed=3).run(2)
     folder = run.at(2)
     shutil.rmtree(folder / "kept_tokens")  # as release 0.2.0 left it, so that there is something to pack
-    start = shutil.copytree(tmp_path / "runs", tmp_path / "start")
 
     def work():
         FakeRun(tmp_path / "runs" / "second", resumed=folder)
@@ -244,14 +235,28 @@ def test_a_fault_at_any_file_operation_of_a_pack_an_edit_or_a_next_stages_launch
         shutil.rmtree(run.folder / "kept_responses")
         assert stored(folder) == run.saved[2] == contents(second.bank, run.state, second.kept)
 
-    for operation in count(1):
-        if not (killed_at(operation, work) if fault == "kill" else full_at(operation, work, afterwards)):
-            break
-        if fault == "kill":
+    if fault == "kill":
+        for _ in after_each_kill(tmp_path / "runs", work):
             afterwards()
-        shutil.rmtree(tmp_path / "runs")
-        shutil.copytree(start, tmp_path / "runs")
-    assert operation > 10
+    else:
+        assert at_each_full_disk(tmp_path / "runs", work, afterwards) > 10
+
+
+def test_after_an_edit_that_found_no_room_undo_takes_back_the_one_before(tmp_path):
+    run = FakeRun(tmp_path / "run", prompts=4).run(1)
+
+    def delete(key):
+        opened = checkpoint.read(run.at(1))
+        opened.kept.remove(key)
+        edits.commit(opened, {key})
+
+    def afterwards(error):
+        if error is not None:
+            edits.undo(run.at(1))
+            assert stored(run.at(1)) == run.saved[1]
+
+    delete(KEY)
+    assert at_each_full_disk(run.folder, lambda: delete("s|1|0"), afterwards) >= 8
 
 
 def test_a_full_disk_between_saves_does_not_stop_the_run(tmp_path, monkeypatch, caplog):

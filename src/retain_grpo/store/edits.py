@@ -62,7 +62,11 @@ def commit(opened: Opened, removed: set[str]) -> Path:
         Pool(opened.folder / checkpoint.POOL_FOLDER).add(name_held(opened.kept))
     copy_file(path, original)
     sampled = [key for key in opened.state.sampled if key not in removed]
-    state_file.write(path, opened.bank.step, replace(opened.state, sampled=sampled), opened.kept)
+    try:
+        state_file.write(path, opened.bank.step, replace(opened.state, sampled=sampled), opened.kept)
+    except OSError:
+        original.unlink()  # or the next `undo` would take back nothing
+        raise
     return original
 
 
