@@ -10,7 +10,7 @@ from retain_grpo import RetainError
 from retain_grpo.store import checkpoint, edits, pool
 from retain_grpo.store.catalogue import Catalogue
 from support.checkpoints import FakeRun, stored
-from support.damage import each_damage
+from support.damage import each_damage, flip
 from support.disk import used_bytes
 from support.kills import after_each_kill
 
@@ -80,15 +80,34 @@ def test_without_rotation_only_a_deleted_folder_frees_space(tmp_path):
     assert sum(pool_files(run.run(1)).values()) == pytest.approx(before, rel=0.03)
 
 
-def test_no_token_is_freed_while_a_checkpoint_cannot_be_read(tmp_path, caplog):
-    run = FakeRun(tmp_path, changed=40).run(2)
-    path = run.at(1) / checkpoint.STATE_FILE
-    content = path.read_bytes()
-    path.write_bytes(content[:100])
-    FakeRun(tmp_path, resumed=run.at(2), seed=1).run(1)
-    assert f"not freed: {path} is missing or damaged" in caplog.text
-    path.write_bytes(content)
-    assert stored(run.at(1)) == run.saved[1]
+def flip_in_member(state, name):
+    """Flip a bit in one of the arrays of a state file. Returns the bytes that the file had."""
+    content = state.read_bytes()
+    flip(state, content.index(f"{name}.npy".encode()) + 60)
+    return content
+
+
+@pytest.mark.parametrize("links", [True, False])
+def test_a_damaged_state_keeps_what_it_could_need_and_freeing_goes_on(tmp_path, caplog, links):
+    first = FakeRun(tmp_path, changed=40).run(1)
+    store = disk_use(tmp_path)
+    first.run(2)
+    shutil.rmtree(first.at(2))
+    state = (first.at(1) if links else without_links(first.at(1))) / checkpoint.STATE_FILE
+    content = flip_in_member(state, "kept_digest")
+    FakeRun(tmp_path, keep=1, changed=40, resumed=first.at(3), seed=1).run(6).writer.finish()
+    # Steps 1, 3 and 9 stay. With no links to go by, so does what the pool still had of step 2.
+    assert disk_use(tmp_path) == pytest.approx((3 if links else 4) * store, rel=0.05)
+    assert caplog.text.count(f"{state} is missing or damaged") == 1
+    state.write_bytes(content)
+    assert stored(first.at(1)) == first.saved[1]
+
+
+@pytest.mark.parametrize(("links", "left"), [(True, [5]), (False, [1, 5])])
+def test_rotation_goes_on_past_a_damaged_state(tmp_path, links, left):
+    run = FakeRun(tmp_path, keep=1).run(1)
+    flip_in_member((run.at(1) if links else without_links(run.at(1))) / checkpoint.STATE_FILE, "header")
+    assert steps_with_state(run.run(4)) == left
 
 
 @pytest.mark.parametrize(("keep", "seed"), [(1, 0), (2, 1)])

@@ -1,6 +1,19 @@
 """Seeded damage to a file, of the kinds that disks and copies do."""
 
+import os
+
 import numpy as np
+
+
+def flip(path, offset, bit=0):
+    """Flip a bit as a disk would: in every hard link, and with no change of the file's times."""
+    before = path.stat()
+    with path.open("r+b") as stream:
+        stream.seek(offset)
+        byte = stream.read(1)[0]
+        stream.seek(offset)
+        stream.write(bytes([byte ^ (1 << bit)]))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def damaged_copies(content, count, seed=0):

@@ -13,6 +13,7 @@ from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.store import checkpoint, edits, pool, run_folder, run_tokens, segment, state_file
 from retain_grpo.store.catalogue import Catalogue, LostTokens
 from support.checkpoints import FakeRun, contents, stored
+from support.damage import flip
 from support.kills import after_each_kill, at_each_full_disk
 from support.locks import held_elsewhere
 from support.paths import SAMPLES
@@ -30,17 +31,6 @@ def small_files(monkeypatch):
 
 def pool_bytes(folder):
     return sum(path.stat().st_size for path in folder.glob("kept_responses/*"))
-
-
-def flip(path, offset):
-    """Flip a bit as a disk would: in every hard link, and with no change of the file's times."""
-    before = path.stat()
-    with path.open("r+b") as stream:
-        stream.seek(offset)
-        byte = stream.read(1)[0]
-        stream.seek(offset)
-        stream.write(bytes([byte ^ 1]))
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def flip_in_record(run, key=KEY):

@@ -92,7 +92,14 @@ def holds_memory(folder: Path) -> bool:
 
 def is_packed(folder: Path) -> bool:
     """Whether the user has run `kept pack` on the checkpoint, or release 0.1.0 saved it with its tokens inside."""
-    return (folder / POOL_FOLDER).is_dir() or state_file.read_header(folder / STATE_FILE)["version"] == 1
+    if (folder / POOL_FOLDER).is_dir():
+        return True
+    if (folder / LINKS_FOLDER).is_dir():  # which that release did not make
+        return False
+    try:
+        return state_file.read_header(folder / STATE_FILE)["version"] == 1
+    except RetainError:  # so it may be
+        return True
 
 
 def save(folder: Path, bank: PromptMemoryBank, state: State, kept: KeptResponses) -> None:

@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from retain_grpo.store import checkpoint, state_file
+from retain_grpo.store.catalogue import Catalogue
 from retain_grpo.store.pool import Pool
 from retain_grpo.store.segment import Digest
+from retain_grpo.util.errors import RetainError
+from retain_grpo.util.log import logger
 
 _NOTED_STATES = 16
 
@@ -39,6 +42,7 @@ class Sweeper:
         self._pool = pool
         self._written_when_swept = 0
         self._noted: dict[_Written, list[Digest]] = {}
+        self._unreadable: dict[_Written, list[Digest]] = {}  # with the most that each could need
 
     @property
     def unswept_bytes(self) -> int:
@@ -73,4 +77,18 @@ class Sweeper:
         self._pool.tidy(needed, written, links, spared)
 
     def _needed_by(self, state: _Written) -> list[Digest]:
-        return self._noted.get(state) or state_file.read_digests(state.path)
+        if state in self._noted:
+            return self._noted[state]
+        if state not in self._unreadable:
+            try:
+                return state_file.read_digests(state.path)
+            except RetainError as error:
+                self._unreadable[state] = self._most_needed_by(state.path.parent, error)
+        return self._unreadable[state]
+
+    def _most_needed_by(self, folder: Path, error: RetainError) -> list[Digest]:
+        """All that a checkpoint with an unreadable state could need, since the user may yet put a whole one back."""
+        links = folder / checkpoint.LINKS_FOLDER
+        holder = links if links.is_dir() else self._pool.folder  # release 0.2.0 made no links
+        logger.warning("%s Until you delete %s, the tokens that are now in %s are not freed.", error, folder, holder)
+        return [digest for index in Catalogue([holder]).segments.values() for digest in index.places]
