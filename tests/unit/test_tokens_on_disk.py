@@ -8,7 +8,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from retain_grpo import RetainError
+from retain_grpo import PromptMemoryBank, RetainError
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.store import checkpoint, edits, pool, run_folder, run_tokens, segment, state_file
 from retain_grpo.store.catalogue import Catalogue, LostTokens
@@ -147,6 +147,62 @@ def test_a_flipped_bit_before_the_records_costs_nothing(tmp_path, offset):
         flip(path, offset)
     run.run(1)
     assert stored(shutil.copytree(run.at(2), tmp_path / "copy"))[2] == run.saved[1][2]
+
+
+def test_a_bit_anywhere_in_a_token_file_costs_at_most_one_response_and_never_the_resume(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "SEGMENT_BYTES", 1 << 20)
+    kept = KeptResponses()
+    for key in range(12):  # two digits in the header, and records with and without each optional array
+        kept.keep(key, KeptResponse.of([key], [7, 8], [-1, -2] if key % 2 else None, [0, 1] if key % 3 else None))
+    records = {key: segment.encode(kept[key]) for key in kept}
+    folder = tmp_path / "global_step_1"
+    checkpoint.save(folder, PromptMemoryBank(), checkpoint.State(), kept)
+    (path,) = folder.glob("kept_tokens/*")
+    owners = [key for key, record in records.items() for _ in record]
+    before_the_records = path.stat().st_size - len(owners)
+    header = path.read_bytes().index(b"\n") + 1
+    for offset, owner in enumerate([None] * before_the_records + owners):
+        # Each bit of the header's numbers and of its end makes another kind of damage.
+        for bit in range(8) if 42 <= offset < 62 or offset == header - 1 else [offset % 8]:
+            flip(path, offset, bit)
+            resumed = checkpoint.read(folder).kept
+            found = dict(resumed.disk.records(entry.digest for entry in resumed.entries()))
+            assert list(found.values()) == [records[key] for key in records if key != owner], (offset, bit)
+            flip(path, offset, bit)
+
+
+@pytest.mark.parametrize("offset", [3, 42, 125])  # in the header, its version, and the index
+def test_a_resume_mends_a_file_that_is_damaged_before_its_records(tmp_path, cli, offset):
+    first = FakeRun(tmp_path / "run", changed=0).run(1)
+    for path in first.folder.glob("kept_responses/*.tokens"):
+        flip(path, offset, bit=1)
+    status, _, error = cli("kept", first.at(1))
+    assert status == 0 and "is damaged before its records. No response of this checkpoint is lost" in error
+    second = FakeRun(tmp_path / "next_stage", changed=0, resumed=first.at(1)).run(1)
+    assert stored(second.at(2))[2] == first.saved[1][2]
+    assert not checkpoint.read(second.at(2), verify=True).damage
+
+
+@pytest.mark.parametrize("sample", ["v2/run", "v3", "v4", "release_0.2.0/run"])
+def test_a_flipped_bit_in_the_token_files_of_an_earlier_release(tmp_path, caplog, sample):
+    folder = shutil.copytree(SAMPLES / sample, tmp_path / "run") / "global_step_1"
+    whole = checkpoint.read(folder, verify=True).kept
+    for path in set(folder.parent.glob("kept_responses/*")) | set(folder.glob("kept_tokens/*")):
+        for offset in range(0, path.stat().st_size, 3):
+            flip(path, offset, offset % 8)
+            resumed = checkpoint.read(folder).kept
+            readable = {digest for digest, _ in resumed.disk.records(each.digest for each in resumed.entries())}
+            assert len({each.digest for each in whole.entries()} - readable) <= 1
+            flip(path, offset, offset % 8)
+    assert sample == "v4" or "kept responses are dropped" in caplog.text
+
+
+def test_a_token_file_of_zeros_is_not_taken_for_empty_records(tmp_path):
+    run = FakeRun(tmp_path, prompts=2).run(1)
+    (path,) = run.at(1).glob("kept_tokens/*")
+    path.write_bytes(bytes(113 + 9 * 36))  # as long as a header, and nine records of no tokens with their index
+    with pytest.raises(RetainError, match=f"2 kept responses .* cannot be read. {path} is damaged. "):
+        checkpoint.read(run.at(1))
 
 
 def test_tokens_that_the_pool_loses_come_back_from_the_latest_checkpoint(tmp_path):

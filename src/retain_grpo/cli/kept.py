@@ -87,6 +87,8 @@ def _problems(args: argparse.Namespace) -> dict[str, Any]:
 
 def _count(args: argparse.Namespace) -> None:
     opened = checkpoint.read(edits.find_checkpoint(args.path), verify=True)
+    for sentence in opened.damage:
+        warn(f"{sentence} No response of this checkpoint is lost.")
     print(f"{opened.folder}: {len(opened.kept)} kept responses, {opened.kept.nbytes / 2**20:.1f} MB")
     if len(opened.kept):
         print(f"\n{browse.counts_by_source(opened.kept).as_markdown()}\n")

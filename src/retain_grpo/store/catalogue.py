@@ -123,10 +123,17 @@ class Catalogue:
 
     def _read_index(self, stream: IO[bytes], path: Path) -> None:
         try:
-            index = segment.read_index(stream, path)
+            self._take_index(path, segment.read_index(stream, path))
         except RetainError as error:
-            self.damage[path] = str(error)  # an index that was read earlier stays, and still finds the records
-            return
+            # An index that was read earlier stays, and still finds the records. Rebuilding is slow, and is tried once.
+            is_new = path not in self.segments and path not in self.damage
+            self.damage.setdefault(path, str(error))
+            stream.seek(0)
+            if is_new and (index := segment.rebuild_index(stream.read())):
+                self._take_index(path, index)
+                self.damage[path] = f"{path} is damaged before its records."
+
+    def _take_index(self, path: Path, index: Index) -> None:
         if index != self.segments.get(path):
             self._forget(path)
             self.segments[path] = index

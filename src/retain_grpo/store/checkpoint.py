@@ -36,6 +36,7 @@ class Opened:
     state: State
     kept: KeptResponses
     lost: Sequence[PromptKey] = ()  # the prompts whose tokens are damaged or missing
+    incomplete: bool = False  # whether some of those are missing, as in a copy that has not ended
     damage: Sequence[str] = ()  # a sentence on each damaged file that was met
 
 
@@ -113,8 +114,7 @@ def save(folder: Path, bank: PromptMemoryBank, state: State, kept: KeptResponses
     tokens.share(folder / LINKS_FOLDER)
     bank.step = step_of(folder)
     bank_file.write(folder / BANK_FILE, bank)
-    sampled = [key for key in state.sampled if key not in tokens.lost]
-    state_file.write(folder / STATE_FILE, bank.step, replace(state, sampled=sampled), kept)
+    state_file.write(folder / STATE_FILE, bank.step, state.without_samples_of(tokens.lost), kept)
 
 
 def remove_state(folder: Path) -> None:
@@ -148,15 +148,18 @@ def load(folder: Path, kept: KeptResponses) -> tuple[PromptMemoryBank, State]:
 def read(folder: Path, kept: KeptResponses | None = None, verify: bool = False) -> Opened:
     """A checkpoint's memory, with its responses in `kept` or a new store. Raises RetainError if any part is missing.
 
-    Only with `verify` are the tokens read now, one response at a time. Otherwise damage in them shows when it is met.
+    Only with `verify` are the tokens read now, one response at a time, and damage in them refused. Otherwise a damaged
+    response is left out when it is met, which for a state before version 4 is now.
     """
     found = salvage(folder, KeptResponses() if kept is None else kept, verify)
-    if found.lost:
+    if found.incomplete or (verify and found.lost):
         cause = " ".join(found.damage[:3]) or (
             f"Their tokens are in neither {folder / LINKS_FOLDER} nor {shared_folders(folder)[-1]}. Release 0.2.0 kept "
             "them only in the second, so if this is a copy of its checkpoint, bring that folder along."
         )
         raise RetainError(f"{len(found.lost)} kept responses of {folder} cannot be read. {cause} {_remedy(folder)}")
+    if found.lost:
+        logger.warning("%d kept responses are dropped. %s", len(found.lost), " ".join(found.damage[:3]))
     return found
 
 
@@ -187,7 +190,8 @@ def salvage(folder: Path, kept: KeptResponses, verify: bool) -> Opened:
     kept.disk = catalogue
     stored.fill(kept, shapes)
     lost = [key for key, digest in zip(stored.keys, digests, strict=False) if digest not in shapes]
-    return Opened(folder, bank, stored.state, kept, lost, list(catalogue.damage.values()))
+    state = stored.state.without_samples_of(set(lost))
+    return Opened(folder, bank, state, kept, lost, bool(missing), list(catalogue.damage.values()))
 
 
 def _remedy(folder: Path) -> str:

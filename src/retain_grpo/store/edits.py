@@ -1,6 +1,6 @@
 """A checkpoint's kept responses, opened by a user: finding the checkpoint, and edits that can be undone."""
 
-from dataclasses import replace
+from collections.abc import Container
 from itertools import count, takewhile
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from retain_grpo.store.segment import name_held
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import copy_file
 from retain_grpo.util.lock import Lock
+from retain_grpo.util.types import PromptKey
 
 
 def find_checkpoint(path: Path) -> Path:
@@ -51,7 +52,7 @@ def locked(folder: Path) -> Lock:
     return lock_run(folder.resolve().parent)
 
 
-def commit(opened: Opened, removed: set[str]) -> Path:
+def commit(opened: Opened, removed: Container[PromptKey]) -> Path:
     """Store the edited `opened.kept`, and return the file that holds the original.
 
     A protected prompt among the `removed` will be sampled again.
@@ -61,9 +62,8 @@ def commit(opened: Opened, removed: set[str]) -> Path:
     if state_file.read_header(path)["version"] == 1:  # it held its own tokens, and must still stand alone
         Pool(opened.folder / checkpoint.POOL_FOLDER).add(name_held(opened.kept))
     copy_file(path, original)
-    sampled = [key for key in opened.state.sampled if key not in removed]
     try:
-        state_file.write(path, opened.bank.step, replace(opened.state, sampled=sampled), opened.kept)
+        state_file.write(path, opened.bank.step, opened.state.without_samples_of(removed), opened.kept)
     except OSError:
         original.unlink()  # or the next `undo` would take back nothing
         raise
@@ -101,7 +101,7 @@ def repair(folder: Path) -> int:
     with locked(folder):
         found = checkpoint.salvage(folder, KeptResponses(), verify=True)
         if found.lost:
-            commit(found, {str(key) for key in found.lost})
+            commit(found, set(found.lost))
     return len(found.lost)
 
 

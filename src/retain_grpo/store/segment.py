@@ -7,14 +7,18 @@ record can move to another segment with no change to any checkpoint. Numbers are
     index    for each record, the first 16 bytes of its SHA-256, and its size as uint32
     record   four lengths as int32, with -1 for an absent array, and then those arrays: prompt ids (int32), response ids
              (int32), log-probabilities (float32) and loss mask (one byte a token)
+
+The index follows from the records, so where it or the header is damaged, a reader works it out again.
 """
 
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+import struct
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import IO, Any
 
@@ -30,6 +34,8 @@ DIGEST_BYTES = 16
 _INDEX = np.dtype([("digest", f"V{DIGEST_BYTES}"), ("size", "<u4")])
 # A record is the lengths of these four arrays, with -1 for None, and then the arrays.
 _ARRAYS = {"prompt_ids": "<i4", "response_ids": "<i4", "log_probs": "<f4", "loss_mask": "?"}
+_LENGTHS = struct.Struct(f"<{len(_ARRAYS)}i")
+_ITEM_BYTES = [np.dtype(dtype).itemsize for dtype in _ARRAYS.values()]
 _LONGEST_HEADER = 4096
 
 Digest = bytes
@@ -59,10 +65,9 @@ class Index:
 
 def write(path: Path, records: Mapping[Digest, bytes]) -> None:
     """Write a segment, or replace it, atomically."""
-    index = np.array([(name, len(record)) for name, record in records.items()], dtype=_INDEX).tobytes()
-    header = {"format": FORMAT, "version": VERSION, "records": len(records), "index_digest": digest(index).hex()}
+    index = _index_of(records.items())
     with atomic_writer(path) as stream:
-        stream.write(json.dumps(header).encode() + b"\n" + index)
+        stream.write(_header_line(len(records), digest(index)) + index)
         stream.writelines(records.values())
 
 
@@ -82,6 +87,23 @@ def read_index(stream: IO[bytes], path: Path) -> Index:
     return Index(raw, stream.tell(), file_size)
 
 
+def rebuild_index(content: bytes) -> Index | None:
+    """The index of a segment, from its records alone. None if those do not follow each other to its end.
+
+    Their number fixes where they start, so each number is tried. A record is named by its own bytes, so this can
+    never pass off one response as another.
+    """
+    header_bytes = len(_header_line(0, bytes(DIGEST_BYTES))) - 1  # but for the digits of the number
+    for number in range(1, len(content) // (_INDEX.itemsize + _LENGTHS.size) + 1):
+        start = header_bytes + len(str(number)) + number * _INDEX.itemsize
+        ends = list(islice(_record_ends(content, start), number))
+        if len(ends) == number and ends[-1] == len(content):
+            records = (content[begin:end] for begin, end in pairwise([start, *ends]))
+            raw = _index_of((digest(record), record) for record in records)
+            return Index(raw, start, len(content))
+    return None
+
+
 def encode(response: KeptResponse) -> bytes:
     """A response's record."""
     lengths = []
@@ -91,15 +113,14 @@ def encode(response: KeptResponse) -> bytes:
         lengths.append(-1 if array is None else len(array))
         if array is not None:
             parts.append(np.ascontiguousarray(array, dtype).data)
-    return b"".join([np.array(lengths, dtype="<i4").data, *parts])
+    return b"".join([_LENGTHS.pack(*lengths), *parts])
 
 
 def decode(record: bytes) -> KeptResponse:
     """The arrays of a record. Where the response came from is in the checkpoint's state."""
-    lengths = np.frombuffer(record, "<i4", len(_ARRAYS))
-    offset = lengths.nbytes
+    offset = _LENGTHS.size
     arrays: dict[str, Any] = {}
-    for (name, dtype), length in zip(_ARRAYS.items(), lengths.tolist(), strict=True):
+    for (name, dtype), length in zip(_ARRAYS.items(), _LENGTHS.unpack_from(record), strict=True):
         if length >= 0:
             arrays[name] = np.frombuffer(record, dtype, length, offset).copy()
             offset += arrays[name].nbytes
@@ -130,3 +151,22 @@ def digests_of(kept: KeptResponses) -> list[Digest]:
     """The name of each response's record, in the store's order. Only new responses are hashed."""
     name_held(kept)
     return [entry.digest for entry in kept.entries() if entry.digest]
+
+
+def _header_line(records: int, index_digest: Digest) -> bytes:
+    header = {"format": FORMAT, "version": VERSION, "records": records, "index_digest": index_digest.hex()}
+    return json.dumps(header).encode() + b"\n"
+
+
+def _index_of(records: Iterable[tuple[Digest, bytes]]) -> bytes:
+    return np.array([(name, len(record)) for name, record in records], dtype=_INDEX).tobytes()
+
+
+def _record_ends(content: bytes, offset: int) -> Iterator[int]:
+    """Where each record from `offset` on ends, for as long as what follows could be a record."""
+    while offset + _LENGTHS.size <= len(content):
+        prompt, response, *optional = lengths = _LENGTHS.unpack_from(content, offset)
+        if prompt < 1 or response < 0 or not set(optional) <= {-1, response}:
+            return
+        offset += _LENGTHS.size + sum(size * max(length, 0) for size, length in zip(_ITEM_BYTES, lengths, strict=True))
+        yield offset

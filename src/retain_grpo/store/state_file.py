@@ -20,7 +20,7 @@ import json
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -67,6 +67,10 @@ class State:
     tokenizer_path: str | None = None
     scorer: Scorer | None = None  # that of the run which saved it
     settings: dict[str, Any] | None = None  # its keys under `algorithm.`; None before version 4
+
+    def without_samples_of(self, keys: Container[PromptKey]) -> "State":
+        """The same, but those of the `keys` that are protected will be sampled again, as their response has gone."""
+        return replace(self, sampled=[key for key in self.sampled if key not in keys])
 
 
 @dataclass(frozen=True)
