@@ -12,9 +12,11 @@ from retain_grpo import PromptMemoryBank, RetainError
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.store import checkpoint, edits, pool, run_folder, run_tokens, segment, state_file
 from retain_grpo.store.catalogue import Catalogue, LostTokens
+from retain_grpo.util.files import read_json, write_json
 from support.checkpoints import FakeRun, contents, stored
 from support.damage import flip
-from support.kills import after_each_kill, at_each_full_disk
+from support.disk import used_bytes
+from support.kills import after_each_kill, at_each_full_disk, on_a_full_disk
 from support.locks import held_elsewhere
 from support.paths import SAMPLES
 
@@ -113,6 +115,69 @@ def test_prune_frees_what_deleted_checkpoints_needed(tmp_path, cli):
     shutil.rmtree(tmp_path / "best")
     assert (cli("kept", tmp_path, "prune")[0], pool_bytes(tmp_path)) == (0, 0)
     assert "has no kept_responses folder" in cli("kept", tmp_path / "typo", "prune")[2]
+
+
+def pruned_on_a_full_disk(cli, folder):
+    """The status and the words of `kept prune`."""
+    said = folder.with_name("said.json")
+    outcome = []
+    assert on_a_full_disk(
+        folder, lambda: outcome.extend(cli("kept", folder, "prune")), lambda _: write_json(said, outcome)
+    )
+    status, output, error = read_json(said)
+    return status, output + error
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_prune_frees_space_on_a_full_disk(tmp_path, cli, monkeypatch, killed):
+    monkeypatch.setattr("retain_grpo.util.lock.LEASE_SECONDS", 0.3)
+    run = FakeRun(tmp_path / "run", changed=20).run(1)
+    one = used_bytes(run.folder, "*.tokens")
+    run.run(5)
+    for step in range(1, 6):
+        shutil.rmtree(run.at(step))
+    for path in run.folder.glob("kept_responses/*"):
+        if path.stat().st_nlink == 1:
+            flip(path, 3)  # so that no room is spent on saving what nothing needs
+    if killed:  # the run's lease stays, and taking it over needs room
+        with held_elsewhere(
+            "lock_run(path)", run.folder, "import retain_grpo.util.lock as l; l.LEASE_SECONDS = 0.3"
+        ) as holder:
+            holder.kill()
+    status, said = pruned_on_a_full_disk(cli, run.folder)
+    assert status == 0 and "Freed" in said
+    assert used_bytes(run.folder, "*.tokens") < 1.25 * one and stored(run.at(6)) == run.saved[6]
+
+
+def test_prune_with_no_room_to_rewrite_a_file_says_what_it_needs(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(pool, "SEGMENT_BYTES", 30_000)  # one file, of which half is still needed
+    run = FakeRun(tmp_path / "run", changed=20).run(2)
+    shutil.rmtree(run.at(1))
+    status, said = pruned_on_a_full_disk(cli, run.folder)
+    assert status == 2 and "Nothing is lost. Clear 8 MB on that disk" in said
+    assert stored(run.at(2)) == run.saved[2]
+
+
+def test_prune_on_a_full_disk_leaves_a_live_run_alone(tmp_path, cli):
+    run = FakeRun(tmp_path / "run")
+    run.train()
+    run.writer.write_out()
+
+    def afterwards(_error):
+        assert "is in use by" in said[0] and contents(run.bank, run.state, run.kept) == run.saved[1]
+
+    said = []
+    with held_elsewhere("lock_run(path)", run.folder):
+        on_a_full_disk(run.folder, lambda: said.append(cli("kept", run.folder, "prune")[2]), afterwards)
+
+
+def test_prune_frees_the_tokens_of_a_save_that_did_not_end(tmp_path):
+    run = FakeRun(tmp_path, changed=40).run(1)
+    one = used_bytes(tmp_path, "*.tokens")
+    (run.run(1).at(2) / checkpoint.STATE_FILE).unlink()  # which is written last
+    both = used_bytes(tmp_path, "*.tokens")
+    assert run_folder.prune(tmp_path) == both - one
+    assert used_bytes(tmp_path, "*.tokens") == one and stored(run.at(1)) == run.saved[1]
 
 
 def test_a_flipped_bit_costs_one_response_and_no_later_save(tmp_path, caplog):

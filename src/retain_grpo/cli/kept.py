@@ -162,4 +162,4 @@ def _repair(args: argparse.Namespace) -> None:
 
 def _prune(args: argparse.Namespace) -> None:
     run_dir = edits.find_run(args.path)
-    print(f"Freed {run_folder.prune(run_dir) / 2**20:.1f} MB in {run_dir / checkpoint.POOL_FOLDER}.")
+    print(f"Freed {run_folder.prune(run_dir) / 2**20:.1f} MB in {run_dir}.")

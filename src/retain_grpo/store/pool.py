@@ -5,7 +5,6 @@ by itself, while a save writes only the responses that changed.
 """
 
 import os
-import shutil
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
@@ -166,8 +165,8 @@ class Pool(Catalogue):
     def _trim(self, path: Path, wanted: Set[Digest], links: Iterable[Path] = ()) -> None:
         """Cut a segment down to its whole `wanted` records. It keeps its name, so no checkpoint ever lacks a file."""
         records = self.records_in(path, [digest for digest in self.segments[path].places if digest in wanted])
-        if path in self.damage:
-            shutil.copyfile(path, path.with_suffix(".damaged"))
+        if wanted and path in self.damage:  # otherwise it just goes, which needs no room
+            copy_file(path, path.with_suffix(".damaged"))
             logger.warning("%s What was whole in it has been saved.", self.damage.pop(path))
             links = ()  # a checkpoint with a damaged record resumes, and one with a missing record does not
         if records:

@@ -1,6 +1,8 @@
 """A run's `trainer.default_local_dir` as its one writer sees it: the lock, saves in step with verl's, and rotation."""
 
+import errno
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.kept import KeptResponses
 from retain_grpo.store import checkpoint
 from retain_grpo.store.freeing import Sweeper, states_in
-from retain_grpo.store.pool import Pool
+from retain_grpo.store.pool import SEGMENT_BYTES, Pool
 from retain_grpo.store.run_tokens import RunTokens
 from retain_grpo.store.segment import digests_of
 from retain_grpo.store.state_file import State
@@ -45,12 +47,36 @@ def lock_run(run_dir: Path) -> Lock:
 
 
 def prune(run_dir: Path) -> int:
-    """Free the tokens that no checkpoint in a run's folder needs. Returns by how many bytes the pool shrank."""
+    """Free the tokens that no checkpoint in a run's folder needs, and return their bytes.
+
+    Whole files go first, so that on a full disk they make room to rewrite those that are partly needed. Raises
+    RetainError if that room is not enough.
+    """
     with lock_run(run_dir):
-        pool = Pool(run_dir / checkpoint.POOL_FOLDER)
-        before = sum(index.file_size for index in pool.segments.values())
-        Sweeper(run_dir, pool).sweep_all()
-        return before - sum(index.file_size for index in pool.segments.values())
+        before = _token_bytes(run_dir)
+        for links in run_dir.glob(f"global_step_*/{checkpoint.LINKS_FOLDER}"):
+            if not any(links.parent.glob(checkpoint.STATE_FILES)):  # of a save or a rotation that was cut short
+                shutil.rmtree(links)
+        try:
+            Sweeper(run_dir, Pool(run_dir / checkpoint.POOL_FOLDER)).sweep_all()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise RetainError(
+                f"Freed {max(before - _token_bytes(run_dir), 0) / 2**20:.1f} MB in {run_dir}. The other unneeded "
+                f"tokens share their files with needed ones, and there is no room to rewrite one. Nothing is lost. "
+                f"Clear {SEGMENT_BYTES >> 20} MB on that disk, and run `prune` again."
+            ) from None
+        return before - _token_bytes(run_dir)
+
+
+def _token_bytes(run_dir: Path) -> int:
+    """The bytes in a run's pool and its checkpoints' links. A file counts once, however many names it has."""
+    sizes = {}
+    for path in [*run_dir.glob(f"{checkpoint.POOL_FOLDER}/*"), *run_dir.glob(f"*/{checkpoint.LINKS_FOLDER}/*")]:
+        status = path.stat()
+        sizes[status.st_ino] = status.st_size
+    return sum(sizes.values())
 
 
 @dataclass(frozen=True)
