@@ -76,13 +76,7 @@ def _selection(args: argparse.Namespace) -> browse.Selection:
 def _open(folder: Path, args: argparse.Namespace) -> tuple[browse.Decoder, list[str]]:
     """The checkpoint behind its decoder, and the keys that the flags choose."""
     decoder = browse.Decoder(checkpoint.read(folder), args.tokenizer, args.trust_remote_code)
-    return decoder, _selection(args).of(decoder.opened.kept, decoder)
-
-
-def _problems(args: argparse.Namespace) -> dict[str, Any]:
-    from retain_grpo.evaluation.precompute import training_problems
-
-    return {problem.id: problem for problem in training_problems(args.train_file, args.prompt_key)}
+    return decoder, _selection(args).of(decoder)
 
 
 def _count(args: argparse.Namespace) -> None:
@@ -100,7 +94,7 @@ def _list(args: argparse.Namespace) -> None:
     limit = whole_number("--limit", args.limit, 0) or None
     decoder, keys = _open(edits.find_checkpoint(args.path), args)
     shown = browse.sort_keys(decoder.opened.kept, keys, args.sort)[:limit]
-    for lines in browse.listing(decoder.opened.kept, shown, decoder, args.full):
+    for lines in browse.listing(decoder, shown, args.full):
         print(lines)
     print(f"Showing {len(shown)} of {len(keys)} matching responses in {decoder.opened.folder}.")
 
@@ -130,7 +124,11 @@ def _export(args: argparse.Namespace) -> None:
     check_writable(args.output, inputs=args.train_file or ())
     decoder, matching = _open(edits.find_checkpoint(args.path), args)
     kept = decoder.opened.kept
-    problems = _problems(args) if args.train_file else None
+    problems = None
+    if args.train_file:
+        from retain_grpo.evaluation.precompute import training_problems
+
+        problems = {problem.id: problem for problem in training_problems(args.train_file, args.prompt_key)}
     keys = [key for key in matching if problems is None or fits_messages(kept, key, problems)]
     if len(keys) < len(matching):
         warn(
@@ -139,7 +137,7 @@ def _export(args: argparse.Namespace) -> None:
         )
     if not keys:
         raise RetainError("There is no response to export.")
-    export(kept, keys, decoder, args.output, problems)
+    export(decoder, keys, args.output, problems)
     print(f"{args.output}: {len(keys)} responses")
 
 

@@ -76,20 +76,22 @@ class Selection:
     def is_everything(self) -> bool:
         return not (self.keys or self.sources or self.pattern or self.prompt_pattern)
 
-    def of(self, kept: KeptResponses, decoder: Decoder) -> list[str]:
+    def of(self, decoder: Decoder) -> list[str]:
         """The keys that pass. A key or source with no kept response is probably a typing error, and is refused."""
+        kept = decoder.opened.kept
         if unknown := [key for key in self.keys if key not in kept]:
             raise RetainError(f"No response is kept under the key {unknown[0]!r}. `list` shows the keys.")
         sources = {source_of(str(key)) for key in kept}
         if unknown := [source for source in self.sources if source not in sources]:
             raise RetainError(f"No response is kept for the source {unknown[0]!r}. There are: {sorted(sources)}.")
-        return [
-            key
-            for key in map(str, dict.fromkeys(self.keys) or kept)
-            if (not self.sources or source_of(key) in self.sources)
-            and (self.prompt_pattern is None or self.prompt_pattern.search(decoder.prompt(key)))
-            and (self.pattern is None or self.pattern.search(decoder.response(key)))
-        ]
+        return [key for key in map(str, dict.fromkeys(self.keys) or kept) if self._passes(key, decoder)]
+
+    def _passes(self, key: str, decoder: Decoder) -> bool:
+        if self.sources and source_of(key) not in self.sources:
+            return False
+        if self.prompt_pattern and not self.prompt_pattern.search(decoder.prompt(key)):
+            return False
+        return self.pattern is None or bool(self.pattern.search(decoder.response(key)))
 
 
 def counts_by_source(kept: KeptResponses) -> Table:
@@ -131,8 +133,9 @@ def sort_keys(kept: KeptResponses, keys: list[str], by: str) -> list[str]:
     return sorted(keys, key=value_of, reverse=True)
 
 
-def listing(kept: KeptResponses, keys: Iterable[str], decoder: Decoder, whole: bool) -> Iterator[str]:
+def listing(decoder: Decoder, keys: Iterable[str], whole: bool) -> Iterator[str]:
     """A few lines on each response, safe to print. Unless `whole`, long texts lose their middle."""
+    kept = decoder.opened.kept
     for key in keys:
         response = kept[key]
         facts = [

@@ -49,14 +49,12 @@ def fits_messages(kept: KeptResponses, key: str, problems: Mapping[str, Problem]
     return all(isinstance(message["content"], str) for message in problems[key].messages or ())
 
 
-def export(
-    kept: KeptResponses, keys: Sequence[str], decoder: Decoder, output: Path, problems: Mapping[str, Problem] | None
-) -> None:
+def export(decoder: Decoder, keys: Sequence[str], output: Path, problems: Mapping[str, Problem] | None) -> None:
     """Write a row for each of `keys` to `output`, atomically.
 
     With `problems`, each row also has `messages`, and each key must pass `fits_messages`.
     """
-    rows = _rows(kept, keys, decoder, problems)
+    rows = _rows(decoder, keys, problems)
     with atomic_writer(output) as stream:
         if output.suffix == ".jsonl":
             stream.writelines(json.dumps(row).encode() + b"\n" for row in rows)
@@ -67,9 +65,8 @@ def export(
                 writer.write_table(pa.Table.from_pylist(batch, schema))
 
 
-def _rows(
-    kept: KeptResponses, keys: Sequence[str], decoder: Decoder, problems: Mapping[str, Problem] | None
-) -> Iterator[dict[str, Any]]:
+def _rows(decoder: Decoder, keys: Sequence[str], problems: Mapping[str, Problem] | None) -> Iterator[dict[str, Any]]:
+    kept = decoder.opened.kept
     for key in keys:
         response = kept[key]
         numbers = {"reward": response.reward, "pass_rate": response.pass_rate, "slip": kept.entry(key).slip}

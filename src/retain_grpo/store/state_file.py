@@ -22,7 +22,7 @@ import zipfile
 import zlib
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -41,23 +41,15 @@ VERSION = 5
 _COLUMNS = {1: ("lengths", "tokens"), 2: ("digest", "step", "reward", "pass_rate", "scorer", "slip", "place")}
 _COLUMNS[3] = (*_COLUMNS[2], "means")
 _COLUMNS[4] = _COLUMNS[5] = (*_COLUMNS[3], "rescues", "shape")
-# Each name in the header, with the field of `State` that it holds. The names on the left are the stored format.
-_STATE_FIELDS = {
-    "history_segments": "history_segments",
-    "sampler": "sampler",
-    "tokenizer": "tokenizer",
-    "anchor_rng": "anchor_rng",
-    "sampled": "sampled",
-    "tokenizer_path": "tokenizer_path",
-    "scorer": "scorer",
-    "settings": "settings",
-}
 _DIGEST = f"V{DIGEST_BYTES}"
 
 
 @dataclass(frozen=True)
 class State:
-    """What a run needs to go on, besides its bank and its kept responses. Version 1 has the first two fields only."""
+    """What a run needs to go on, besides its bank and its kept responses. Version 1 has the first two fields only.
+
+    The header holds each field under its name, so to rename one would change the stored format.
+    """
 
     history_segments: list[str] = field(default_factory=list)  # the files of the history up to this step
     sampler: dict[str, Any] | None = None  # the review schedule; None if verl's own sampler chooses the prompts
@@ -135,7 +127,7 @@ def write(path: Path, step: int | None, state: State, kept: KeptResponses) -> No
         "format": FORMAT,
         "version": VERSION,
         "step": step,
-        **{stored: getattr(state, name) for stored, name in _STATE_FIELDS.items()},
+        **vars(state),
         "kept_keys": list(kept),
         "kept_scorers": scorers,
     }
@@ -164,7 +156,7 @@ def read(path: Path) -> StateFile:
     with _opened(path) as archive:
         header = _header(archive, path)
         version = header["version"]
-        state = State(**{name: header[stored] for stored, name in _STATE_FIELDS.items() if stored in header})
+        state = State(**{each.name: header[each.name] for each in fields(State) if each.name in header})
         columns = {name: _array(archive, f"kept_{name}") for name in _COLUMNS[version]}
         step = header["step"] if version > 3 else _last_step_of(state.history_segments)
         return StateFile(version, step, state, header["kept_keys"], header.get("kept_scorers", []), columns)
@@ -177,7 +169,7 @@ def read_digests(path: Path) -> list[Digest]:
 
 
 def read_header(path: Path) -> dict[str, Any]:
-    """A state file's JSON header, under the stored names, such as `version`, `kept_keys` and `history_segments`."""
+    """A state file's JSON header, with fields such as `version`, `kept_keys` and `history_segments`."""
     with _opened(path) as archive:
         return _header(archive, path)
 
