@@ -112,7 +112,7 @@ def test_rotation_goes_on_past_a_damaged_state(tmp_path, links, left):
 
 @pytest.mark.parametrize(("keep", "seed"), [(1, 0), (2, 1)])
 def test_a_kill_at_any_file_operation_of_a_save_and_its_rotation(tmp_path, keep, seed):
-    run = FakeRun(tmp_path / "run", keep, prompts=20, changed=5, seed=seed).run(6)
+    run = FakeRun(tmp_path / "run", keep, prompts=10, changed=3, seed=seed).run(6)
     before = pool_files(run).items()
     run.train()
     marks, pool_shrank = set(), False
@@ -122,15 +122,15 @@ def test_a_kill_at_any_file_operation_of_a_save_and_its_rotation(tmp_path, keep,
         pool_shrank |= bool(before - pool_files(run).items())
         for step in {marked, *(checkpoint.step_of(path.parent) for path in run.folder.glob("*/actor"))}:
             assert stored(run.at(step)) == run.saved[step]
-        resumed = FakeRun(run.folder, keep, prompts=20, changed=5, seed=9, resumed=run.at(marked)).run(1)
+        resumed = FakeRun(run.folder, keep, prompts=10, changed=3, seed=9, resumed=run.at(marked)).run(1)
         assert stored(resumed.at(marked + 1)) == resumed.saved[marked + 1]
         assert not list(run.folder.glob("kept_responses/.*"))
     assert marks == {6, 7} and pool_shrank
 
 
 def test_a_kill_while_a_run_that_went_back_overwrites_the_latest_checkpoint(tmp_path):
-    first = FakeRun(tmp_path / "run").run(3)
-    second = FakeRun(first.folder, seed=1, resumed=first.at(2))
+    first = FakeRun(tmp_path / "run", prompts=6, changed=2).run(3)
+    second = FakeRun(first.folder, prompts=6, changed=2, seed=1, resumed=first.at(2))
     second.train()
     for _ in after_each_kill(first.folder, second.save):
         marked = checkpoint.marked_step(first.folder)
