@@ -92,7 +92,7 @@ def finish_the_work(path):
 
 @pytest.fixture
 def unlocked(tmp_path, monkeypatch):
-    """A journal's path. The lock is left out, since a lease that a kill cuts short is waited for."""
+    """A journal's path. The lock has tests of its own, and is left out, as it can make the next writer wait."""
     monkeypatch.setattr("retain_grpo.store.journal.Lock", Mock())
     (tmp_path / "job").mkdir()
     return tmp_path / "job" / "work.jsonl"

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+from itertools import count
 
 import pytest
 
@@ -10,6 +11,7 @@ from retain_grpo import RetainError
 from retain_grpo.store.run_folder import check_run_folder, lock_run
 from retain_grpo.util import lock
 from retain_grpo.util.files import check_writable
+from support.kills import killed_at
 from support.locks import held_elsewhere
 
 LEASE_SECONDS = 3
@@ -45,6 +47,20 @@ def test_a_second_writer_is_refused_where_there_are_no_locks_at_all(tmp_path, mo
     monkeypatch.setattr(fcntl, "flock", failing_with(errno.ENOSYS))
     with held_elsewhere("lock_run(path)", tmp_path, setup=OTHER_NODE), pytest.raises(RetainError, match="node-2"):
         lock_run(tmp_path)
+
+
+def test_a_kill_at_any_file_operation_of_the_lock_keeps_nobody_out(tmp_path, monkeypatch):
+    """One of them leaves an empty lease, which names no holder."""
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.3)
+    run = tmp_path / "run"
+    run.mkdir()
+    leases = []
+    for operation in count(1):
+        if not killed_at(operation, lambda: lock_run(run).release()):
+            break
+        leases += [path.read_bytes() for path in run.glob("*.lease")]
+        lock_run(run).release()
+    assert b"" in leases
 
 
 def test_a_sound_folder_passes_and_is_not_created(tmp_path):
