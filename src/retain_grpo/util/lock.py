@@ -1,5 +1,7 @@
 """A lock between processes, which ends with its process however that ends."""
 
+import errno
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock, SoftFileLease, Timeout
@@ -59,10 +61,32 @@ class Lock:
         except OSError as error:  # such as Lustre, mounted without `flock`
             logger.debug("Cannot lock %s (%s), so the lease alone guards it.", guarded, error.strerror)
         try:
+            self._take_lease(guarded)
+        except OSError as error:
+            # Nobody holds the lease, and it cannot be written. `kept prune` must work all the same.
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            logger.debug("There is no room for a lease on %s, so the kernel's lock alone guards it.", guarded)
+
+    def _take_lease(self, guarded: Path) -> None:
+        with suppress(Timeout):
             self._lease.acquire(blocking=False)
-        except Timeout:
-            logger.info("%s was in use by %s. Waiting to see whether that has ended.", guarded, self._holder())
+            return
+        logger.info("%s was in use by %s. Waiting to see whether that has ended.", guarded, self._holder())
+        touched = self._lease_touched()
+        try:
             self._lease.acquire(timeout=1.5 * LEASE_SECONDS)
+        except Timeout:
+            if self._lease_touched() != touched:
+                raise
+            # Nobody renews it. filelock takes over no lease that a kill left empty, and none on a full disk.
+            Path(self._lease.lock_file).unlink(missing_ok=True)
+            self._lease.acquire(blocking=False)
+
+    def _lease_touched(self) -> int | None:
+        with suppress(FileNotFoundError):
+            return Path(self._lease.lock_file).stat().st_mtime_ns
+        return None
 
     def _holder(self) -> str:
         owner = self._lease.owner
