@@ -141,9 +141,9 @@ def test_pre_inits_journal_keeps_to_the_stores_bound_and_restores_the_store(tmp_
         assert sum(path.stat().st_size for path in tmp_path.glob("*.kept/*")) < 1.05 * BOUND_MB * 2**20
     again, journal = opened(tmp_path)
     assert list(again.bank) == KEYS
-    assert list(again.kept) == KEYS[-48:]  # of 5,404 bytes each
-    assert again.kept[KEYS[-1]].prompt_ids.tolist() == [299]
-    assert again.kept[KEYS[-1]].loss_mask.tolist() == [False] + [True] * 999
+    assert list(again.kept) == KEYS[:48]  # of 5,404 bytes each
+    assert again.kept[KEYS[47]].prompt_ids.tolist() == [47]
+    assert again.kept[KEYS[47]].loss_mask.tolist() == [False] + [True] * 999
     journal.discard()
     assert list(tmp_path.iterdir()) == []
 
