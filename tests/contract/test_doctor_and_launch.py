@@ -207,7 +207,7 @@ def test_a_bank_is_read_on_the_commands_reward_range(doctor):
 def test_a_recipes_own_entry_point_is_called_one(cli):
     status, _, said = cli("doctor", "--", Path("recipe_entry_point.txt").read_text())
     assert status == 2 and "recipe.dapo.main_dapo is a recipe's own entry point" in said
-    assert "RetainTrainerMixin" in said and "bash -x" not in said
+    assert "RetainTrainerMixin" in said and "To check a script" not in said
 
 
 def test_each_command_of_a_script_is_checked(doctor, folder):

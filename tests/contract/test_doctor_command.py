@@ -1,6 +1,10 @@
 """`doctor` on whole training commands. The recipes are the kinds that stand among verl's own examples."""
 
 import json
+import os
+import re
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -109,9 +113,39 @@ def test_a_missing_flash_attn_is_named_unless_the_command_does_without(look, mon
     assert look(f"{GRPO} +actor_rollout_ref.model.override_config.attn_implementation=sdpa").warnings == []
 
 
-def test_a_script_is_not_run(cli):
-    status, _, said = cli("doctor", "--", "bash", "train.sh")
-    assert status == 2 and "does not name verl.trainer.main_ppo" in said
+@pytest.mark.parametrize(
+    "launch",
+    [
+        'python3 -m verl.trainer.main_ppo \\\n  "${ALGORITHM[@]}" "$@"',
+        'PYTHONUNBUFFERED=1 python3 -m verl.trainer.main_ppo "${ALGORITHM[@]}" 2>&1 | cat',
+        '"$PWD/bin/python3" -m verl.trainer.main_ppo "${ALGORITHM[@]}"',
+        'ray job submit --no-wait --working-dir . -- python3 -m verl.trainer.main_ppo "${ALGORITHM[@]}"',
+    ],
+    ids=["with its arguments", "without them", "an absolute path", "a Ray job"],
+)
+def test_the_advice_for_a_script_checks_its_command_and_trains_nothing(cli, tmp_path, monkeypatch, launch):
+    monkeypatch.chdir(tmp_path)
+    Path("bin").mkdir()
+    # The last hands its words to this process, which has verl loaded already.
+    programs = {"python3": "touch trained", "ray": "touch trained", "retain-grpo": "printf '%s\\0' \"$@\" > words"}
+    for name, body in programs.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{body}\n")
+        Path("bin", name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    setup = f"set -eu\nESTIMATOR=maxrl\nALGORITHM=(algorithm.adv_estimator=$ESTIMATOR {GROUPS})\n"
+    Path("train.sh").write_text(setup + launch)
+
+    status, _, advice = cli("doctor", "--", "bash", "train.sh")
+    assert status == 2 and "does not name verl.trainer.main_ppo" in advice
+    (prefix,) = re.findall("`(.*?)`", advice)
+    Path("copy.sh").write_text(f"{setup}{prefix} {launch}")
+    subprocess.run(["bash", "copy.sh"], check=True)
+    status, shown, _ = cli(*Path("words").read_text().split("\0")[:-1])
+    assert status == 0 and "estimator: maxrl" in shown
+    assert not Path("trained").exists()
+
+    subprocess.run(["bash", "train.sh"], check=True)
+    assert Path("trained").exists()
 
 
 def test_a_bank_can_be_examined_with_no_data(cli, tmp_path):

@@ -58,8 +58,10 @@ def _why_not_checked(words: list[str]) -> str:
     programs = modules or [word for word in words if word.endswith(".py") and "=" not in word]
     if not programs:
         return (
-            "The command does not name verl.trainer.main_ppo. For a script, give the command that it runs: "
-            "`bash -x SCRIPT` shows it."
+            "The command does not name verl.trainer.main_ppo. To check a script, make a copy, and there put "
+            "`retain-grpo doctor --` at the start of each command that launches main_ppo, ahead of any ray job submit "
+            "or srun. Running the copy then checks those commands and starts none. Its other lines still run, so "
+            "take out any that should not, such as a tee to your log."
         )
     return (
         f"{programs[-1]} is a recipe's own entry point, and doctor checks only verl.trainer.main_ppo. Run that in its "
