@@ -30,14 +30,11 @@ def read_commands(given: Sequence[str]) -> list[Command]:
         if _MAIN_PPO.search(line) and _MAIN_PPO.search(texts[-1]):
             texts.append("")
         texts[-1] += f"{line}\n"
-    return [_command_of(_split(text)) for text in texts]
-
-
-def _split(text: str) -> list[str]:
     try:
-        return shlex.split(text)
+        split = [shlex.split(text) for text in texts]
     except ValueError as error:
         raise RetainError(f"Cannot split the command into words: {error}.") from None
+    return [_command_of(words) for words in split]
 
 
 def _command_of(words: list[str]) -> Command:

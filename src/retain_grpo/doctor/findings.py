@@ -23,18 +23,14 @@ class Findings:
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Take in our log lines in place of showing them. A RetainError ends the block, and becomes errors."""
-        with patch.object(logger, "handlers", [_Listener(self)]):
+        with patch.object(logger, "filters", [self._take_in]):
             try:
                 yield
             except RetainError as error:
                 self.errors += str(error).splitlines()
 
-
-class _Listener(logging.Handler):
-    def __init__(self, findings: Findings) -> None:
-        super().__init__()
-        self._by_level = {logging.INFO: findings.notes, logging.WARNING: findings.warnings}
-        self._errors = findings.errors
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._by_level.get(record.levelno, self._errors).append(record.getMessage())
+    def _take_in(self, record: logging.LogRecord) -> bool:
+        """A log filter that lets nothing through."""
+        by_level = {logging.INFO: self.notes, logging.WARNING: self.warnings}
+        by_level.get(record.levelno, self.errors).append(record.getMessage())
+        return False
