@@ -99,12 +99,29 @@ def test_a_pasted_command_is_checked_with_its_variables_and_its_data(cli, tmp_pa
         (f"{GRPO} algorithm.rescue=true", 0, "warning: algorithm.rescue will do nothing"),
         (f"{GRPO} +preset=anchor reward.reward_model.enable=true", 0, "warning: A reward model's score outside"),
         (f"{GRPO} --bogus", 1, "error: Hydra rejects the command"),
+        (f"{GRPO} --config-name", 1, "error: Hydra rejects the command: argument --config-name"),
+        (f"{GRPO} data.train_batch_size=0", 1, "error: data.train_batch_size must be a whole number of at least 1"),
         (f"{GRPO} data.train_files=absent.parquet", 0, "warning: The data was not checked: absent.parquet"),
     ],
 )
 def test_what_doctor_says(cli, overrides, status, said):
     found, shown, _ = cli("doctor", "--", *MAIN_PPO, *overrides.split())
     assert found == status and said in shown
+
+
+def test_a_sound_installation_gets_one_line_and_another_its_versions(cli, monkeypatch):
+    assert cli("doctor")[:2] == (0, "The installation is ready to train.\n")
+    assert "versions" in json.loads(cli("doctor", "--json")[1])
+    monkeypatch.setattr("verl.__version__", "0.9.99")
+    answer, warning, *details = cli("doctor")[1].splitlines()
+    assert answer.endswith("but see the warnings.") and "0.9.99" in warning
+    assert {"versions", "  verl: 0.9.99", "seams"} <= set(details)
+
+
+def test_a_commands_error_comes_first_and_shows_no_versions(cli):
+    answer, error, *details = cli("doctor", "--", *MAIN_PPO, "+preset=anchor")[1].splitlines()
+    assert answer == "Training could not start." and error.startswith("error: ")
+    assert "command" in details and not {"versions", "seams"} & set(details)
 
 
 def test_a_missing_flash_attn_is_named_unless_the_command_does_without(look, monkeypatch):

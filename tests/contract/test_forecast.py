@@ -1,35 +1,38 @@
-"""`doctor`'s forecast, against figures worked out by hand and against a run's files."""
+"""`doctor`'s forecast and its table of options, against the manual's arithmetic, worked out by hand."""
 
 import json
 
-import numpy as np
 import pytest
 
-from retain_grpo.core.kept import KeptResponse
-from retain_grpo.data.keys import identify
-from retain_grpo.training.step.rollouts import Rollouts
-from support.disk import our_bytes
-from support.launches import END, N
-from support.reports import write_dump
+from support.launches import N
+from support.reports import write_dump, write_dumps, write_history
 from support.scripted import row, write_rows
 
 ACTOR = "actor_rollout_ref.actor"
-ANCHORS = "algorithm.anchor_weight=1 algorithm.anchor_floor=0.1 algorithm.anchor_row_share=0.125"
-KL_LOSS = f"{ACTOR}.use_kl_loss=true algorithm.idle_row_share=0.25"
+ROLLOUTS = "actor_rollout_ref.rollout.n"
+SKIPPING = "algorithm.skip_zero_advantage=auto"
+FILTER = "algorithm.filter_groups.enable=true algorithm.filter_groups.metric=acc"
+# Each prompt's successes, in eight visits.
+STEADY = {f"q{number}": [4 if number % 2 else 2] * 8 for number in range(20)}
+FALLING = STEADY | {f"lost{number}": [4] * 4 + [0] * 4 for number in range(4)}
 
 
 @pytest.fixture
-def doctor(cli, tiny_model, tmp_path, monkeypatch):
-    """The report on 3 epochs of GRPO on 1,280 prompts of 5 tokens, in batches of 64."""
+def command(tiny_model, tmp_path, monkeypatch):
+    """3 epochs of GRPO on 1,280 prompts, in batches of 64 groups of 4."""
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     data = write_rows(tmp_path / "data.parquet", [row(f"q{number:04}", index=number) for number in range(1280)])
-    command = (
-        f"python -m verl.trainer.main_ppo algorithm.adv_estimator=grpo actor_rollout_ref.rollout.n={N} "
+    return (
+        f"python -m verl.trainer.main_ppo algorithm.adv_estimator=grpo {ROLLOUTS}={N} "
         f"actor_rollout_ref.model.path={tiny_model} data.train_files={data} data.train_batch_size=64 "
         f"reward.custom_reward_function.path=pkg://support.scripted trainer.default_local_dir={tmp_path}/new "
-        "trainer.total_epochs=3 data.max_prompt_length=100 data.max_response_length=900"
+        f"trainer.total_epochs=3 data.max_prompt_length=100 data.max_response_length=900 "
+        f"{ACTOR}.ppo_mini_batch_size=32 +actor_rollout_ref.model.override_config.attn_implementation=sdpa"
     )
 
+
+@pytest.fixture
+def doctor(cli, command):
     def report(overrides, *flags):
         status, shown, _ = cli("doctor", "--json", *flags, "--", *command.split(), *overrides.split())
         assert status == 0, shown
@@ -40,105 +43,145 @@ def doctor(cli, tiny_model, tmp_path, monkeypatch):
 
 @pytest.fixture
 def dumps(tmp_path):
-    """A stock run in which half of the prompts are always right in 95 tokens, and half are mixed in 295."""
+    """One visit a prompt. Half are always right in 100 characters, and half are mixed in 300: a quarter is idle."""
     rows = []
     for prompt in range(40):
         for sample in range(N):
-            text, score = ("a" * 95, 1) if prompt % 2 else ("b" * 295, sample % 2)
+            text, score = ("a" * 100, 1) if prompt % 2 else ("b" * 300, sample % 2)
             rows.append({"input": f"q{prompt}", "output": text, "gts": "4", "score": score, "step": 1})
     write_dump(tmp_path / "rollouts", 1, rows)
     return tmp_path / "rollouts"
 
 
-def test_from_the_command_alone(doctor, tmp_path):
-    old = write_rows(tmp_path / "old.parquet", [row(f"old{number}", source="old") for number in range(640)])
-    protect = f"algorithm.protect_files={old} algorithm.protect_row_share=0.0625"
-    found = doctor(f"{protect} algorithm.pre_init_memory_bank=true")["forecast"]
-    assert (found["steps"], found["visits_a_prompt"], found["rows_a_step"]) == (60, 3, 256)
-    assert found["pre_init_share_of_rollouts"] == pytest.approx(1920 / (1920 + 3840), abs=1e-3)
-    assert found["tokens_a_step"] == pytest.approx(256_000, rel=0.02)
-    assert found["replayed_rows_a_step"] == pytest.approx(16, rel=0.03)
-    assert found["replayed_tokens_a_step"] == pytest.approx(16_000, rel=0.03)
-    assert "step_cost_against_stock" not in found and "as long as the command allows" in found["assumptions"][0]
+@pytest.fixture
+def old(tmp_path):
+    return write_rows(tmp_path / "old.parquet", [row(f"old{number}", source="old") for number in range(640)])
 
 
-@pytest.mark.parametrize(
-    ("overrides", "skipped", "actor"),
-    [
-        ("", 0.25, 0.75),
-        ("trainer.use_v1=false", 0.25, (1 + 3 * 0.75) / 4),
-        (f"trainer.use_v1=false {KL_LOSS}", 0.1875, (2 + 3 * 0.8125) / 5),
-        # An eighth more rows are scored and trained on, and each group's success is scored.
-        (ANCHORS, 0.25, (0.75 + (0.125 + 0.25) + 3 * (0.75 + 0.125)) / 4),
-    ],
-)
-def test_a_steps_cost_from_an_earlier_runs_dumps(doctor, dumps, overrides, skipped, actor):
-    found = doctor(f"algorithm.skip_zero_advantage=true {overrides}", "--run", dumps)["forecast"]
-    expected = {
-        "tokens_a_step": 256 * 200,
-        "idle_token_share": 0.25,
-        "skipped_token_share": skipped,
-        "actor_cost_against_stock": actor,
-        "step_cost_against_stock": (1 + actor) / 2,
+def test_the_forecast_from_the_command_alone(doctor, old):
+    report = doctor(f"algorithm.protect_files={old} algorithm.rescue=true algorithm.pre_init_memory_bank=true")
+    assert report["forecast"] == {
+        "steps": 60,
+        "visits_a_prompt": 3,
+        "pre_init_share_of_rollouts": 0.333,  # 1,920 groups, and then 3,840
+        "rows_a_step": 256,
+        "replayed_rows_a_step": 64 + 16,
+        "kept_mb": round(1920 * (4 * 1000 + 4 * 900 + 400) / 2**20, 3),
     }
-    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=0.02)
+    assert "options" not in report
 
 
-def test_prompts_whose_answer_may_be_guessed_are_not_anchored(doctor, tmp_path):
-    choices = [row(f"q{number}", "AB"[number % 2], index=number) for number in range(128)]
-    short_run = f"{ANCHORS} data.train_files={write_rows(tmp_path / 'choices.parquet', choices)}"
-    assert doctor(short_run)["forecast"]["replayed_rows_a_step"] == 32
-    assert doctor(f"{short_run} algorithm.keep_max_luck=0.1")["forecast"]["replayed_rows_a_step"] == 0
+def test_the_forecast_keeps_to_the_commands_limits(doctor):
+    limits = "trainer.total_training_steps=10 algorithm.kept_responses_max_mb=2"
+    found = doctor(f"+preset=anchor {limits}")["forecast"]
+    assert (found["steps"], found["visits_a_prompt"], found["kept_mb"]) == (10, 0.5, 2)
+    assert "kept_mb" not in doctor("+preset=watch")["forecast"]
 
 
-@pytest.mark.parametrize(("chats", "rows"), [(10, 10), (100, 16)])
-def test_transcripts_fill_the_protected_rows_and_are_never_sampled(doctor, tmp_path, chats, rows):
+def test_responses_that_an_earlier_stage_kept_get_the_protected_rows(doctor, launch, tmp_path):
+    rows = [row(f"old{number}", "4", index=number) for number in range(2)]
+    launch(rows, overrides="+preset=anchor", batch=2).begin().train(1)
+    carried = f"+preset=anchor algorithm.memory_bank_init_path={tmp_path}/run/global_step_1"
+    assert doctor("+preset=anchor")["forecast"]["replayed_rows_a_step"] == 64 + 16
+    assert doctor(carried)["forecast"]["replayed_rows_a_step"] == 64 + 16 + 16
+
+
+def test_transcripts_are_replayed_and_never_sampled(doctor, tmp_path):
     messages = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
-    (tmp_path / "chats.jsonl").write_text(chats * (json.dumps({"messages": messages}) + "\n"))
+    (tmp_path / "chats.jsonl").write_text(100 * (json.dumps({"messages": messages}) + "\n"))
     found = doctor(f"algorithm.protect_transcripts={tmp_path}/chats.jsonl")["forecast"]
-    assert found["pre_init_share_of_rollouts"] == 0
-    assert found["replayed_rows_a_step"] == pytest.approx(rows * 59 / 60, rel=0.005)  # none has slipped at step 1
+    assert (found["pre_init_share_of_rollouts"], found["replayed_rows_a_step"]) == (0, 16)
 
 
 def test_the_share_of_idle_rows_that_stays_is_shown(doctor):
-    assert doctor(f"algorithm.skip_zero_advantage=true {KL_LOSS}")["command"]["idle rows kept"] == "0.25"
+    assert doctor(f"{SKIPPING} {ACTOR}.use_kl_loss=true")["command"]["idle rows kept"] == "0.25"
 
 
-def test_dropped_groups_are_visits_too_and_a_long_run_is_scaled_down(doctor, dumps):
-    long_run = "trainer.total_epochs=100 trainer.total_training_steps=1000"
-    filtered = (
-        "algorithm.filter_groups.enable=true algorithm.filter_groups.metric=acc algorithm.skip_zero_advantage=true"
-    )
-    found = doctor(f"{long_run} {filtered}", "--run", dumps)["forecast"]
-    assert (found["steps"], found["idle_token_share"]) == (1000, 0)
-    assert found["visits_a_prompt"] == pytest.approx(2 * 1000 * 64 / 1280, rel=0.1)
+@pytest.mark.parametrize(
+    ("overrides", "actor", "stock_actor", "is_bound"),
+    [
+        (SKIPPING, 0.54 * 0.75, 0.54, False),
+        (f"{SKIPPING} trainer.use_v1=false", 0.17 + 0.37 * 0.75, 0.54, False),
+        (f"{SKIPPING} {ACTOR}.use_kl_loss=true", 0.71 * (1 - 0.25 * 0.75), 0.71, False),
+        # A rescue for each group and a sixteenth of anchors, and each group's success is scored.
+        ("+preset=anchor", 0.54 * (0.75 + 1 / 4 + 1 / 16) + 0.17 / 4, 0.54, True),
+        # The record does not show which rows these would leave idle.
+        (f"{SKIPPING} {ROLLOUTS}=16", 0.54, 0.54, True),
+        (f"{SKIPPING} algorithm.adv_estimator=ema_grpo", 0.54, 0.54, True),
+        (f"{SKIPPING} algorithm.review_max_interval=8", 0.54, 0.54, True),
+    ],
+)
+def test_a_steps_cost_from_an_earlier_runs_dumps(doctor, dumps, overrides, actor, stock_actor, is_bound):
+    report = doctor(overrides, "--run", dumps)
+    found = report["forecast"]
+    assert found["actor_cost_against_stock"] == pytest.approx(actor / stock_actor, abs=1e-3)
+    assert found["step_cost_against_stock"] == pytest.approx((0.46 + actor) / (0.46 + stock_actor), abs=1e-3)
+    assert report["options"]["rows"]["as given"]["is_upper_bound"] == is_bound
 
 
-def test_the_disk_is_within_a_fifth_of_a_runs_files(doctor, launch, dumps, tmp_path):
-    rescue = "algorithm.adv_estimator=grpo algorithm.prompt_memory=true algorithm.rescue=true"
-    rows = [row(f"q{number:04}", index=number) for number in range(1280)]
-    run = launch(rows, overrides=rescue, batch=64).begin()
-    rng = np.random.default_rng(0)
+def test_a_stock_command_is_told_to_take_pairs_and_a_single_visit_gets_no_replay(doctor, dumps):
+    options = doctor("trainer.total_epochs=1", "--run", dumps)["options"]
+    assert options["take"] == ["retain_grpo"] and "at equal cost" in options["advice"][0]
+    # The run's mean is 3/4, and a prediction is (the others' successes + 3/8) / 3.5. In a mixed group, |A| is then
+    # above 1 for a right rollout and 1 for a wrong one. In the others it is (1 - p) / p = 1/27.
+    trained = (1 + 1 / 27) / 2
+    costs = {name: each["step_cost_against_stock"] for name, each in options["rows"].items()}
+    assert costs == pytest.approx({"as given": 1, "retain_grpo": 0.46 + 0.54 * trained, "skipping": 0.865}, abs=1e-3)
 
-    def fetch(rows):
-        lengths = [95 if each < 32 * N else 295 for each in rows]
-        return [KeptResponse.of([3] * 5, [*rng.integers(3, 100, length - 1), END]) for length in lengths]
-
-    for step in range(1, 61):
-        batch = rows[(step - 1) % 20 * 64 :][:64]
-        keys = [identify(each).key for each in batch for _ in range(N)]
-        rewards = np.array([1.0] * 32 * N + [0.0, 1.0] * 16 * N)
-        run.run.observe(step, Rollouts(keys, rewards, [{}] * len(keys), fetch), 64)
-        if step % 10 == 0:
-            run.run.save(step, lambda: None)
-    run.run.finish(60)
-    found = doctor(f"{rescue} trainer.save_freq=10", "--run", dumps)["forecast"]
-    assert found["disk_mb"] == pytest.approx(our_bytes(tmp_path / "run") / 2**20, rel=0.2)
+    pairs = doctor(f"trainer.total_epochs=1 {options['rows']['retain_grpo']['flags']}", "--run", dumps)
+    assert (pairs["forecast"]["steps"], pairs["forecast"]["rows_a_step"]) == (20, 256)
+    assert (list(pairs["options"]["rows"]), pairs["options"]["take"]) == (["as given"], [])
 
 
-def test_a_run_that_cannot_be_used_is_named(doctor, dumps, cli, tmp_path):
-    unloadable = doctor(f"+preset=watch actor_rollout_ref.model.tokenizer_path={tmp_path}", "--run", dumps)
-    assert "The forecast does without --run. The tokenizer of" in " ".join(unloadable["warnings"])
-    assert "--run was not used" in " ".join(doctor("", "--run", dumps)["warnings"])
+def test_grpo_in_pairs_is_offered_the_estimator_alone(doctor, dumps):
+    rows = doctor(f"{ROLLOUTS}=2", "--run", dumps)["options"]["rows"]
+    assert rows["retain_grpo"]["flags"] == "algorithm.adv_estimator=retain_grpo"
+
+
+def test_under_filter_groups_neither_skipping_nor_retain_grpo_is_offered(doctor, dumps):
+    report = doctor(f"{FILTER} +preset=watch", "--run", dumps)
+    assert list(report["options"]["rows"]) == ["as given"]
+    assert "Under filter_groups, skipping saves nothing" in report["options"]["advice"][-1]
+    assert any("there will be more visits" in note for note in report["notes"])
+    assert doctor(f"{FILTER} {SKIPPING}", "--run", dumps)["forecast"]["step_cost_against_stock"] == 1
+
+
+@pytest.mark.parametrize("write", [write_dumps, write_history])
+@pytest.mark.parametrize("forgot", [False, True])
+def test_anchors_are_offered_only_to_a_run_that_forgot(doctor, tmp_path, write, forgot):
+    write(tmp_path / "earlier", FALLING if forgot else STEADY)
+    options = doctor(f"{FILTER} +preset=watch", "--run", tmp_path / "earlier")["options"]
+    assert (list(options["rows"])[1:], options["take"]) == (["anchors"] * forgot, ["anchors"] * forgot)
+
+
+def test_a_fall_in_validation_is_offered_protection_unless_the_command_has_it(doctor, dumps, old, tmp_path):
+    write_dumps(tmp_path / "validation", {f"sum{number}": [4, number % 2] for number in range(20)}, validation=True)
+    options = doctor("", "--run", tmp_path)["options"]
+    assert options["take"] == ["protection", "retain_grpo"]
+    assert options["rows"]["protection"]["step_cost_against_stock"] == pytest.approx(1 + 0.54 / 16, abs=1e-3)
+    assert doctor(f"algorithm.protect_files={old}", "--run", tmp_path)["options"]["take"] == ["retain_grpo"]
+
+
+def test_an_option_that_a_launch_would_refuse_is_not_offered(doctor, tmp_path):
+    write_dumps(tmp_path / "earlier", FALLING)
+    routes = "actor_rollout_ref.rollout.enable_rollout_routing_replay=true"
+    options = doctor(routes, "--run", tmp_path / "earlier")["options"]
+    assert list(options["rows"]) == ["as given", "retain_grpo"]  # and skipping would stay off
+    assert "leaves out anchors, which a launch would refuse: actor_rollout_ref.rollout.enable" in options["advice"][-1]
+
+
+def test_the_advice_and_one_table_follow_the_answer(cli, command, dumps):
+    shown = cli("doctor", "--run", dumps, "--", f"{command} +preset=anchor")[1]
+    answer, advice, table, details = shown.split("\n\n")
+    assert answer == "Nothing was found that would stop this launch." and advice.startswith("Take retain_grpo: ")
+    assert "| as given " in table and "| at most 1.08 " in table and f"{ROLLOUTS}=2" in table
+    assert f"{ROLLOUTS}=2" not in details and "replayed_rows_a_step: at most 80" in details
+
+
+def test_a_run_that_cannot_be_used_is_named(doctor, command, dumps, cli, tmp_path):
+    (dumps / "1.jsonl").write_text("{}\n")
+    assert "--run was not used. " in doctor("", "--run", dumps)["warnings"][0]
+    status, shown, _ = cli("doctor", "--run", dumps, "--", f"{command} algorithm.kl_gama=1")
+    assert status == 1 and "--run was not used, since the command has errors" in shown
     assert "Give that after `--`" in cli("doctor", "--run", dumps)[2]
     assert "is not a folder" in cli("doctor", "--run", tmp_path / "absent", "--", "python -m verl.trainer.main_ppo")[2]

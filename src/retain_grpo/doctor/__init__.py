@@ -28,10 +28,10 @@ def examine(
 
     `command` is the words of a main_ppo command, or one string of one command or several. The sections of several
     are listed under `commands`. `train_files` and `prompt_key` take the place of a command's own. `run` is the
-    folder of an earlier run, for the forecast.
+    folder of an earlier run, whose record the section `options` rests on.
     """
     if run is not None and not command:
-        raise RetainError("--run serves the forecast for a command. Give that after `--`.")
+        raise RetainError("--run serves to choose options for a command. Give that after `--`.")
     earlier = None if run is None else RunFiles.find(run)
     commands = read_commands(command) if command else []
     overall = Findings()
@@ -39,12 +39,14 @@ def examine(
     # verl and its dependencies print warnings and progress bars as they load.
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         has_verl = examine_installation(overall)
+        is_sound = not (overall.warnings or overall.errors)
         if commands and has_verl:
             of_commands = _examine_commands(commands, train_files, prompt_key, bank, earlier)
         else:
             examine_files(overall, train_files, prompt_key or "prompt", bank, has_verl)
 
-    report: dict[str, Any] = {"format": FORMAT, "version": VERSION, **overall.sections}
+    report: dict[str, Any] = {"format": FORMAT, "version": VERSION, "installation_is_sound": is_sound}
+    report |= overall.sections
     several = len(of_commands) > 1
     if several:
         report["commands"] = [found.sections for found in of_commands]
@@ -66,6 +68,7 @@ def _examine_commands(
     earlier: RunFiles | None,
 ) -> list[Findings]:
     # These import verl.
+    from retain_grpo.doctor.choices import add_choices
     from retain_grpo.doctor.dry_run import dry_run
     from retain_grpo.doctor.preview import as_launched, preview
 
@@ -74,14 +77,13 @@ def _examine_commands(
     for command in commands:
         found = preview(command)
         results.append(found)
-        if found.config is None:
-            continue
         with as_launched(command, found):
-            data = found.config.data
-            data.train_files = list(map(str, train_files)) or data.train_files
-            data.prompt_key = prompt_key or data.prompt_key
-            dry_run(found, bank, earlier_runs, earlier)
-            if earlier is not None and "forecast" not in found.sections:
-                found.warnings.append("--run was not used. A forecast needs a run with a memory, and its data.")
-            earlier_runs.append(Path(found.config.trainer.default_local_dir).absolute())
+            if found.config is not None:
+                data = found.config.data
+                data.train_files = list(map(str, train_files)) or data.train_files
+                data.prompt_key = prompt_key or data.prompt_key
+                dry_run(found, bank, earlier_runs)
+                earlier_runs.append(Path(found.config.trainer.default_local_dir).absolute())
+            if earlier is not None:
+                add_choices(found, command, earlier)
     return results

@@ -16,7 +16,6 @@ from retain_grpo.data.prompts import KeyedDataset, PromptTable
 from retain_grpo.doctor.files import examine_bank, summarise_data
 from retain_grpo.doctor.forecast import forecast
 from retain_grpo.doctor.preview import Preview
-from retain_grpo.runs.run import RunFiles
 from retain_grpo.store.starting_bank import log_fit
 from retain_grpo.training.config.checks import check_kept_lengths
 from retain_grpo.training.config.data_checks import check_dataset
@@ -39,11 +38,10 @@ _ONLY_READING = {
 }
 
 
-def dry_run(found: Preview, bank: Path | None, earlier_runs: Sequence[Path], example: RunFiles | None) -> None:
+def dry_run(found: Preview, bank: Path | None, earlier_runs: Sequence[Path]) -> None:
     """Add what the launch would say to `found`, which must have a config.
 
     `bank` is a file to hold against the command. `earlier_runs` are the folders that commands before it would fill.
-    `example` is a run whose outcomes the forecast is to expect.
     """
     config, options = found.config, found.options
     assert config is not None
@@ -55,6 +53,7 @@ def dry_run(found: Preview, bank: Path | None, earlier_runs: Sequence[Path], exa
         data = _read_data(found, config, options if uses_memory(config) else None)
     if pairs := advice_on_pairs(config, len(data.training)):
         found.notes.append(pairs)
+        found.advice_on_pairs = pairs
         if drops_long_prompts or not len(data.training):
             found.notes.append("The steps depend on how many rows verl keeps. A run of retain_grpo logs exact flags.")
     if options is None:
@@ -88,7 +87,7 @@ def dry_run(found: Preview, bank: Path | None, earlier_runs: Sequence[Path], exa
             check_kept_lengths(config, memory.kept)
         find_guessable(memory, data)
         if table.keys and not only_validates(config):
-            forecast(found, config, options, data, memory, origin, example)
+            forecast(found, data, memory, origin)
 
 
 def _read_data(found: Preview, config: DictConfig, options: Options | None) -> RunData:

@@ -16,6 +16,7 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from retain_grpo.core.settings import whole_number
 from retain_grpo.doctor.commands import Command
 from retain_grpo.doctor.findings import Findings
 from retain_grpo.training.config.checks import advice
@@ -32,6 +33,8 @@ class Preview(Findings):
 
     config: DictConfig | None = None  # as the trainer would get it. None if the command cannot be composed
     options: Options | None = None  # None if the start-up check refuses the command
+    advice_on_pairs: str | None = None  # one of the dry run's notes
+    carries_responses: bool = False  # whether the dry run restored any of prompts that are not in the data
 
 
 def preview(command: Command) -> Preview:
@@ -49,7 +52,7 @@ def as_launched(command: Command, findings: Findings) -> Iterator[None]:
     with patch.dict(os.environ, command.variables), findings.listening():
         try:
             yield
-        except (HydraException, OmegaConfBaseException) as error:
+        except (HydraException, OmegaConfBaseException, argparse.ArgumentError) as error:
             raise RetainError(f"Hydra rejects the command: {' '.join(str(error).splitlines()[:3])}") from None
 
 
@@ -59,10 +62,7 @@ def _compose(arguments: list[str]) -> tuple[DictConfig, DictConfig | None]:
     parser.add_argument("--config-path", "-cp", default="config")
     parser.add_argument("--config-name", "-cn", default="ppo_trainer")
     parser.add_argument("--config-dir", "-cd", type=Path)
-    try:
-        given, overrides = parser.parse_known_args(arguments)
-    except argparse.ArgumentError as error:
-        raise HydraException(error) from None
+    given, overrides = parser.parse_known_args(arguments)
     search = [f'hydra.searchpath=["file://{given.config_dir.absolute()}"]'] if given.config_dir else []
     folder = Path(verl.__file__).parent / "trainer" / given.config_path  # Hydra starts from the program's folder
     with initialize_config_dir(str(folder), job_name="main_ppo", version_base=None):
@@ -76,6 +76,7 @@ def _check(result: Preview, config: DictConfig, preset: DictConfig | None) -> No
         raise RetainError("This config does not build on verl's ppo_trainer, so it has none of our keys.")
     with result.listening():
         instantiate(config.hydra.callbacks.retain_grpo).check(config)
+        whole_number("data.train_batch_size", config.data.train_batch_size, 1)  # the forecast divides by it
         result.options = Options.from_config(config)
     features = result.sections["command"] = {
         "trainer": f"V1 {config.trainer.v1.trainer_mode}" if config.trainer.get("use_v1") else "RayPPOTrainer",

@@ -1,0 +1,79 @@
+"""The options that suit a command, given an earlier run's record, and which of them to take."""
+
+from dataclasses import replace
+
+from retain_grpo.doctor.commands import Command
+from retain_grpo.doctor.costs import step_cost
+from retain_grpo.doctor.preview import Preview, preview
+from retain_grpo.report.summary import summarise
+from retain_grpo.report.verdict import Figures
+from retain_grpo.runs.dumps import Judging
+from retain_grpo.runs.findings import judge
+from retain_grpo.runs.run import RunFiles, read_runs
+from retain_grpo.training.config.checks import filters_groups
+from retain_grpo.util.errors import RetainError
+
+# Why to take each, from benchmarks/README.md. The first that suits is advised, and with protection the next one too.
+_REASONS = {
+    "protection": "held-out prompts fell in that run. If it did not train on their kind, put others like them in "
+    "FILE. On a small task, an earlier stage then lost 2 points in place of 22",
+    "retain_grpo": "in pairs, on three small tasks, it was 5 to 6 held-out points ahead of GRPO at equal cost. That "
+    "has not been measured at scale, so try a short run first",
+    "anchors": "training prompts fell in that run. On small tasks, anchors made that rarer with chains of thought, "
+    "though often not with short answers, and their held-out gain was within the noise",
+    "skipping": "it leaves out rows that have no advantage, so a step costs less and has the same gradient on average",
+}
+
+
+def add_choices(found: Preview, command: Command, earlier: RunFiles) -> None:
+    """Add the section `options` to the dry run of `command`. It has a row for each, and says which to take."""
+    config, options = found.config, found.options
+    if config is None or options is None or found.errors:
+        found.warnings.append("--run was not used, since the command has errors.")
+        return
+    try:
+        (run,) = read_runs([earlier], Judging(options.success, options.bank.reward_range))
+    except RetainError as error:  # which would not stop training
+        found.warnings.append(f"--run was not used. {error}")
+        return
+    report = summarise(run, judge(run))
+    remarks = [f"The report on {earlier.folder} says: {report['verdict']}"]
+    if filters_groups(config):
+        remarks.append("Under filter_groups, skipping saves nothing, and retain_grpo is refused.")
+
+    given = step_cost(config, options, run.sets[0], report, found.carries_responses)
+    found.sections.get("forecast", {}).update({name: given[name] for name in given if name.endswith("_stock")})
+    rows = {"as given": {"flags": "", **given}}
+    for name, flags in _candidates(found, report).items():
+        added = [flag.replace("=FILE", f"='{__file__}'") for flag in flags.split()]  # the check needs only some file
+        changed = preview(replace(command, arguments=[*command.arguments, *added]))
+        if changed.config is None or changed.options is None:
+            remarks.append(f"The table leaves out {name}, which a launch would refuse: {changed.errors[0]}")
+            continue
+        cost = step_cost(changed.config, changed.options, run.sets[0], report, found.carries_responses)
+        if name != "skipping" or cost["trained_share"] < given["trained_share"]:
+            rows[name] = {"flags": flags, **cost}
+
+    take = [name for name in _REASONS if name in rows][: 2 if "protection" in rows else 1]
+    advice = [f"Take {name}: {_REASONS[name]}." for name in take]
+    advice = advice or ["Keep your command as it is: none of the options that suit it is known to gain anything here."]
+    found.sections["options"] = {"rows": rows, "take": take, "advice": [*advice, *remarks]}
+
+
+def _candidates(found: Preview, report: Figures) -> dict[str, str]:
+    """The flags of each option to try. Replay is among them only where the report, having found a fall, advises it."""
+    config, options = found.config, found.options
+    assert config is not None and options is not None
+    candidates = {"skipping": "algorithm.skip_zero_advantage=auto"}
+    if found.advice_on_pairs and not filters_groups(config):
+        found.notes.remove(found.advice_on_pairs)  # its flags move to the table
+        candidates["retain_grpo"] = found.advice_on_pairs.partition("add: ")[2]
+    elif options.estimator == "grpo" and config.actor_rollout_ref.rollout.n == 2:
+        candidates["retain_grpo"] = "algorithm.adv_estimator=retain_grpo"
+    advised = [advice["flags"] for advice in report["advice"]]
+    # On top of retain_grpo, anchors did not pay for their cost. Hydra takes one preset, so ours replaces any other.
+    if "+preset=anchor" in advised and not (options.memory.own_row_share or options.uses_retain):
+        candidates["anchors"] = "preset=anchor" if "preset" in found.sections else "+preset=anchor"
+    if "algorithm.protect_files=FILE" in advised and not options.memory.protects:
+        candidates["protection"] = "algorithm.protect_files=FILE"
+    return candidates
