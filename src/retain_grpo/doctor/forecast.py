@@ -11,15 +11,14 @@ from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.run_data import RunData
 from retain_grpo.training.launch.origin import Origin
 from retain_grpo.training.launch.pre_init import prompts_to_sample
-from retain_grpo.training.launch.room import most_kept_bytes
+from retain_grpo.training.launch.room import most_store_bytes
 
 
 def forecast(found: Preview, data: RunData, memory: PromptMemory, origin: Origin) -> None:
     """Add the section `forecast`, for the steps that a launch from `origin` would take. It has restored `memory`."""
     config, options = found.config, found.options
     assert config is not None and options is not None
-    carried = [key for key in memory.kept if key not in data.prompts]
-    found.carries_responses = bool(carried)
+    found.carries_responses = any(key not in data.prompts for key in memory.kept)
     batch = config.data.train_batch_size
     n = config.actor_rollout_ref.rollout.n
     last_step = len(data.training) // batch * config.trainer.total_epochs
@@ -38,10 +37,8 @@ def forecast(found: Preview, data: RunData, memory: PromptMemory, origin: Origin
         "rows_a_step": batch * n,
     }
     if options.memory.keeps_responses:
-        kept_bytes = most_kept_bytes(config, options.memory, len(data.prompts) + data.chats)
-        kept_bytes += sum(memory.kept.entry(key).shape.nbytes for key in carried)
         figures["replayed_rows_a_step"] = most_replayed_rows(config, options, found.carries_responses)
-        figures["kept_mb"] = min(kept_bytes / 2**20, options.memory.kept_responses_max_mb or math.inf)
+        figures["kept_mb"] = most_store_bytes(config, options.memory, data, memory.kept, data.chats) / 2**20
     found.sections["forecast"] = {name: round(value, 3) for name, value in figures.items()}
 
 

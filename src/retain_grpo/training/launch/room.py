@@ -17,11 +17,18 @@ _POOL_PER_STORE = 1.5
 _MB = 2**20
 
 
-def most_kept_bytes(config: DictConfig, settings: MemorySettings, prompts: int) -> int:
-    """What the kept responses of so many prompts would count with no bound, if each were as long as the run allows."""
+def most_store_bytes(
+    config: DictConfig, settings: MemorySettings, data: RunData, kept: KeptResponses, chats_to_come: int = 0
+) -> float:
+    """The size of the restored store `kept` at its largest, if every new response is as long as the run allows."""
     rollout = config.actor_rollout_ref.rollout
     longest = Shape(rollout.prompt_length, rollout.response_length, scored=settings.anchor_strength > 0, masked=False)
-    return prompts * longest.nbytes
+    carried = sum(kept.entry(key).shape.nbytes for key in kept if key not in data.prompts)
+    unbounded = carried + (len(data.prompts) + chats_to_come) * longest.nbytes
+    if settings.kept_responses_max_mb is None:
+        return unbounded
+    protected = (len(data.protected_keys) + chats_to_come) * longest.nbytes  # the bound does not hold these back
+    return min(unbounded, max(kept.nbytes, settings.kept_responses_max_mb * _MB) + protected)
 
 
 def check_room(
@@ -31,18 +38,8 @@ def check_room(
 
     `kept` is the store as it was restored from the run in `earlier_run`.
     """
-    most = _most_bytes(config, settings, data, kept) if settings.keeps_responses else kept.nbytes
+    most = most_store_bytes(config, settings, data, kept) if settings.keeps_responses else kept.nbytes
     _check_disk(Path(config.trainer.default_local_dir).absolute(), kept.nbytes, most, earlier_run)
-
-
-def _most_bytes(config: DictConfig, settings: MemorySettings, data: RunData, kept: KeptResponses) -> float:
-    """The size of the store at its largest. The bound holds back only the training prompts."""
-    carried = sum(kept.entry(key).shape.nbytes for key in kept if key not in data.prompts)
-    unbounded = carried + most_kept_bytes(config, settings, len(data.prompts))
-    if settings.kept_responses_max_mb is None:
-        return unbounded
-    protected = most_kept_bytes(config, settings, len(data.protected_keys))
-    return min(unbounded, max(kept.nbytes, settings.kept_responses_max_mb * _MB) + protected)
 
 
 def _check_disk(run_dir: Path, restored: int, most: float, earlier_run: Path | None) -> None:
