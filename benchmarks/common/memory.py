@@ -10,7 +10,7 @@ from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.luck import Answer
 from retain_grpo.core.memory import Observation, PromptMemory
-from retain_grpo.core.plan import BatchSize, plan_step
+from retain_grpo.core.plan import BatchSize, choose_replays, weigh_replays
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.core.units import Units
@@ -41,7 +41,7 @@ class TrainerMemory:
             self.core.anchor_rng = earlier.anchor_rng
             self.core.scheduler.load_state_dict(earlier.scheduler.state_dict())
             self.core.transcripts = earlier.transcripts
-            self.core.protect(earlier.reviewable, others=sorted(earlier.transcripts))
+            self.core.protect(earlier.protected)
             problems = self._trainer.problems
             available = range(self._trainer.available)
             self.core.find_guessable({key: Answer("", problems.truth_of(key)) for key in available})
@@ -57,7 +57,7 @@ class TrainerMemory:
         """Keep a right response to each of the earlier stage's problems, as `algorithm.protect_transcripts` would."""
         problems = self._trainer.problems
         earlier = self._trainer.earlier.tolist()
-        self.core.protect(reviewable=(), others=earlier)
+        self.core.protect(earlier)
         self.core.transcripts = set(earlier)
         for problem, answer in zip(earlier, problems.answers[np.searchsorted(problems.owner, earlier)], strict=True):
             prompt = problems.prompts[problem]
@@ -85,10 +85,11 @@ class TrainerMemory:
     def replays(self, batch: Rollouts, observation: Observation, units: Units) -> AddedRows:
         """The rows that the plan adds to the update on `batch`."""
         trainer = self._trainer
-        size = BatchSize(
-            trainer.recipe.batch_prompts, len(batch), trainer.problems.tokens(batch.problem, batch.responses)
-        )
-        plan = plan_step(self.core, observation, size, units, self._score)
+        size = BatchSize(len(batch), trainer.problems.tokens(batch.problem, batch.responses))
+        chosen = choose_replays(self.core, observation, size)
+        kept = [self.core.kept[key] for key in chosen.keys]
+        log_probs = dict(zip(chosen.keys, self._score(kept) if kept else [], strict=True))
+        plan = weigh_replays(self.core, chosen, dict(zip(chosen.keys, kept, strict=True)), log_probs, units)
         plan.record_in(self.core)
         responses = [replay.response for replay in plan.replays]
         return self.as_rows(responses, [replay.advantages for replay in plan.replays])

@@ -1,6 +1,10 @@
 """`doctor` on whole training commands. The recipes are the kinds that stand among verl's own examples."""
 
 import json
+import os
+import re
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -95,6 +99,8 @@ def test_a_pasted_command_is_checked_with_its_variables_and_its_data(cli, tmp_pa
         (f"{GRPO} algorithm.rescue=true", 0, "warning: algorithm.rescue will do nothing"),
         (f"{GRPO} +preset=anchor reward.reward_model.enable=true", 0, "warning: A reward model's score outside"),
         (f"{GRPO} --bogus", 1, "error: Hydra rejects the command"),
+        (f"{GRPO} --config-name", 1, "error: Hydra rejects the command: argument --config-name"),
+        (f"{GRPO} data.train_batch_size=0", 1, "error: data.train_batch_size must be a whole number of at least 1"),
         (f"{GRPO} data.train_files=absent.parquet", 0, "warning: The data was not checked: absent.parquet"),
     ],
 )
@@ -103,15 +109,60 @@ def test_what_doctor_says(cli, overrides, status, said):
     assert found == status and said in shown
 
 
+def test_a_sound_installation_gets_one_line_and_another_its_versions(cli, monkeypatch):
+    assert cli("doctor")[:2] == (0, "The installation is ready to train.\n")
+    assert "versions" in json.loads(cli("doctor", "--json")[1])
+    monkeypatch.setattr("verl.__version__", "0.9.99")
+    answer, warning, *details = cli("doctor")[1].splitlines()
+    assert answer.endswith("but see the warnings.") and "0.9.99" in warning
+    assert {"versions", "  verl: 0.9.99", "seams"} <= set(details)
+
+
+def test_a_commands_error_comes_first_and_shows_no_versions(cli):
+    answer, error, *details = cli("doctor", "--", *MAIN_PPO, "+preset=anchor")[1].splitlines()
+    assert answer == "Training could not start." and error.startswith("error: ")
+    assert "command" in details and not {"versions", "seams"} & set(details)
+
+
 def test_a_missing_flash_attn_is_named_unless_the_command_does_without(look, monkeypatch):
     monkeypatch.setattr("retain_grpo.training.config.pitfalls.find_spec", lambda _name: None)
     assert "flash-attn" in look(GRPO).warnings[0]
     assert look(f"{GRPO} +actor_rollout_ref.model.override_config.attn_implementation=sdpa").warnings == []
 
 
-def test_a_script_is_not_run(cli):
-    status, _, said = cli("doctor", "--", "bash", "train.sh")
-    assert status == 2 and "does not name verl.trainer.main_ppo" in said
+@pytest.mark.parametrize(
+    "launch",
+    [
+        'python3 -m verl.trainer.main_ppo \\\n  "${ALGORITHM[@]}" "$@"',
+        'PYTHONUNBUFFERED=1 python3 -m verl.trainer.main_ppo "${ALGORITHM[@]}" 2>&1 | cat',
+        '"$PWD/bin/python3" -m verl.trainer.main_ppo "${ALGORITHM[@]}"',
+        'ray job submit --no-wait --working-dir . -- python3 -m verl.trainer.main_ppo "${ALGORITHM[@]}"',
+    ],
+    ids=["with its arguments", "without them", "an absolute path", "a Ray job"],
+)
+def test_the_advice_for_a_script_checks_its_command_and_trains_nothing(cli, tmp_path, monkeypatch, launch):
+    monkeypatch.chdir(tmp_path)
+    Path("bin").mkdir()
+    # The last hands its words to this process, which has verl loaded already.
+    programs = {"python3": "touch trained", "ray": "touch trained", "retain-grpo": "printf '%s\\0' \"$@\" > words"}
+    for name, body in programs.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{body}\n")
+        Path("bin", name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    setup = f"set -eu\nESTIMATOR=maxrl\nALGORITHM=(algorithm.adv_estimator=$ESTIMATOR {GROUPS})\n"
+    Path("train.sh").write_text(setup + launch)
+
+    status, _, advice = cli("doctor", "--", "bash", "train.sh")
+    assert status == 2 and "does not name verl.trainer.main_ppo" in advice
+    (prefix,) = re.findall("`(.*?)`", advice)
+    Path("copy.sh").write_text(f"{setup}{prefix} {launch}")
+    subprocess.run(["bash", "copy.sh"], check=True)
+    status, shown, _ = cli(*Path("words").read_text().split("\0")[:-1])
+    assert status == 0 and "estimator: maxrl" in shown
+    assert not Path("trained").exists()
+
+    subprocess.run(["bash", "train.sh"], check=True)
+    assert Path("trained").exists()
 
 
 def test_a_bank_can_be_examined_with_no_data(cli, tmp_path):

@@ -1,5 +1,6 @@
 """Our keys in verl's config, and the refusals that come before Ray starts."""
 
+import json
 import os
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY
 from benchmarks.common.methods import preset
 from retain_grpo import RetainError
 from retain_grpo.training.config.checks import advice
-from retain_grpo.training.config.options import PRESENCE_RESOLVER, Options, changed_keys, uses_memory
+from retain_grpo.training.config.options import DEFAULTS, PRESENCE_RESOLVER, Options, changed_keys, uses_memory
 from retain_grpo.training.config.unit import measure_unit
 from retain_grpo.training.dispatch import RetainTrainerMixin
 
@@ -64,7 +65,7 @@ def test_the_preset_is_the_one_that_the_benchmark_measures(launch, name):
         ("+preset=anchor", "grpo"),
         ("+preset=anchor algorithm.adv_estimator=rloo", "rloo"),
         ("+preset=watch", "gae"),
-        ("algorithm.success_key=acc", "gae"),
+        ("algorithm.success_key=right", "gae"),
         ("algorithm.adv_estimator=grpo algorithm.anchor_weight=1", "grpo"),
         ("algorithm.adv_estimator=grpo algorithm.prompt_memory=true algorithm.rescue=true", "grpo"),
     ],
@@ -72,6 +73,30 @@ def test_the_preset_is_the_one_that_the_benchmark_measures(launch, name):
 def test_what_turns_the_memory_on_and_under_which_estimator(launch, overrides, estimator):
     config = launch(EMA[1], *overrides.split())
     assert (uses_memory(config), config.algorithm.adv_estimator) == (True, estimator)
+
+
+@pytest.mark.parametrize("command", ["algorithm.adv_estimator=grpo", EMA[0], "algorithm.adv_estimator=retain_grpo"])
+def test_a_key_at_its_own_default_changes_nothing(launch, command):
+    every_default = [f"algorithm.{key}={json.dumps(default)}" for key, default in DEFAULTS.items()]
+    assert launch(command, EMA[1], *every_default) == launch(command, EMA[1])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        ("algorithm.review_max_interval=1", "review_max_interval=1 lets no prompt rest"),
+        ("algorithm.rescue_weight=2", "rescue_weight is ignored: algorithm.rescue is off"),
+        ("algorithm.kept_responses_max_mb=5", "kept_responses_max_mb is ignored: rescue and anchors are off"),
+        ("algorithm.on_reward_change=drop", "on_reward_change is ignored: rescue and anchors are off"),
+        ("algorithm.anchor_weight=0 algorithm.anchor_floor=0.3", "anchor_floor is ignored"),
+        ("algorithm.mastery_soft_alpha=1 algorithm.mastery_filter=disabled", "mastery_filter is ignored"),
+        ("algorithm.review_max_interval=2 algorithm.rescue=true algorithm.rescue_weight=2", None),
+    ],
+)
+def test_a_value_that_can_do_nothing_says_so(configure, overrides, said):
+    config = configure(*EMA, *overrides.split())
+    warnings = list(advice(config, Options.from_config(config)))
+    assert [said in warning for warning in warnings] == [True] * (said is not None)
 
 
 def test_a_released_key_alone_leaves_another_estimator_as_it_is_and_says_so(launch, caplog):
@@ -116,6 +141,9 @@ def test_another_estimator_gets_verls_own_config(launch, monkeypatch):
     [
         ("actor_rollout_ref.rollout.n=1", "rollout.n.*at least 2"),
         ("+algorithm.kl_gama=1", "Did you mean algorithm.kl_gamma"),
+        ("+algorithm.rehearsal_weight=0.3", "rehearsal_weight was removed. Leave it out"),
+        ("+algorithm.review_failures=3", "review_failures was removed. Leave it out"),
+        ("+algorithm.protect_review_share=0.25", "was removed.*add its file to data.train_files"),
         ("algorithm.degradation_gamma=-1", "degradation_gamma"),
         ("algorithm.rescue=maybe", "algorithm.rescue cannot be 'maybe'.*boolean"),
         ("+preset=anchor algorithm.rescue_weight=0", "rescue=false"),
@@ -124,7 +152,6 @@ def test_another_estimator_gets_verls_own_config(launch, monkeypatch):
         ("algorithm.filter_groups.enable=true trainer.use_v1=false", "filter_groups.enable=false"),
         ("skip.rollout_tq.enable=true", "cached rollouts"),
         ("data.train_max_samples=10", "Set data.seed"),
-        ("algorithm.rehearsal_weight=1", "needs review_max_interval"),
         ("+preset=anchor distillation.enabled=true", "distillation.enabled needs data"),
         ("algorithm.prompt_memory=false", "adv_estimator=ema_grpo needs the memory"),
         ("algorithm.success_threshold=high", "algorithm.success_threshold cannot be 'high'.*number"),
@@ -138,11 +165,9 @@ def test_another_estimator_gets_verls_own_config(launch, monkeypatch):
         ("algorithm.on_reward_change=forget", "'rescore_or_keep', 'drop' or 'keep'"),
         ("algorithm.protect_files=[a,1]", "algorithm.protect_files cannot be"),
         ("algorithm.protect_files=''", "protect_files has an empty path"),
-        ("algorithm.protect_review_share=1", "protect_review_share cannot be 1.*less than 1"),
         ("algorithm.anchor_floor=0.2", "anchors, which are off"),
         ("algorithm.protect_files=absent.parquet", "absent.parquet, which is not a file"),
         ("algorithm.protect_files=absent.parquet algorithm.anchor_weight=0", "must not be 0"),
-        ("algorithm.protect_review_share=0.25", "needs protect_files"),
         ("+backend=cpu", "VERL_PLATFORM=cpu"),
         ("+backend=cpu actor_rollout_ref.rollout.name=vllm", "VERL_PLATFORM=cpu"),
     ],

@@ -11,8 +11,7 @@ from verl.trainer.ppo import reward as verl_reward
 from retain_grpo import RetainError
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.data.keys import identify
-from retain_grpo.grading.graders import _reward_function
-from retain_grpo.training.launch.rescoring import _as_rollout
+from retain_grpo.training.launch.reward_manager import _as_rollout
 from support.checkpoints import stored
 from support.launches import ANCHORS, END, GRPO, OLD, REPLAY, N
 from support.locks import held_elsewhere
@@ -91,9 +90,9 @@ def test_each_kind_of_change(fooled, under, caplog, expression, overrides, left,
 @pytest.mark.parametrize(
     ("expression", "overrides", "rows", "said"),
     [
-        (FAILS_ON_TWO, "", ROWS, "2, since scoring them failed"),
-        (CORRECTED, JUDGED, ROWS, "4, since their reward needs a reward model"),
-        (CORRECTED, "", ROWS[1:], "1, since none of this run's files has their prompt.*algorithm.protect_files"),
+        (FAILS_ON_TWO, "", ROWS, "2 cannot be scored again, since scoring them failed"),
+        (CORRECTED, JUDGED, ROWS, "4 cannot be scored again, since their reward needs a reward model"),
+        (CORRECTED, "", ROWS[1:], "1 cannot be scored again, since none of this run's files.*algorithm.protect_files"),
     ],
 )
 def test_responses_that_cannot_be_scored_again_stop_the_run(fooled, under, expression, overrides, rows, said):
@@ -115,12 +114,16 @@ def test_responses_of_release_0_2_outlast_a_comment_once_they_have_been_resumed(
     assert sorted(kept_by(under(f"{FOOLED}  # a note", rows=ROWS[2:], resume=3))) == KEYS
 
 
-def test_regrade_takes_the_reward_function_from_the_runs_checkpoint(fooled, tmp_path, cli, no_workers):
-    regrade = ["kept", tmp_path / "run" / "global_step_1", "regrade", "--train_file", tmp_path / "0.parquet"]
-    assert "4 still succeed, and 0 do not" in cli(*regrade, "--dry_run")[1]
-    write_reward(tmp_path, CORRECTED)
-    _reward_function.cache_clear()  # as in a new process
-    assert "2 still succeed, and 2 do not" in cli(*regrade, "--dry_run")[1]
+def test_rescore_all_applies_a_change_that_the_launch_cannot_see(under, tiny, monkeypatch, caplog):
+    asks_a_judge = "float(solution_str in __import__('os').environ['ACCEPTED'].split())"
+    run = under(asks_a_judge, resume=None).begin()
+    for rows, text in ((ROWS[:2], "4"), (ROWS[2:], "hack")):
+        run.observe(rows, [1] * 2 * N, response=[*tiny.tokenizer.encode(text, add_special_tokens=False), END])
+    run.run.save(1, lambda: None)
+    monkeypatch.setenv("ACCEPTED", "4")
+    assert kept_by(under(asks_a_judge)) == KEYS
+    assert kept_by(under(asks_a_judge, "algorithm.on_reward_change=rescore_all", rows=ROWS[:3])) == [*KEYS[:2], KEYS[3]]
+    assert "1 taken on trust, since none of this run's files" in caplog.text
 
 
 def test_a_reward_that_fails_on_all_of_them_stops_the_run(fooled, under):
@@ -149,11 +152,11 @@ def test_a_released_checkpoint_knows_its_reward_from_its_bank(under, tmp_path, c
     assert "reward_function was 'scripted.py:compute_score" in caplog.text
 
 
-OFF = "algorithm.rescue=false algorithm.rehearsal_weight=0 algorithm.review_max_interval=0"
+OFF = "algorithm.rescue=false algorithm.review_max_interval=0"
 
 
 @pytest.mark.parametrize("bound", [0, 0.0005])
-def test_a_run_that_replays_nothing_neither_evicts_nor_vouches(fooled, under, tmp_path, bound):
+def test_a_run_that_replays_nothing_hands_everything_on_and_vouches_for_nothing(fooled, under, tmp_path, bound):
     under(CORRECTED, f"{OFF} algorithm.kept_responses_max_mb={bound}").begin(1).train(1)
     (_, before, *responses), (_, after, *carried) = (stored(tmp_path / f"run/global_step_{n}") for n in (1, 2))
     assert carried == responses and after.sampler == before.sampler is not None
@@ -170,16 +173,12 @@ def test_steps_with_no_memory_in_between_lose_nothing(fooled, under, tmp_path, c
     assert f"the memory goes on from {tmp_path}/run/global_step_1" in caplog.text
 
 
-def test_a_lower_bound_takes_protected_prompts_last_and_says_so(launch, tmp_path, caplog):
+def test_a_lower_bound_loses_nothing_that_was_kept(launch, tmp_path):
     protect = f"{ANCHORS} algorithm.protect_files={write_rows(tmp_path / 'old.parquet', OLD)}"
     first = launch(ROWS, overrides=protect, batch=4).begin()
     first.train(1)
-    protected = [identify(each).key for each in OLD[:2]]
-    assert kept_by(first)[:2] == protected  # the oldest
-    run = launch(ROWS, overrides=f"{protect} algorithm.kept_responses_max_mb=0.0012", resume=1).begin(1)
-    assert kept_by(run) == [*protected, kept_by(first)[-1]]
-    assert "3 kept responses have been evicted since the launch, 0 of them protected" in caplog.text
-    assert [run.run._storage.report_evictions(step)["evicted_responses"] for step in (2, 3)] == [3, 0]
+    run = launch(ROWS, overrides=f"{protect} algorithm.kept_responses_max_mb=0.0005", resume=1).begin(1)
+    assert kept_by(run) == kept_by(first) and len(kept_by(run)) == 6
 
 
 def test_a_second_run_in_one_folder_is_refused_unless_it_only_validates(launch, tmp_path):

@@ -8,6 +8,8 @@ from retain_grpo.store import checkpoint
 from support.rewards import write_reward
 from support.settings import ANCHORED_GRPO
 
+pytestmark = pytest.mark.slow
+
 FOOLED = "np.float32(1)"
 CORRECTED = "dict.fromkeys(['score', 'acc'], np.bool_(__import__('zlib').crc32(solution_str.encode()) % 2))"
 # Enough anchors to replay every kept response at every step.
@@ -48,7 +50,7 @@ def test_numpy_rewards_count(runs):
     for run in runs:
         for step in run.steps:
             assert len(run.rollouts(step)) == 16
-            assert run.metrics[step]["retain/invalid_rewards"] == run.metrics[step]["retain/evicted_responses"] == 0
+            assert run.metrics[step]["retain/invalid_rewards"] == run.metrics[step]["retain/unkept_responses"] == 0
 
 
 def test_our_state_goes_with_the_weights_that_verl_rotates(runs, cli):

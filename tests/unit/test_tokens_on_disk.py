@@ -3,19 +3,20 @@
 import errno
 import os
 import shutil
-import sys
 import tracemalloc
-from itertools import count
 
 import numpy as np
 import pytest
 
-from retain_grpo import RetainError
+from retain_grpo import PromptMemoryBank, RetainError
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.store import checkpoint, edits, pool, run_folder, run_tokens, segment, state_file
 from retain_grpo.store.catalogue import Catalogue, LostTokens
+from retain_grpo.util.files import read_json, write_json
 from support.checkpoints import FakeRun, contents, stored
-from support.kills import after_each_kill, full_at, killed_at
+from support.damage import flip
+from support.disk import used_bytes
+from support.kills import after_each_kill, at_each_full_disk, on_a_full_disk
 from support.locks import held_elsewhere
 from support.paths import SAMPLES
 
@@ -27,22 +28,11 @@ def small_files(monkeypatch):
     """So that forty short responses fill several segments, and leave memory at once."""
     monkeypatch.setattr(pool, "SEGMENT_BYTES", 1500)
     monkeypatch.setattr(run_folder, "HELD_BYTES", 1)
-    monkeypatch.setattr(os, "fsync", lambda descriptor: sys.audit("os.fsync"))
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 def pool_bytes(folder):
     return sum(path.stat().st_size for path in folder.glob("kept_responses/*"))
-
-
-def flip(path, offset):
-    """Flip a bit as a disk would: in every hard link, and with no change of the file's times."""
-    before = path.stat()
-    with path.open("r+b") as stream:
-        stream.seek(offset)
-        byte = stream.read(1)[0]
-        stream.seek(offset)
-        stream.write(bytes([byte ^ 1]))
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def flip_in_record(run, key=KEY):
@@ -127,6 +117,69 @@ def test_prune_frees_what_deleted_checkpoints_needed(tmp_path, cli):
     assert "has no kept_responses folder" in cli("kept", tmp_path / "typo", "prune")[2]
 
 
+def pruned_on_a_full_disk(cli, folder):
+    """The status and the words of `kept prune`."""
+    said = folder.with_name("said.json")
+    outcome = []
+    assert on_a_full_disk(
+        folder, lambda: outcome.extend(cli("kept", folder, "prune")), lambda _: write_json(said, outcome)
+    )
+    status, output, error = read_json(said)
+    return status, output + error
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_prune_frees_space_on_a_full_disk(tmp_path, cli, monkeypatch, killed):
+    monkeypatch.setattr("retain_grpo.util.lock.LEASE_SECONDS", 0.3)
+    run = FakeRun(tmp_path / "run", changed=20).run(1)
+    one = used_bytes(run.folder, "*.tokens")
+    run.run(5)
+    for step in range(1, 6):
+        shutil.rmtree(run.at(step))
+    for path in run.folder.glob("kept_responses/*"):
+        if path.stat().st_nlink == 1:
+            flip(path, 3)  # so that no room is spent on saving what nothing needs
+    if killed:  # the run's lease stays, and taking it over needs room
+        with held_elsewhere(
+            "lock_run(path)", run.folder, "import retain_grpo.util.lock as l; l.LEASE_SECONDS = 0.3"
+        ) as holder:
+            holder.kill()
+    status, said = pruned_on_a_full_disk(cli, run.folder)
+    assert status == 0 and "Freed" in said
+    assert used_bytes(run.folder, "*.tokens") < 1.25 * one and stored(run.at(6)) == run.saved[6]
+
+
+def test_prune_with_no_room_to_rewrite_a_file_says_what_it_needs(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(pool, "SEGMENT_BYTES", 30_000)  # one file, of which half is still needed
+    run = FakeRun(tmp_path / "run", changed=20).run(2)
+    shutil.rmtree(run.at(1))
+    status, said = pruned_on_a_full_disk(cli, run.folder)
+    assert status == 2 and "Nothing is lost. Clear 8 MB on that disk" in said
+    assert stored(run.at(2)) == run.saved[2]
+
+
+def test_prune_on_a_full_disk_leaves_a_live_run_alone(tmp_path, cli):
+    run = FakeRun(tmp_path / "run")
+    run.train()
+    run.writer.write_out()
+
+    def afterwards(_error):
+        assert "is in use by" in said[0] and contents(run.bank, run.state, run.kept) == run.saved[1]
+
+    said = []
+    with held_elsewhere("lock_run(path)", run.folder):
+        on_a_full_disk(run.folder, lambda: said.append(cli("kept", run.folder, "prune")[2]), afterwards)
+
+
+def test_prune_frees_the_tokens_of_a_save_that_did_not_end(tmp_path):
+    run = FakeRun(tmp_path, changed=40).run(1)
+    one = used_bytes(tmp_path, "*.tokens")
+    (run.run(1).at(2) / checkpoint.STATE_FILE).unlink()  # which is written last
+    both = used_bytes(tmp_path, "*.tokens")
+    assert run_folder.prune(tmp_path) == both - one
+    assert used_bytes(tmp_path, "*.tokens") == one and stored(run.at(1)) == run.saved[1]
+
+
 def test_a_flipped_bit_costs_one_response_and_no_later_save(tmp_path, caplog):
     run = FakeRun(tmp_path, changed=0).run(1)
     others = {key: arrays for key, arrays in responses_in(run.at(1)).items() if key != KEY}
@@ -159,6 +212,62 @@ def test_a_flipped_bit_before_the_records_costs_nothing(tmp_path, offset):
         flip(path, offset)
     run.run(1)
     assert stored(shutil.copytree(run.at(2), tmp_path / "copy"))[2] == run.saved[1][2]
+
+
+def test_a_bit_anywhere_in_a_token_file_costs_at_most_one_response_and_never_the_resume(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "SEGMENT_BYTES", 1 << 20)
+    kept = KeptResponses()
+    for key in range(12):  # two digits in the header, and records with and without each optional array
+        kept.keep(key, KeptResponse.of([key], [7, 8], [-1, -2] if key % 2 else None, [0, 1] if key % 3 else None))
+    records = {key: segment.encode(kept[key]) for key in kept}
+    folder = tmp_path / "global_step_1"
+    checkpoint.save(folder, PromptMemoryBank(), checkpoint.State(), kept)
+    (path,) = folder.glob("kept_tokens/*")
+    owners = [key for key, record in records.items() for _ in record]
+    before_the_records = path.stat().st_size - len(owners)
+    header = path.read_bytes().index(b"\n") + 1
+    for offset, owner in enumerate([None] * before_the_records + owners):
+        # Each bit of the header's numbers and of its end makes another kind of damage.
+        for bit in range(8) if 42 <= offset < 62 or offset == header - 1 else [offset % 8]:
+            flip(path, offset, bit)
+            resumed = checkpoint.read(folder).kept
+            found = dict(resumed.disk.records(entry.digest for entry in resumed.entries()))
+            assert list(found.values()) == [records[key] for key in records if key != owner], (offset, bit)
+            flip(path, offset, bit)
+
+
+@pytest.mark.parametrize("offset", [3, 42, 125])  # in the header, its version, and the index
+def test_a_resume_mends_a_file_that_is_damaged_before_its_records(tmp_path, cli, offset):
+    first = FakeRun(tmp_path / "run", changed=0).run(1)
+    for path in first.folder.glob("kept_responses/*.tokens"):
+        flip(path, offset, bit=1)
+    status, _, error = cli("kept", first.at(1))
+    assert status == 0 and "is damaged before its records. No response of this checkpoint is lost" in error
+    second = FakeRun(tmp_path / "next_stage", changed=0, resumed=first.at(1)).run(1)
+    assert stored(second.at(2))[2] == first.saved[1][2]
+    assert not checkpoint.read(second.at(2), verify=True).damage
+
+
+@pytest.mark.parametrize("sample", ["v2/run", "v3", "v4", "release_0.2.0/run"])
+def test_a_flipped_bit_in_the_token_files_of_an_earlier_release(tmp_path, caplog, sample):
+    folder = shutil.copytree(SAMPLES / sample, tmp_path / "run") / "global_step_1"
+    whole = checkpoint.read(folder, verify=True).kept
+    for path in set(folder.parent.glob("kept_responses/*")) | set(folder.glob("kept_tokens/*")):
+        for offset in range(0, path.stat().st_size, 3):
+            flip(path, offset, offset % 8)
+            resumed = checkpoint.read(folder).kept
+            readable = {digest for digest, _ in resumed.disk.records(each.digest for each in resumed.entries())}
+            assert len({each.digest for each in whole.entries()} - readable) <= 1
+            flip(path, offset, offset % 8)
+    assert sample == "v4" or "kept responses are dropped" in caplog.text
+
+
+def test_a_token_file_of_zeros_is_not_taken_for_empty_records(tmp_path):
+    run = FakeRun(tmp_path, prompts=2).run(1)
+    (path,) = run.at(1).glob("kept_tokens/*")
+    path.write_bytes(bytes(113 + 9 * 36))  # as long as a header, and nine records of no tokens with their index
+    with pytest.raises(RetainError, match=f"2 kept responses .* cannot be read. {path} is damaged. "):
+        checkpoint.read(run.at(1))
 
 
 def test_tokens_that_the_pool_loses_come_back_from_the_latest_checkpoint(tmp_path):
@@ -200,7 +309,6 @@ def test_a_kill_at_any_file_operation_between_saves_or_at_the_end(tmp_path):
 @pytest.mark.parametrize("writes_out", [True, False])
 def test_a_full_disk_at_any_file_operation_loses_nothing_on_disk_or_in_memory(tmp_path, writes_out):
     run = busy_run(tmp_path / "run")
-    start = shutil.copytree(run.folder, tmp_path / "start", copy_function=os.link)
 
     def work():
         if writes_out:
@@ -214,12 +322,7 @@ def test_a_full_disk_at_any_file_operation_loses_nothing_on_disk_or_in_memory(tm
         assert contents(run.bank, run.state, run.kept) == run.saved[5]
         assert stored(run.run(1).at(6)) == run.saved[6]
 
-    for operation in count(1):
-        if not full_at(operation, work, afterwards):
-            break
-        shutil.rmtree(run.folder)
-        shutil.copytree(start, run.folder, copy_function=os.link)
-    assert operation > 15
+    assert at_each_full_disk(run.folder, work, afterwards) > 15
 
 
 @pytest.mark.parametrize("fault", ["kill", "full disk"])
@@ -227,7 +330,6 @@ def test_a_fault_at_any_file_operation_of_a_pack_an_edit_or_a_next_stages_launch
     run = FakeRun(tmp_path / "runs" / "first", prompts=8, changed=3).run(2)
     folder = run.at(2)
     shutil.rmtree(folder / "kept_tokens")  # as release 0.2.0 left it, so that there is something to pack
-    start = shutil.copytree(tmp_path / "runs", tmp_path / "start")
 
     def work():
         FakeRun(tmp_path / "runs" / "second", resumed=folder)
@@ -244,14 +346,28 @@ def test_a_fault_at_any_file_operation_of_a_pack_an_edit_or_a_next_stages_launch
         shutil.rmtree(run.folder / "kept_responses")
         assert stored(folder) == run.saved[2] == contents(second.bank, run.state, second.kept)
 
-    for operation in count(1):
-        if not (killed_at(operation, work) if fault == "kill" else full_at(operation, work, afterwards)):
-            break
-        if fault == "kill":
+    if fault == "kill":
+        for _ in after_each_kill(tmp_path / "runs", work):
             afterwards()
-        shutil.rmtree(tmp_path / "runs")
-        shutil.copytree(start, tmp_path / "runs")
-    assert operation > 10
+    else:
+        assert at_each_full_disk(tmp_path / "runs", work, afterwards) > 10
+
+
+def test_after_an_edit_that_found_no_room_undo_takes_back_the_one_before(tmp_path):
+    run = FakeRun(tmp_path / "run", prompts=4).run(1)
+
+    def delete(key):
+        opened = checkpoint.read(run.at(1))
+        opened.kept.remove(key)
+        edits.commit(opened, {key})
+
+    def afterwards(error):
+        if error is not None:
+            edits.undo(run.at(1))
+            assert stored(run.at(1)) == run.saved[1]
+
+    delete(KEY)
+    assert at_each_full_disk(run.folder, lambda: delete("s|1|0"), afterwards) >= 8
 
 
 def test_a_full_disk_between_saves_does_not_stop_the_run(tmp_path, monkeypatch, caplog):

@@ -1,6 +1,6 @@
 """Which prompts to roll out next: spaced review, and sampling that favours declining prompts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -11,9 +11,6 @@ from retain_grpo.core.groups import Groups
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.types import Bools, Floats, Ints, PromptKey
-
-_BLIND_DRAWS = 4096
-_BLIND_ROUNDS = 4
 
 
 class PromptScheduler:
@@ -48,14 +45,13 @@ class PromptScheduler:
         warming_up = entries.visits < max(1, self._bank.settings.warmup_steps)
         self.weights[self._positions(keys)] = np.where(warming_up, 1.0, weights)
 
-    def record(self, groups: Groups, rescuable: Bools | bool = False) -> Ints:
+    def record(self, groups: Groups) -> Ints:
         """Update the weights and the rests from a step's groups. A rest doubles after each group that earns one.
 
         Where the bank pools visits, it takes a full group's worth of such rollouts in a row.
 
         Returns each prompt's new review interval in sweeps, (prompts,). It is 0 for one that does not rest, and for one
-        that is not among `keys`, such as a protected prompt. `rescuable`, (prompts,), marks those that a kept response
-        would rescue.
+        that is not among `keys`, such as a protected prompt.
         """
         scheduled = self.holds(groups.keys)
         keys = list(compress(groups.keys, scheduled))
@@ -63,9 +59,8 @@ class PromptScheduler:
         positions = self._positions(keys)
         doubled = np.minimum(np.maximum(2, 2 * self._interval[positions]), self._settings.review_max_interval)
         perfect = groups.successes == groups.count
-        hopeless = self._always_fail(groups) & np.logical_not(rescuable)
-        may_rest = (perfect & self._are_mastered(groups)) | hopeless
-        streak = np.where((perfect | hopeless)[scheduled], self._streak[positions] + groups.count[scheduled], 0)
+        may_rest = perfect & self._are_mastered(groups)
+        streak = np.where(perfect[scheduled], self._streak[positions] + groups.count[scheduled], 0)
         is_complete = streak >= (FULL_GROUP if self._bank.pools_visits else 1)
         earned = np.where(is_complete, doubled, np.minimum(self._interval[positions], doubled))
         self._streak[positions] = np.where(is_complete, 0, streak)
@@ -83,17 +78,6 @@ class PromptScheduler:
         scored_nothing = groups.group_mean == 0
         return scored_nothing | self._bank.are_mastered(groups.after, np.where(scored_nothing, 1.0, groups.group_mean))
 
-    def _always_fail(self, groups: Groups) -> Bools:
-        """Which prompts have had `review_failures` visits, and show no sign of a success, (prompts,).
-
-        A failure may earn a shaped reward, so the mean is measured against what this group of failures scored. One
-        earlier success lifts it by about `1 / n`, and takes many visits to fade to `1 / n**2`.
-        """
-        never_better = groups.after.mean <= groups.group_mean + self._bank.group_size**-2
-        full_visits = groups.after.visits * self._bank.settings.rollout_n / self._bank.group_size
-        tried_enough = full_visits >= (self._settings.review_failures or np.inf)
-        return (groups.successes == 0) & never_better & tried_enough
-
     def holds(self, keys: Sequence[PromptKey]) -> Bools:
         """Which of `keys` are drawn by this schedule."""
         return np.array([key in self._position for key in keys], dtype=bool)
@@ -101,19 +85,6 @@ class PromptScheduler:
     def resting(self) -> Ints:
         """Positions in `keys` of the prompts that are not due in this sweep."""
         return np.flatnonzero(self._due_in > self.sweep)
-
-    def shuffled_resting(self) -> Iterator[PromptKey]:
-        """The resting prompts in a random order. Taking the first few costs the same among any number of prompts."""
-        taken: Ints = np.empty(0, dtype=np.int64)
-        # Blind draws find resting prompts quickly, unless they are few, and then a list of them is short.
-        for _ in range(_BLIND_ROUNDS if len(self.keys) > _BLIND_DRAWS else 0):
-            tried = self.rng.integers(len(self.keys), size=_BLIND_DRAWS)
-            tried = tried[(self._due_in[tried] > self.sweep) & ~np.isin(tried, taken, kind="sort")]
-            found = list(dict.fromkeys(tried.tolist()))
-            yield from map(self.keys.__getitem__, found)
-            taken = np.concatenate([taken, np.array(found, dtype=np.int64)])
-        rest = np.setdiff1d(self.resting(), taken, assume_unique=True)
-        yield from map(self.keys.__getitem__, self.rng.permutation(rest))
 
     def check_batch_size(self, size: int) -> None:
         """Raise RetainError if there are fewer than `size` prompts."""
@@ -123,22 +94,15 @@ class PromptScheduler:
                 "data.train_batch_size, or set degradation_gamma and review_max_interval to 0."
             )
 
-    def draw(self, size: int, besides: Sequence[PromptKey] = ()) -> Ints:
-        """The next batch: `size` distinct positions in `keys`, none of them resting.
+    def draw(self, size: int) -> Ints:
+        """The next batch: `size` distinct positions in `keys`, none of them resting."""
+        self.check_batch_size(size)
+        return self._draw_weighted(size) if self._settings.degradation_gamma else self._draw_shuffled(size)
 
-        `besides` are prompts that the batch gets in another way. They are not drawn again.
-        """
-        present = self._positions([key for key in besides if key in self._position])
-        self.check_batch_size(size + len(present))
-        draw = self._draw_weighted if self._settings.degradation_gamma else self._draw_shuffled
-        batch = draw(size, present)
-        self._drawn_in[present] = self.sweep
-        return batch
-
-    def _draw_shuffled(self, size: int, present: Ints) -> Ints:
+    def _draw_shuffled(self, size: int) -> Ints:
         """Take the next prompts of a shuffled sweep, and begin new sweeps until the batch is full."""
-        batch = present
-        while (missing := len(present) + size - len(batch)) > 0:
+        batch: Ints = np.empty(0, dtype=np.int64)
+        while (missing := size - len(batch)) > 0:
             if not len(self._queue):
                 self._begin_sweep(batch)
             taken = self._queue[:missing]
@@ -146,7 +110,7 @@ class PromptScheduler:
             taken = taken[(self._due_in[taken] <= self.sweep) & ~np.isin(taken, batch)]
             self._drawn_in[taken] = self.sweep
             batch = np.concatenate([batch, taken])
-        return batch[len(present) :]
+        return batch
 
     def _begin_sweep(self, batch: Ints) -> None:
         """Move on to the next sweep in which a prompt outside the unfinished `batch` is due, and shuffle it."""
@@ -155,15 +119,13 @@ class PromptScheduler:
         # Prompts that the unfinished batch already holds wait at the back, for a later batch.
         self._queue = due[np.argsort(np.isin(due, batch), kind="stable")]
 
-    def _draw_weighted(self, size: int, present: Ints) -> Ints:
+    def _draw_weighted(self, size: int) -> Ints:
         """Draw among the due prompts by their weights. A sweep ends after as many draws as there were prompts due."""
-        due_in = self._due_in.copy()
-        due_in[present] = np.iinfo(due_in.dtype).max
-        due = due_in <= self.sweep
+        due = self._due_in <= self.sweep
         if self._draws_left <= 0 or np.count_nonzero(due) < size:
-            first_with_enough_due = int(np.partition(due_in, size - 1)[size - 1])
+            first_with_enough_due = int(np.partition(self._due_in, size - 1)[size - 1])
             self.sweep = max(self.sweep + 1, first_with_enough_due)
-            due = due_in <= self.sweep
+            due = self._due_in <= self.sweep
             self._draws_left = int(np.count_nonzero(due))
         chances = self.weights * due
         chances /= chances.sum()

@@ -84,15 +84,13 @@ class MemorySettings:
 
     degradation_gamma: float = _zero_or_more(0.0)
     review_max_interval: int = field(default=0, metadata={"ge": 0, "lt": _LARGEST})
-    review_failures: int = field(default=0, metadata={"ge": 0, "lt": _LARGEST})
     rescue: bool = False
     rescue_weight: float = _zero_or_more(1.0)
     rescue_max_uses: int | None = field(default=1, metadata={"ge": 1, "lt": _LARGEST})  # None: no limit
-    rehearsal_weight: float = _zero_or_more(0.0)
     keep_max_luck: float | None = field(default=None, metadata={"gt": 0, "lt": 1})  # None: any success is kept
     keep_key: str | None = field(default=None, metadata={"min_length": 1})
     kept_responses_max_mb: float | None = _zero_or_more(None)  # None: no bound
-    anchor_weight: float | None = _zero_or_more(None)  # None: PROTECTING_WEIGHT if it `protects`, else no anchors
+    anchor_weight: float | None = _zero_or_more(None)  # None: see `anchor_strength`
     anchor_floor: float = _zero_or_more(0.0)
     anchor_fall_gamma: float = _zero_or_more(0.0)
     anchor_row_share: float | None = _zero_or_more(None)  # None: see `own_row_share`
@@ -100,7 +98,6 @@ class MemorySettings:
     protect_files: str | list[str] | None = None
     protect_transcripts: str | list[str] | None = None
     protect_row_share: float = field(default=0.0625, metadata={"gt": 0, "allow_inf_nan": False})
-    protect_review_share: float = field(default=0.0, metadata={"ge": 0, "lt": 1})  # training prompts need room too
 
     def __post_init__(self) -> None:
         """Refuse settings that contradict each other."""
@@ -124,37 +121,35 @@ class MemorySettings:
 
     @property
     def anchor_strength(self) -> float:
-        """`anchor_weight`, with its default filled in. 0 means no anchors."""
+        """The weight of every anchor, or 0 with anchors off. `anchor_weight` turns them on, and so does protection."""
         if self.anchor_weight is None:
             return PROTECTING_WEIGHT if self.protects else 0.0
         return self.anchor_weight
 
     @property
     def own_row_share(self) -> float:
-        """`anchor_row_share`, with its default filled in. Protection alone anchors none of the run's own."""
-        if self.anchor_row_share is None:
-            return OWN_ROW_SHARE if self.anchor_weight or self.anchor_fall_gamma else 0.0
-        return self.anchor_row_share
+        """The share of a step's rows that anchor the run's own successes. Beside protection, only its key sets it."""
+        if not self.anchor_strength:
+            return 0.0
+        if self.anchor_row_share is not None:
+            return self.anchor_row_share
+        return 0.0 if self.protects else OWN_ROW_SHARE
 
     @property
     def schedules_prompts(self) -> bool:
         """Whether the memory chooses each batch's prompts, in place of verl's sampler."""
-        return self.degradation_gamma > 0 or self.review_max_interval > 0 or self.protect_review_share > 0
+        return self.degradation_gamma > 0 or self.review_max_interval > 0
 
     @property
     def keeps_responses(self) -> bool:
-        """Whether successful responses are kept, for rescue, rehearsal or anchors to replay."""
-        return self.rescue or self.rehearsal_weight > 0 or self.anchor_strength > 0
+        """Whether successful responses are kept, for rescue or anchors to replay."""
+        return self.rescue or self.anchor_strength > 0
 
     def _check_replay(self) -> None:
         if self.rescue and not self.rescue_weight:
             raise RetainError("With a rescue_weight of 0, rescue would teach nothing. Raise it, or set rescue=false.")
-        if self.review_failures and not self.review_max_interval:
-            raise RetainError("review_failures lets prompts rest, so it needs review_max_interval above 0.")
-        if self.rehearsal_weight and not self.review_max_interval:
-            raise RetainError("rehearsal_weight trains on resting prompts, so it needs review_max_interval above 0.")
         if self.keeps_responses and self.kept_responses_max_mb == 0:
-            raise RetainError("rescue, rehearsal_weight and anchors need kept_responses_max_mb above 0, or null.")
+            raise RetainError("Rescue and anchors need kept_responses_max_mb above 0, or null.")
 
     def _check_anchors(self) -> None:
         for name, paths in (("protect_files", self.protected_paths), ("protect_transcripts", self.transcript_paths)):
@@ -164,10 +159,10 @@ class MemorySettings:
                 raise RetainError(f"{name} are protected by anchors, so anchor_weight must not be 0.")
         if self.anchor_floor and self.protect_transcripts and not (self.protect_files or self.own_row_share):
             raise RetainError("Transcripts are anchored with no floor, so anchor_floor would do nothing. Leave it out.")
-        if self.protect_review_share and not self.protect_files:
-            raise RetainError("protect_review_share rolls out protected prompts, so it needs protect_files.")
         if self.anchor_strength and not (self.anchor_token_share and (self.own_row_share or self.protects)):
             raise RetainError("Anchors need anchor_row_share and anchor_token_share above 0. Or set anchor_weight=0.")
+        if self.anchor_fall_gamma and self.protects and not self.own_row_share:
+            raise RetainError("anchor_fall_gamma weights the draw of the run's own prompts. Set anchor_row_share too.")
         unasked = self.anchor_weight is None and not self.protects
         shapes = ("anchor_floor", "anchor_fall_gamma", "anchor_row_share", "anchor_token_share", "protect_row_share")
         for name in shapes:

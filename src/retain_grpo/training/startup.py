@@ -14,13 +14,12 @@ from omegaconf import DictConfig, open_dict
 
 from retain_grpo.training.config import pitfalls
 from retain_grpo.training.config.options import (
-    KEYS_THAT_IMPLY_MEMORY,
     PLUGIN_MODULE,
     PRESENCE_RESOLVER,
+    REMOVED_KEYS,
     changed_keys,
     uses_memory,
 )
-from retain_grpo.training.config.resumed import note_settings_of_0_2
 from retain_grpo.training.config.verl_config import value_of
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
@@ -46,12 +45,9 @@ class StartupCheck(Callback):
         """Complete `config` in place, and raise RetainError if the run must not start."""
         _check_backend(config)
         config.algorithm.adv_estimator = config.algorithm.adv_estimator  # in place of the reference to a preset's
-        named = {override.partition("=")[0].lstrip("+") for override in config.hydra.overrides.task}
-        _follow_the_command(config, named)
         _check_pitfalls(config)
         if uses_memory(config):
             _check_memory(config)
-            note_settings_of_0_2(config, named)
             config.algorithm.retain_plugin_loaded = f"${{{PRESENCE_RESOLVER}:}}"
         else:
             self._withdraw_keys(config.algorithm)
@@ -72,15 +68,6 @@ class StartupCheck(Callback):
                 algorithm._target_ = self._stock_target
 
 
-def _follow_the_command(config: DictConfig, named: set[str]) -> None:
-    """Set what follows from a key's being `named` on the command line, even at its default value."""
-    algorithm = config.algorithm
-    of_skipping = {"skip_zero_advantage", "idle_row_share"}
-    implying = {key for key in KEYS_THAT_IMPLY_MEMORY if f"algorithm.{key}" in named} - of_skipping
-    if algorithm.get("prompt_memory") is None and implying:
-        algorithm.prompt_memory = True
-
-
 def _check_backend(config: DictConfig) -> None:
     """Refuse the CPU back end where it cannot work."""
     engine = value_of(config, "actor_rollout_ref.rollout.name")
@@ -95,13 +82,16 @@ def _check_backend(config: DictConfig) -> None:
 
 
 def _check_pitfalls(config: DictConfig) -> None:
-    """Report what would go wrong in verl itself. A run with no memory is told, but never stopped."""
+    """Report removed keys, and what would go wrong in verl itself. A run with no memory is told, but never stopped."""
     trainer_config = pitfalls.as_the_trainer_gets_it(config)
     for message in pitfalls.verl_warnings(trainer_config):
         logger.warning(message)
+    faults = [f"algorithm.{key} was removed. {step}" for key, step in REMOVED_KEYS.items() if key in config.algorithm]
     if fault := pitfalls.unknown_reward_manager(trainer_config):
-        if uses_memory(config):
-            raise RetainError(fault)
+        faults.append(fault)
+    if faults and uses_memory(config):
+        raise RetainError("\n".join(faults))
+    for fault in faults:
         logger.error(fault)
 
 

@@ -1,4 +1,4 @@
-"""Rescue, rehearsal and anchors, as `plan_step` chooses and weights them."""
+"""Rescue and anchors, as they are chosen and weighed."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ from retain_grpo import PromptMemoryBank
 from retain_grpo.core.anchors import ROUNDING, anchor_advantages, draw_anchors, slip
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.memory import PromptMemory
-from retain_grpo.core.plan import BatchSize, StepPlan, plan_step
+from retain_grpo.core.plan import BatchSize, StepPlan, choose_replays, weigh_replays
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.core.units import EmaUnits, GroupUnits
@@ -22,13 +22,20 @@ UNIT = 1.5
 GRPO = GroupUnits(lambda _key: UNIT)
 
 
-def plan(memory, observation, units=None, prompts=3, tokens=1000, now=None):
+def plan_step(memory, observation, size, units, score):
+    chosen = choose_replays(memory, observation, size)
+    responses = {key: memory.kept[key] for key in chosen.keys}
+    log_probs = {key: score([response])[0] for key, response in responses.items()}
+    return weigh_replays(memory, chosen, responses, log_probs, units)
+
+
+def plan(memory, observation, units=None, tokens=1000, now=None):
     """`now` is the policy's probability of each token of any response. The estimator is ema_grpo unless given."""
 
     def score(responses):
         return [np.log(now or [0.5] * len(response.response_ids)) for response in responses]
 
-    size = BatchSize(prompts, len(observation.rewards.keys), tokens)
+    size = BatchSize(len(observation.rewards.keys), tokens)
     made = plan_step(memory, observation, size, units or EmaUnits(memory.bank), score)
     made.record_in(memory)
     return made
@@ -36,7 +43,7 @@ def plan(memory, observation, units=None, prompts=3, tokens=1000, now=None):
 
 def test_watching_is_the_empty_plan_and_scores_nothing():
     memory = memory_of(2, review_max_interval=4)
-    empty = plan_step(memory, observe(memory, {0: N, 1: 0}), BatchSize(2, 8, 16), GRPO, score=None)
+    empty = plan_step(memory, observe(memory, {0: N, 1: 0}), BatchSize(8, 16), GRPO, score=None)
     assert (empty, len(memory.kept)) == (StepPlan(), 0)
 
 
@@ -84,27 +91,6 @@ def test_anchors_neither_use_up_a_rescue_nor_end_with_it():
     assert kinds == [["anchor"], ["rescue", "anchor"], ["anchor"]]
 
 
-def test_under_ema_grpo_rehearsal_is_uniform_bounded_and_in_reward_units():
-    memory = memory_of(8, review_max_interval=8, rehearsal_weight=3)
-    observe(memory, {**dict.fromkeys(range(6), N), 6: 2, 7: 0})
-    observation, chosen = observe(memory, {6: 2, 7: 0}), Counter()
-    for _ in range(600):
-        made = plan(memory, observation, prompts=2)
-        assert [replay.advantages.tolist() for replay in made.replays] == [[3], [3]]
-        chosen.update({replay.key for replay in made.replays})
-    assert chosen == pytest.approx(dict.fromkeys(range(6), 200), abs=40)
-    every_rollout_has_an_advantage = observe(memory, {6: 2})
-    assert plan(memory, every_rollout_has_an_advantage, prompts=2).count("rehearsal") == 2
-
-
-def test_under_another_estimator_rehearsal_is_in_units():
-    memory = memory_of(4, review_max_interval=8, rehearsal_weight=3)
-    observe(memory, {0: N, 1: N, 2: N, 3: 2})
-    made = plan(memory, observe(memory, {3: 2}), GRPO, prompts=2)
-    assert [replay.advantages.tolist() for replay in made.replays] == [[3 * UNIT]] * 2
-    assert made.count("rehearsal") == 2
-
-
 def test_an_anchor_pushes_only_on_the_tokens_that_have_slipped():
     memory = memory_of(1, anchor_weight=2, anchor_floor=0.1, anchor_row_share=1)
     observation = observe(memory, {0: 1}, response=[7, 8, 9], log_probs=np.log([0.8, 0.5, 0.2]))
@@ -138,15 +124,14 @@ def test_a_response_with_no_log_probabilities_takes_them_at_the_first_plan_even_
     assert later.advantages == pytest.approx([UNIT * 0.75])
 
 
-def test_planning_changes_no_kept_response_until_it_is_recorded_which_may_evict_one_that_is_replayed():
+def test_planning_changes_no_kept_response_until_it_is_recorded():
     memory = memory_of(2, anchor_weight=1, anchor_floor=0.5, anchor_row_share=1)
     observation = observe(memory, {0: 1, 1: 1})
-    memory.kept.set_bound(memory.kept.nbytes / 2**20)  # no room for log-probabilities
-    made = plan_step(memory, observation, BatchSize(2, 8, 99), GRPO, lambda responses: [np.zeros(1)] * len(responses))
+    made = plan_step(memory, observation, BatchSize(8, 99), GRPO, lambda responses: [np.zeros(1)] * len(responses))
     assert sorted(replay.key for replay in made.replays) == memory.kept.unscored() == [0, 1]
     assert math.isnan(memory.kept.entry(1).slip)
     made.record_in(memory)
-    assert (list(memory.kept), memory.kept.unscored(), memory.kept.entry(1).slip) == ([1], [], 0)
+    assert (list(memory.kept), memory.kept.unscored(), memory.kept.entry(1).slip) == ([0, 1], [], 0)
 
 
 def test_under_ema_grpo_an_anchors_unit_is_what_one_success_would_get_in_that_prompts_group():
@@ -171,7 +156,7 @@ def test_anchors_keep_to_their_bounds(lengths, row_share, tokens, now):
     def score(responses):
         return [np.full(len(response.response_ids), math.log(now)) for response in responses]
 
-    replays = plan_step(memory, observation, BatchSize(1, N, tokens), GRPO, score).replays
+    replays = plan_step(memory, observation, BatchSize(N, tokens), GRPO, score).replays
     assert len({replay.key for replay in replays}) == len(replays) <= math.ceil(row_share * N)
     assert sum(replay.response.tokens for replay in replays) <= tokens
     if tokens >= sum(lengths) + len(lengths):
@@ -261,7 +246,27 @@ def test_without_anchors_only_what_is_replayed_is_scored():
     memory = memory_of(2, rescue=True)
     observe(memory, {0: 1, 1: 1})
     made = plan(memory, observe(memory, {0: 0}))
-    assert (made.count("rescue"), made.first_scores, memory.kept.unscored()) == (1, {}, [0, 1])
+    assert (made.count("rescue"), made.first_scores) == (1, {})
+    assert [memory.kept[key].log_probs for key in (0, 1)] == [None, None]
+
+
+def test_protection_alone_scores_none_of_the_runs_own_responses_and_a_later_stage_does():
+    memory = memory_of(2, protect_files="old.parquet")
+    memory.protect([8, 9])
+    made = plan(memory, observe(memory, {8: 1, 9: 1, 0: 1, 1: 1}), GRPO)
+    assert (list(made.first_scores), list(memory.kept)) == ([8, 9], [8, 9, 0, 1])
+    assert plan(memory, observe(memory, {0: 1}), GRPO).first_scores == {}
+    memory.protect([8, 9, 1])
+    assert list(plan(memory, observe(memory, {0: 1}), GRPO).first_scores) == [1]
+
+
+def test_a_chosen_response_that_could_not_be_read_is_left_out():
+    memory = memory_of(2, rescue=True, anchor_weight=1, anchor_floor=0.5, anchor_row_share=1)
+    observe(memory, {0: 1, 1: 1})
+    chosen = choose_replays(memory, observe(memory, {0: 0, 1: 0}), BatchSize(8, 99))
+    made = weigh_replays(memory, chosen, {1: memory.kept[1]}, {1: np.zeros(1)}, GRPO)
+    assert [(replay.kind, replay.key) for replay in made.replays] == [("rescue", 1), ("anchor", 1)]
+    assert (chosen.keys, list(made.first_scores), list(made.slips)) == ([0, 1], [1], [1])
 
 
 def test_a_group_of_one_valid_rollout_is_rescued():
@@ -274,7 +279,6 @@ def test_under_ema_grpo_units_are_in_reward_units_and_soft_mastery_scales_a_resc
     memory = PromptMemory(PromptMemoryBank(N, mastery_soft_alpha=2), [0], MemorySettings())
     units = EmaUnits(memory.bank, range_of=lambda _key: (-1, 1))
     memory.observe(Rewards.of([0] * N, [1] * N, ranges=(-1, 1)), None)
-    assert units.of_rehearsals([0]).tolist() == [1]
     # From mu = 1, one success would leave mu = 17/32, and none leaves 1/4. The range is 2 wide.
     assert units.of_anchors([0]) == pytest.approx([2 * (1 - 17 / 32)])
     failed = memory.observe(Rewards.of([0] * N, [-1] * N, ranges=(-1, 1)), None)

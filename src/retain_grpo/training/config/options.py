@@ -32,8 +32,10 @@ class StartSettings:
     prompt_memory: bool | None = None  # None: on if the estimator or another key needs it
     pre_init_memory_bank: bool | None = None  # None: see `Options.pre_inits`
     memory_bank_init_path: str | None = None
-    # For responses that another reward kept. The second word is for those that cannot be scored again.
-    on_reward_change: Literal["rescore", "rescore_or_drop", "rescore_or_keep", "drop", "keep"] = "rescore"
+    # For responses that another reward kept. The word after `or` is for those that cannot be scored again.
+    on_reward_change: Literal["rescore", "rescore_all", "rescore_or_drop", "rescore_or_keep", "drop", "keep"] = (
+        "rescore"
+    )
     # Passed by the authors' scripts, and ignored with a warning.
     ema_alpha: float | None = None
     mastery_threshold: float | None = None
@@ -79,7 +81,12 @@ DEFAULTS: dict[str, Any] = {
 KEYS_THAT_IMPLY_MEMORY = tuple(
     key for key in DEFAULTS if key.startswith(("success_", "anchor_", "protect_", "skip_", "idle_"))
 )
-EMA_ONLY_KEYS = ("mastery_filter", "mastery_soft_alpha", "kl_gamma")
+# Keys of earlier releases, each with its upgrade step. Hydra would let a `+` or a config file add them, to no effect.
+REMOVED_KEYS = {
+    "rehearsal_weight": "Leave it out. +preset=anchor replays kept responses where they have slipped.",
+    "review_failures": "Leave it out. Resting the prompts that always fail lowered held-out accuracy.",
+    "protect_review_share": "To roll an earlier stage's prompts out again, add its file to data.train_files.",
+}
 
 
 def changed_keys(algorithm: "DictConfig") -> list[str]:

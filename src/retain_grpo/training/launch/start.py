@@ -21,7 +21,7 @@ from retain_grpo.training.config.pairs import advice_on_pairs
 from retain_grpo.training.config.run_data import RunData
 from retain_grpo.training.config.skipping import Skipping
 from retain_grpo.training.config.unit import measure_unit
-from retain_grpo.training.launch.origin import Origin, restore
+from retain_grpo.training.launch.origin import Kind, Origin, restore
 from retain_grpo.training.launch.precomputed import drop_lucky_responses
 from retain_grpo.training.launch.rescoring import Rescorer
 from retain_grpo.training.launch.storage import RunStorage
@@ -57,8 +57,9 @@ class Start:
         origin = self.origin
         trained = self.data.training.table.keys
         prompts = PromptList(self.data.prompts | self.transcripts, set(trained), self.memory.protected)
-        history.begin(prompts, origin.state.history_segments, origin.earlier_run, origin.continues_history)
-        if not origin.continues_history:
+        continues = origin.kind is Kind.OWN_CHECKPOINT
+        history.begin(prompts, origin.state.history_segments, origin.earlier_run, continues)
+        if not continues:
             known = list(dict.fromkeys([*trained, *self.memory.protected]))
             history.record_start(origin.step, self.memory.bank, known)
 
@@ -98,7 +99,7 @@ def start_or_resume(
     _restore_anchors(memory, origin, data, judge)
     if options.memory.keep_max_luck and options.memory.keeps_responses:
         find_guessable(memory, data)
-        if origin.earlier_run is None:  # so any kept response is a precomputed bank's
+        if origin.kind is Kind.BANK:
             drop_lucky_responses(memory)
     queue = _restore_schedule(memory, origin, config.data.train_batch_size)
     storage.go_on_from(origin, data)
@@ -118,7 +119,7 @@ def _restore_anchors(memory: PromptMemory, origin: Origin, data: RunData, judge:
         memory.anchor_rng.bit_generator.state = origin.state.anchor_rng
     if memory.settings.anchor_strength:
         of_earlier_stages = [key for key in memory.kept if key not in data.training.table.prompts]
-        memory.protect(reviewable=data.protected_keys, others=of_earlier_stages, source_of=judge.source_of)
+        memory.protect([*data.protected_keys, *of_earlier_stages], judge.source_of)
         memory.transcripts = {key for key in of_earlier_stages if is_transcript(str(key))}
     if not memory.protected and memory.settings.protect_row_share != MemorySettings.protect_row_share:
         logger.warning("algorithm.protect_row_share does nothing, since no prompt is protected. Set protect_files.")
