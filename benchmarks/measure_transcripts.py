@@ -9,6 +9,7 @@ divergence from that model. The held-out chats ask other questions, about other 
 import argparse
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import product
 from pathlib import Path
 
@@ -17,16 +18,16 @@ import torch
 
 from benchmarks.common.arms import arms_of, gain_in, mean_of, points, table_of
 from benchmarks.common.device import prepare_device
-from benchmarks.common.methods import Method, parse_methods
+from benchmarks.common.methods import Method, method_of, parse_methods
 from benchmarks.common.policy import Policy, response_mask
 from benchmarks.common.pretrained import load_policy, load_tokenizer
+from benchmarks.common.probe import fingerprint_of_run, probe
 from benchmarks.common.problems import Problem, ProblemSet
 from benchmarks.common.recipe import Recipe
 from benchmarks.common.results import Record, write_results
-from benchmarks.common.stamps import stamp
+from benchmarks.common.stamps import bears, stamp
 from benchmarks.common.trainer import Trainer
 from benchmarks.stages.methods import METHODS
-from benchmarks.stages.run import fingerprint
 from benchmarks.tasks.one_shot import SMOL, draw_split
 from retain_grpo.util.table import Table
 
@@ -85,6 +86,18 @@ def measure(seed: int, lr: float, methods: Sequence[Method]) -> list[Record]:
         rises = {name: loss_on(each, policy) - before[name] for name, each in chats.items()}
         runs.append(run | {"loss_before": before, "loss_rise": rises, "sums_before": first, "sums": last})
     return runs
+
+
+def is_current(run: Record) -> bool:
+    """Whether today's code computes what the code that measured this run did."""
+    method = method_of(run, METHODS)
+    return method is not None and bears(run, fingerprint(method))
+
+
+@cache
+def fingerprint(method: Method) -> float:
+    """Of what the method learns. These runs record no costs."""
+    return fingerprint_of_run(probe(method), with_costs=False)
 
 
 def transcripts_table(runs: Sequence[Record]) -> Table:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from benchmarks import baseline, gradients, record
+from benchmarks import baseline, gradients, measure_transcripts, record
 from benchmarks.common.results import Record
 from benchmarks.common.stamps import bears
 from benchmarks.report import run as report
@@ -15,7 +15,7 @@ from benchmarks.training import one_stage as training
 _IS_CURRENT: dict[str, Callable[[Record], bool]] = {
     "retention": retention.is_current,
     "stages": stages.is_current,
-    "transcripts": stages.is_current,
+    "transcripts": measure_transcripts.is_current,
     "training": training.is_current,
     "speed": speed.is_current,
     "report": lambda row: bears(row, report.fingerprint()),

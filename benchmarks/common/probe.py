@@ -90,9 +90,9 @@ def probe(method: Callable[[Trainer], None], n: int = DEFAULT_N) -> Trainer:
     return trainer
 
 
-def fingerprint_of_run(trainer: Trainer) -> float:
-    """Of what a probe learnt, and what that cost."""
-    costs = trainer.costs
+def fingerprint_of_run(trainer: Trainer, with_costs: bool = True) -> float:
+    """Of what a probe learnt and, for results that report it, what that cost."""
+    costs = [trainer.costs.compute, trainer.costs.trained_tokens, trainer.costs.scored_tokens] if with_costs else []
     weights = [weight.detach().numpy() for weight in trainer.policy.parameters()]
     pass_rates = trainer.snapshots[-1].pass_rates["training"]
-    return fingerprint_of(*weights, pass_rates, [costs.compute, costs.trained_tokens, costs.scored_tokens])
+    return fingerprint_of(*weights, pass_rates, costs)
