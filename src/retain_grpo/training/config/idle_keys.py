@@ -27,7 +27,7 @@ def idle_key_warnings(config: DictConfig, options: Options) -> Iterator[str]:
 def _idle_in_memory(options: Options) -> dict[str, str]:
     """The keys of replay that this run does not read, each with the reason."""
     memory = options.memory
-    reasons = {}
+    reasons: dict[str, str] = {}
     if not memory.keeps_responses:
         reasons |= dict.fromkeys(_OF_KEEPING, "rescue and anchors are off, so no response is kept")
     if not memory.rescue:

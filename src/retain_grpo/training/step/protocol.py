@@ -105,7 +105,7 @@ def score_in_parts(
     """
     keys = list(responses)
     at_once = len(real_tokens)
-    scores = {}
+    scores: dict[PromptKey, Floats] = {}
     for first in range(0, len(keys), at_once):
         part = keys[first : first + at_once]
         cut = actor.shape.scoring
