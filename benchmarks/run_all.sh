@@ -102,7 +102,8 @@ for task in addition long_addition many_answers two_phase; do
   [[ $task == long_addition ]] || retention "$task" presets --seeds {10..17} --methods anchor_heavy
 done
 
-python -m benchmarks stages --pairs chain --seeds {24..31} --jobs "$(nproc)" --output benchmarks/results/stages_chain.json \
+python -m benchmarks stages --pairs chain --seeds {8..15} {24..31} --jobs "$(nproc)" \
+  --output benchmarks/results/stages_chain.json \
   --methods grpo mixing mixing:share=0.0625 kl rehearsal anchors:row_share=0.015625 anchors anchors:row_share=0.25 \
   anchors:floor=0.3 transcripts
 python -m benchmarks.measure_transcripts --output benchmarks/results/transcripts.json
