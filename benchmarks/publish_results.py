@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from tabulate import tabulate
 
 from benchmarks.baseline import baseline_table
 from benchmarks.common.arms import Arm, Column, arms_of, gain_in, mean_of, table_of
@@ -162,6 +163,12 @@ def tables(root: Path) -> dict[str, Table]:
     }
 
 
+def _as_latex(table: Table) -> str:
+    """The table as a booktabs `tabular`, with all but its first column aligned right."""
+    alignment = ["left", *["right"] * (len(table.header) - 1)]
+    return tabulate(table.rows, table.header, tablefmt="latex_booktabs", disable_numparse=True, colalign=alignment)
+
+
 def with_tables(page: str, current: dict[str, Table]) -> str:
     return _BLOCK.sub(lambda block: f"{block[1]}{current[block[2]].as_markdown()}\n{block[3]}", page)
 
@@ -208,7 +215,7 @@ def main(root: Path, rates_only: bool) -> None:
     for page in PAGES:
         write_text(root / page, with_tables((root / page).read_text(encoding="utf-8"), current))
     for name, table in current.items():
-        write_text(root / f"build/tables/{name}.tex", table.as_latex() + "\n")
+        write_text(root / f"build/tables/{name}.tex", _as_latex(table) + "\n")
     with atomic_writer(root / "docs/images/stages.png") as stream:
         stages_picture(_read(root, "stages_chain", "stages")).savefig(stream, format="png", dpi=110)
 

@@ -1,4 +1,4 @@
-"""A table of text, for the terminal, the docs and the paper."""
+"""A table of text, for the terminal and the docs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,8 +19,3 @@ class Table:
         """The table in Markdown, padded so that it also reads well as plain text."""
         header, *rows = ([printable(cell).replace("|", "\\|") for cell in row] for row in (self.header, *self.rows))
         return tabulate(rows, header, tablefmt="github", disable_numparse=True)
-
-    def as_latex(self) -> str:
-        """The table as a booktabs `tabular`, with all but its first column aligned right."""
-        alignment = ["left", *["right"] * (len(self.header) - 1)]
-        return tabulate(self.rows, self.header, tablefmt="latex_booktabs", disable_numparse=True, colalign=alignment)
