@@ -162,6 +162,7 @@ def test_chats_that_are_too_long_are_named_and_never_cut(start, kept, caplog):
 def test_they_hold_their_first_probabilities_with_no_floor_through_a_resume_and_a_new_reward(start, tmp_path):
     chats = [chat("x", "y", "x", "y", data_source="small talk"), chat("p", "q")]
     settings = "algorithm.anchor_weight=2 algorithm.anchor_floor=0.5 algorithm.protect_row_share=1"
+    settings += " algorithm.anchor_row_share=0.25"
     run = start(chats, settings)
     own = step(run, 0.8, rewards=[1] * 2 * N)
     assert len(own) == 2 and not any("transcript" in replay.key for replay in own)  # the floor acts on successes alone
