@@ -6,16 +6,19 @@ ON_OLDER_RELEASES := tests/compat/test_overlay.py
 ON_OTHER_RELEASES := tests/compat/test_installed.py \
 	$(patsubst %,tests/e2e/test_%.py,anchors images replay_everywhere restarts skipping trainers training two_nodes watching)
 
-.PHONY: chromium demo demo-vllm test test-full test-e2e test-others test-fast test-mutations lint test-compat test-gpu test-vllm results tables pictures paper
+.PHONY: chromium demo demo-vllm test test-quick test-full test-e2e test-others test-fast test-mutations lint test-compat test-gpu test-vllm results tables pictures paper
 
 demo: $(INSTALLED)
 	$(BIN)/retain-grpo demo --output runs/demo
 
 # The gate for every change. It leaves out the tests that are marked `slow`, and needs no root.
-test: lint
+test: $(INSTALLED)
+	$(MAKE) --jobs=2 lint test-quick
+
+test-quick: $(INSTALLED)
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder -m "not slow" tests/e2e tests/contract tests/bench tests/unit
 
-# Every test that runs on this verl without a GPU. The end-to-end tests take most of the time, so the others run beside them.
+# All of those, the slow ones, and the browser's. The end-to-end tests take most of the time, so the others run beside them.
 test-full:
 	$(MAKE) --jobs=2 lint chromium
 	$(MAKE) --jobs=2 --output-sync test-e2e test-others

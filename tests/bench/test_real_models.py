@@ -9,6 +9,8 @@ import torch
 from benchmarks.gradients import ARMS, STEP_ROLLOUTS, Pool, measure, sample_pool
 from benchmarks.record import run_record
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_record_of_steady_prompts_gives_the_errors_of_theory():
     successes = np.random.default_rng(0).binomial(8, 0.5, (30, 4000))

@@ -15,6 +15,8 @@ from benchmarks.retention.run import Retention, figures_of
 from retain_grpo import RetainError
 from support.oracle import RetainOracle
 
+pytestmark = pytest.mark.slow
+
 UNIT = 7 / 8 / np.sqrt(1 / 8)  # GRPO's, for one success in eight
 
 

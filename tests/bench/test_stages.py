@@ -21,6 +21,8 @@ from benchmarks.stale import stale_records
 from benchmarks.tasks.one_shot import TASKS, draw_split
 from retain_grpo.demo.tiny_model import TinyModel
 
+pytestmark = pytest.mark.slow
+
 RECIPE = Recipe(8, 0, steps=3, batch_prompts=4, lr=3e-3, response_limit=4)
 # One success among seven failures has mean 1/8 and, by the sample formula, standard deviation sqrt(1/8).
 UNIT = (7 / 8) / (1 / 8) ** 0.5

@@ -17,6 +17,8 @@ from benchmarks.tasks.running_sums import question, working
 from benchmarks.training import path_reward
 from benchmarks.training.as_gpt2 import as_gpt2
 
+pytestmark = pytest.mark.slow
+
 
 def training_set(task, seed=0):
     return ProblemSet(task.split(seed, 512, 500).training, END)

@@ -17,6 +17,8 @@ from benchmarks.retention.catalogue import TASKS
 from support.draws import regulariser_weights
 from support.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def gradient_of(trainer, *arguments):
     """What `train` hands to the optimiser."""

@@ -110,6 +110,7 @@ def test_a_single_epoch_says_what_cannot_act(both, monkeypatch):
     assert "total_epochs=1, no prompt is seen twice" in warnings and "rescue has no earlier success" in warnings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "said"),
     [
@@ -130,6 +131,7 @@ def test_a_batch_of_more_prompts_than_the_data_has_gets_the_samplers_message(bot
     assert "A batch needs 32 different prompts" in both(command_in("batch_exceeds_prompts", monkeypatch))[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "said"),
     [
@@ -234,6 +236,7 @@ def test_with_no_verl_training_cannot_start(doctor, cli, monkeypatch):
     assert "verl cannot be imported" in doctor(SOUND)["errors"][0]
 
 
+@pytest.mark.slow
 def test_nothing_that_verl_prints_as_it_loads_is_shown(folder):
     program = "import sys; from retain_grpo.cli.main import main; sys.exit(main())"
     command = [sys.executable, "-c", program, "doctor", "--json", "--", f"{SOUND} +preset=anchor"]

@@ -57,6 +57,7 @@ def look(tiny_model):
     return looked
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "against_skipping"), ACCEPTED)
 def test_recipes_with_groups_can_be_watched_and_anchored(look, recipe, against_skipping):
     watched = look(f"{recipe} +preset=watch")
@@ -72,6 +73,7 @@ def test_recipes_with_groups_can_be_watched_and_anchored(look, recipe, against_s
     assert skipping == "on" if against_skipping is None else skipping.startswith("off") and against_skipping in skipping
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "reason"), ONLY_WATCHED)
 def test_the_others_can_be_watched_and_are_told_why_not_anchored(look, recipe, reason):
     assert look(f"{recipe} +preset=watch").errors == []

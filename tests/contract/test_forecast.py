@@ -97,6 +97,7 @@ def test_the_share_of_idle_rows_that_stays_is_shown(doctor):
     assert doctor(f"{SKIPPING} {ACTOR}.use_kl_loss=true")["command"]["idle rows kept"] == "0.25"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "actor", "stock_actor", "is_bound"),
     [

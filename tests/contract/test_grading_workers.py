@@ -19,6 +19,7 @@ def problem(gold):
     return Problem(str(gold), "?", gold_in_cell(gold, "answer", None))
 
 
+@pytest.mark.slow
 def test_from_a_thread_a_power_tower_times_out_and_the_rest_are_graded():
     responses = [(problem(5), text) for text in (r"\boxed{5}", r"\boxed{9^{9^{9^{9}}}}", r"\boxed{6}", r"\boxed{10/2}")]
     with GradingPool(Grader(), workers=1, timeout=3) as pool, ThreadPoolExecutor() as threads:
@@ -33,6 +34,7 @@ def test_an_answer_is_found_after_a_model_has_repeated_itself():
     assert [grade.score for grade in grades] == [1] * len(pieces)
 
 
+@pytest.mark.slow
 def test_waiting_is_not_counted_and_failures_are_not_scores(tmp_path):
     source = tmp_path / "reward.py"
     source.write_text(

@@ -46,6 +46,7 @@ def test_a_response_that_gains_log_probabilities_is_stored_again(tmp_path):
     assert stored(run.at(2)) == run.saved[2] != stored(run.at(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changed", [4, 100])
 def test_rotation_follows_verls_and_the_pool_stops_growing(tmp_path, changed):
     run = FakeRun(tmp_path, keep=3, prompts=200, changed=changed).run(1)
@@ -110,6 +111,7 @@ def test_rotation_goes_on_past_a_damaged_state(tmp_path, links, left):
     assert steps_with_state(run.run(4)) == left
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("keep", "seed"), [(1, 0), (2, 1)])
 def test_a_kill_at_any_file_operation_of_a_save_and_its_rotation(tmp_path, keep, seed):
     run = FakeRun(tmp_path / "run", keep, prompts=10, changed=3, seed=seed).run(6)
@@ -128,6 +130,7 @@ def test_a_kill_at_any_file_operation_of_a_save_and_its_rotation(tmp_path, keep,
     assert marks == {6, 7} and pool_shrank
 
 
+@pytest.mark.slow
 def test_a_kill_while_a_run_that_went_back_overwrites_the_latest_checkpoint(tmp_path):
     first = FakeRun(tmp_path / "run", prompts=6, changed=2).run(3)
     second = FakeRun(first.folder, prompts=6, changed=2, seed=1, resumed=first.at(2))
@@ -233,6 +236,7 @@ def test_nothing_in_a_checkpoint_changes_between_verls_callback_and_the_next_sav
         assert tokens() == seen[-1] != {}
 
 
+@pytest.mark.slow
 def test_ten_checkpoints_take_less_than_one_and_a_half_times_the_store(tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "SEGMENT_BYTES", 4000)
     run = FakeRun(tmp_path, keep=10, prompts=500, changed=10).run(1)

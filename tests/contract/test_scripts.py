@@ -23,6 +23,7 @@ def dry_run(script, *arguments, **variables):
     return [shlex.split(line) for line in output.splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["grpo", "dr_grpo", "ema_grpo", "retain"])
 @pytest.mark.parametrize(
     ("script", "nodes"), [("train_example.sh", 1), ("train_example.sh", 4), ("slurm_example.sh", 2)]

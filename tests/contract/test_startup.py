@@ -104,6 +104,7 @@ def test_a_released_key_alone_leaves_another_estimator_as_it_is_and_says_so(laun
     assert "algorithm.rescue will do nothing" in caplog.text and "prompt_memory=true" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", sorted(ADV_ESTIMATOR_REGISTRY.keys() - {"ema_grpo", "retain_grpo"}))
 def test_every_estimator_can_be_watched_and_all_but_gae_can_replay(launch, estimator):
     chosen = [f"algorithm.adv_estimator={estimator}", "+algorithm.gdpo_reward_keys=[acc]"]
@@ -246,12 +247,14 @@ def test_maxrl_is_registered_only_for_a_run_that_names_it_and_never_over_a_recip
         assert ADV_ESTIMATOR_REGISTRY["maxrl"] is print
 
 
+@pytest.mark.slow
 def test_importing_verl_loads_the_plugin_and_no_trainer():
     prefixes = ("verl.trainer", "retain_grpo.training.plugin")
     script = f"import sys, verl; print(*(m for m in sys.modules if m.startswith({prefixes})))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["retain_grpo.training.plugin"]
 
 
+@pytest.mark.slow
 def test_main_ppo_stops_when_verl_did_not_load_the_plugin(tmp_path):
     # An address that Ray cannot parse, so that a failure of the check could not start a cluster.
     command = [sys.executable, "-m", "verl.trainer.main_ppo", *EMA, "+ray_kwargs.ray_init.address=nowhere://"]

@@ -31,6 +31,7 @@ def failing_with(code):
     return fail
 
 
+@pytest.mark.slow
 def test_a_run_on_another_node_is_seen_though_locks_are_local_until_it_is_killed(tmp_path, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", LEASE_SECONDS)
     with held_elsewhere("lock_run(path)", tmp_path, setup=OTHER_NODE) as first:
@@ -42,6 +43,7 @@ def test_a_run_on_another_node_is_seen_though_locks_are_local_until_it_is_killed
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_second_writer_is_refused_where_there_are_no_locks_at_all(tmp_path, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", LEASE_SECONDS)
     monkeypatch.setattr(fcntl, "flock", failing_with(errno.ENOSYS))

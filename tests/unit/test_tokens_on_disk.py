@@ -306,6 +306,7 @@ def test_a_kill_at_any_file_operation_between_saves_or_at_the_end(tmp_path):
         assert stored(run.at(4)) == run.saved[4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writes_out", [True, False])
 def test_a_full_disk_at_any_file_operation_loses_nothing_on_disk_or_in_memory(tmp_path, writes_out):
     run = busy_run(tmp_path / "run")
@@ -325,6 +326,7 @@ def test_a_full_disk_at_any_file_operation_loses_nothing_on_disk_or_in_memory(tm
     assert at_each_full_disk(run.folder, work, afterwards) > 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "full disk"])
 def test_a_fault_at_any_file_operation_of_a_pack_an_edit_or_a_next_stages_launch(tmp_path, fault):
     run = FakeRun(tmp_path / "runs" / "first", prompts=8, changed=3).run(2)
