@@ -55,7 +55,8 @@ def prune(run_dir: Path) -> int:
     with lock_run(run_dir):
         before = _token_bytes(run_dir)
         for links in run_dir.glob(f"global_step_*/{checkpoint.LINKS_FOLDER}"):
-            if not any(links.parent.glob(checkpoint.STATE_FILES)):  # of a save or a rotation that was cut short
+            # A save or a rotation that was cut short leaves neither. With weights, its state may yet be put back.
+            if not any(links.parent.glob(checkpoint.STATE_FILES)) and not (links.parent / "actor").exists():
                 shutil.rmtree(links)
         try:
             Sweeper(run_dir, Pool(run_dir / checkpoint.POOL_FOLDER)).sweep_all()
