@@ -171,6 +171,15 @@ def test_prune_on_a_full_disk_leaves_a_live_run_alone(tmp_path, cli):
         on_a_full_disk(run.folder, lambda: said.append(cli("kept", run.folder, "prune")[2]), afterwards)
 
 
+def test_a_run_never_goes_on_without_its_lease(tmp_path):
+    run = FakeRun(tmp_path / "run").run(1)
+
+    def afterwards(error):
+        assert isinstance(error, OSError)
+
+    assert on_a_full_disk(run.folder, lambda: run_folder.lock_run(run.folder), afterwards)
+
+
 def test_prune_frees_the_tokens_of_a_save_that_did_not_end(tmp_path):
     run = FakeRun(tmp_path, changed=40).run(1)
     one = used_bytes(tmp_path, "*.tokens")

@@ -41,9 +41,9 @@ def check_run_folder(run_dir: Path) -> list[str]:
     return []
 
 
-def lock_run(run_dir: Path) -> Lock:
+def lock_run(run_dir: Path, frees_space: bool = False) -> Lock:
     """Become the one writer of a run's folder, or raise RetainError naming the process that is."""
-    return Lock(run_dir / ".retain.lock", run_dir)
+    return Lock(run_dir / ".retain.lock", run_dir, frees_space)
 
 
 def prune(run_dir: Path) -> int:
@@ -52,7 +52,7 @@ def prune(run_dir: Path) -> int:
     Whole files go first, so that on a full disk they make room to rewrite those that are partly needed. Raises
     RetainError if that room is not enough.
     """
-    with lock_run(run_dir):
+    with lock_run(run_dir, frees_space=True):
         before = _token_bytes(run_dir)
         for links in run_dir.glob(f"global_step_*/{checkpoint.LINKS_FOLDER}"):
             # A save or a rotation that was cut short leaves neither. With weights, its state may yet be put back.

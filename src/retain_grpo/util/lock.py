@@ -23,14 +23,17 @@ class Lock:
     forked loader and grader workers, in which they would outlive us.
     """
 
-    def __init__(self, path: Path, guarded: Path) -> None:
-        """`path` is the lock's own file, and `guarded` is what the refusal names."""
+    def __init__(self, path: Path, guarded: Path, frees_space: bool = False) -> None:
+        """`path` is the lock's own file, and `guarded` is what the refusal names.
+
+        A holder that only `frees_space` goes without the lease if nobody has it and the disk has no room for it.
+        """
         self._lock = FileLock(path, fallback_to_soft=False, thread_local=False, is_singleton=True)
         self._lease = SoftFileLease(
             path.with_suffix(".lease"), lease_duration=LEASE_SECONDS, thread_local=False, is_singleton=True
         )
         try:
-            self._acquire(guarded)
+            self._acquire(guarded, frees_space)
         except Timeout:
             self.release()
             message = f"{guarded} is in use by {self._holder()}. Wait for that to end, or write elsewhere."
@@ -53,7 +56,7 @@ class Lock:
     def __exit__(self, *_: object) -> None:
         self.release()
 
-    def _acquire(self, guarded: Path) -> None:
+    def _acquire(self, guarded: Path, frees_space: bool) -> None:
         try:
             self._lock.acquire(timeout=_GRACE_SECONDS)
         except Timeout:
@@ -63,8 +66,8 @@ class Lock:
         try:
             self._take_lease(guarded)
         except OSError as error:
-            # Nobody holds the lease, and it cannot be written. `kept prune` must work all the same.
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if not frees_space or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                self.release()
                 raise
             logger.debug("There is no room for a lease on %s, so the kernel's lock alone guards it.", guarded)
 
