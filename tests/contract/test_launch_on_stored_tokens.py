@@ -10,6 +10,7 @@ import pytest
 from retain_grpo import RetainError
 from retain_grpo.data.keys import identify
 from retain_grpo.store import checkpoint, run_folder
+from retain_grpo.training.config.resumed import settings_of
 from retain_grpo.training.launch import storage
 from retain_grpo.training.step.actor_batch import BatchShape
 from retain_grpo.training.step.micro_batches import Cut
@@ -94,20 +95,24 @@ def as_release_0_2_wrote_it(folder):
     np.savez(folder / checkpoint.STATE_FILE, **arrays | {"header": np.frombuffer(json.dumps(header).encode(), "u1")})
 
 
-@pytest.mark.parametrize("released", [True, False])
-def test_a_protected_prompt_that_an_earlier_release_evicted_is_sampled_again_once(protecting, tmp_path, released):
-    room_for_one = "algorithm.kept_responses_max_mb=0.0005"
-    first = protecting(room_for_one).begin()
-    first.run.memory.kept.remove(OLD_KEYS[0])  # as releases up to 0.3.0 did
-    first.train(1)
-    if released:
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0", "this one"])
+def test_a_protected_prompt_that_an_earlier_release_evicted_is_sampled_again_once(
+    protecting, tmp_path, monkeypatch, release
+):
+    bound = "algorithm.kept_responses_max_mb=0.0005"
+    first = protecting(bound).begin()
+    first.run.memory.kept.remove(OLD_KEYS[0])
+    with monkeypatch.context() as patch:
+        if release == "0.3.0":
+            removed = {"rehearsal_weight": 0.0, "review_failures": 0, "protect_review_share": 0.0}
+            patch.setattr("retain_grpo.training.run.settings_of", lambda config: settings_of(config) | removed)
+        first.train(1)
+    if release == "0.2.0":
         as_release_0_2_wrote_it(tmp_path / "run" / "global_step_1")
-    else:
-        assert sampled_by(protecting(room_for_one, resume=1).begin(1)) == []
-    second = protecting(resume=1).begin(1)
-    assert sampled_by(second) == [0] and OLD_KEYS[0] in second.run.memory.kept
+    second = protecting(bound, resume=1).begin(1)
+    assert sampled_by(second) == ([] if release == "this one" else [0])
     second.train(1)
-    assert sampled_by(protecting(resume=2).begin(2)) == []
+    assert sampled_by(protecting(bound, resume=2).begin(2)) == []
 
 
 def test_a_protected_prompt_whose_tokens_have_left_the_journal_is_sampled_again(protecting, tmp_path):

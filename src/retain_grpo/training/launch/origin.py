@@ -1,6 +1,5 @@
 """What a run's memory starts from: nothing, a bank, an import, an earlier stage or its own checkpoint."""
 
-import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.rewards import RewardScale
 from retain_grpo.store import checkpoint, provenance
 from retain_grpo.store.starting_bank import count_covered, log_fit, open_bank
-from retain_grpo.training.config.options import Options
+from retain_grpo.training.config.options import REMOVED_KEYS, Options
 from retain_grpo.training.config.resumed import log_changed_settings
 from retain_grpo.training.config.run_data import RunData
 from retain_grpo.training.launch.precomputed import keep_right_responses
@@ -195,11 +194,11 @@ def _restore_checkpoint(
 def _less_the_evicted(state: checkpoint.State, bank: PromptMemoryBank, memory: PromptMemory) -> list[str]:
     """The protected prompts that need not be sampled again.
 
-    Releases up to 0.3.0 evicted responses beyond their bound, and did not record which. So once that bound is raised,
-    those with some reward and no kept response are due again.
+    Releases up to 0.3.0 evicted responses beyond their bound, and did not record which. So after a run of theirs that
+    had one, those with some reward and no kept response are due again.
     """
-    earlier_mb = 0 if state.settings is None else state.settings.get("kept_responses_max_mb")
-    if earlier_mb is None or earlier_mb >= (memory.settings.kept_responses_max_mb or math.inf):
+    settings = state.settings  # 0.2.0 recorded none, and had a bound by default. Only 0.3.0 recorded the removed keys.
+    if settings is not None and not (settings.get("kept_responses_max_mb") and REMOVED_KEYS.keys() <= settings.keys()):
         return state.sampled
     entries = bank.entries(state.sampled)
     rewarded = (entries.mean > 0) | (entries.initial_mean > 0)
