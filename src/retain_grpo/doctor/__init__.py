@@ -14,7 +14,7 @@ from retain_grpo.runs.run import RunFiles
 from retain_grpo.util.errors import RetainError
 
 FORMAT = "retain-grpo-doctor"
-VERSION = 1
+VERSION = 2
 
 
 def examine(
