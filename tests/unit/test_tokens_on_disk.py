@@ -184,7 +184,7 @@ def test_prune_frees_the_tokens_of_a_save_that_did_not_end(tmp_path):
     run = FakeRun(tmp_path, changed=40).run(1)
     one = used_bytes(tmp_path, "*.tokens")
     (run.run(1).at(2) / checkpoint.STATE_FILE).unlink()  # which is written last
-    shutil.rmtree(run.at(2) / "actor", ignore_errors=True)  # and verl writes after us
+    shutil.rmtree(run.at(2) / "actor")  # and verl writes after us
     both = used_bytes(tmp_path, "*.tokens")
     assert run_folder.prune(tmp_path) == both - one
     assert used_bytes(tmp_path, "*.tokens") == one and stored(run.at(1)) == run.saved[1]
@@ -192,7 +192,6 @@ def test_prune_frees_the_tokens_of_a_save_that_did_not_end(tmp_path):
 
 def test_prune_spares_a_checkpoint_whose_state_is_away_for_the_moment(tmp_path):
     run = FakeRun(tmp_path / "run", changed=40).run(2)
-    (run.at(1) / "actor").mkdir(exist_ok=True)
     state = run.at(1) / checkpoint.STATE_FILE
     away = state.rename(tmp_path / "away.npz")
     run_folder.prune(run.folder)
