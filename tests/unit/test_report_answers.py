@@ -8,6 +8,7 @@ import pytest
 
 import retain_grpo
 from retain_grpo.report import listing, page
+from retain_grpo.report.advice import advice_for
 from support.paths import SAMPLES
 from support.reports import RIGHT, ROWS, data_in, data_row, rendered, rollout, write_dump, write_dumps, write_history
 from support.scripted import write_rows
@@ -42,6 +43,20 @@ def test_partial_falls_that_no_prompt_shows_are_estimated_by_source(report, tmp_
     assert by_source == pytest.approx({"old": 300, "new": 0}, abs=30)
     assert run["verdict"].startswith(f"About {run['estimated_fallen']} of 600 training prompts")
     assert f"{low} to {high}" in run["verdict"] and flags_of(run) == ["+preset=anchor"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "advised"),
+    [
+        ({"anchor_weight": 3}, False),
+        ({"anchor_weight": 3, "protect_files": "old.parquet"}, True),
+        ({"anchor_row_share": 0.25, "protect_files": "old.parquet"}, False),
+    ],
+)
+def test_anchors_are_advised_only_to_a_run_that_does_not_replay_its_own_prompts(report, tmp_path, settings, advised):
+    write_history(tmp_path / "run", drawn(alike("fell", 200, [0.9, 0.45]) | alike("rose", 200, [0.3, 0.8])))
+    (run,) = report(tmp_path / "run")
+    assert ("+preset=anchor" in [advice.flags for advice in advice_for(run, [], settings)]) == advised
 
 
 def test_what_was_learnt_and_lost_again_is_counted_from_the_middle(report, tmp_path):

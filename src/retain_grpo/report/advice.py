@@ -69,10 +69,17 @@ def _on_training(main: Figures, settings: Mapping[str, Any]) -> Iterator[Advice]
     finding = f"{_how_many(main)} of the training prompts fell"
     if main["pass_rate_fell"] and fallen_by_cuts(main) <= _fallen(main):
         yield Advice(f"The pass rate in training lost {_points(main)}. Lower the learning rate.", _LOWER_RATE)
-    elif _many_fell(main) and (settings.get("rescue") or settings.get("anchor_weight")):
+    elif _many_fell(main) and _replays_its_own(settings):
         yield Advice(f"{finding}, though the run replays its successes. Lower the learning rate.", _LOWER_RATE)
     elif _many_fell(main):
         yield Advice(f"{finding}. Keep each prompt's latest success, and train on it as it slips.", "+preset=anchor")
+
+
+def _replays_its_own(settings: Mapping[str, Any]) -> bool:
+    """Beside protection, `anchor_weight` alone anchors none of the training prompts."""
+    protects = settings.get("protect_files") or settings.get("protect_transcripts")
+    anchors = settings.get("anchor_row_share") if protects else settings.get("anchor_weight")
+    return bool(settings.get("rescue") or anchors)
 
 
 def _on_held_out(main: Figures, sets: list[Figures]) -> Iterator[Advice]:
