@@ -11,7 +11,6 @@ from functools import cache, partial
 import numpy as np
 import torch
 
-from benchmarks.common.costs import FORWARD_COST, GENERATION_COST, UPDATE_COST
 from benchmarks.common.estimators import ESTIMATORS
 from benchmarks.common.policy import Policy
 from benchmarks.common.pretrained import load_policy, load_tokenizer
@@ -20,6 +19,7 @@ from benchmarks.common.results import Record
 from benchmarks.common.stamps import fingerprint_of, stamp
 from benchmarks.tasks.one_shot import SMOL, draw_split
 from retain_grpo.core.bank import PromptMemoryBank
+from retain_grpo.core.costs import FORWARD_COST, GENERATION_COST, UPDATE_COST
 from retain_grpo.core.groups import update_bank
 from retain_grpo.core.predictor import retain_terms
 from retain_grpo.core.rewards import Rewards

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common.costs import FORWARD_COST, UPDATE_COST
 from benchmarks.common.results import Record
 from benchmarks.common.stamps import fingerprint_of
 from retain_grpo.core.bank import PromptMemoryBank
+from retain_grpo.core.costs import FORWARD_COST, UPDATE_COST
 from retain_grpo.core.groups import groups_of_counts, update_bank
 from retain_grpo.core.mixture import Counts, Mixture, Pair
 from retain_grpo.core.predictor import predicted_mean, retain_terms

@@ -10,10 +10,10 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from benchmarks.common.costs import FORWARD_COST, GENERATION_COST, UPDATE_COST
 from benchmarks.common.policy import Policy, response_mask
 from benchmarks.common.problems import Problem, ProblemSet
 from benchmarks.common.recipe import Recipe
+from retain_grpo.core.costs import FORWARD_COST, GENERATION_COST, UPDATE_COST
 from retain_grpo.core.thinning import AUTO_SHARE, Thinning, start_of_draw
 from retain_grpo.util.types import Bools, Floats, Ints
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from benchmarks.common.arms import Arm, Column, by_label, gain_in, mean_of, points, table_of
-from benchmarks.common.costs import FORWARD_COST
 from benchmarks.common.recipe import name_with_n
 from benchmarks.common.results import Record
+from retain_grpo.core.costs import FORWARD_COST
 from retain_grpo.util.table import Table
 
 _TIE = 0.005  # in held-out pass@1. Four seeds cannot tell rates apart by less

@@ -4,6 +4,7 @@ import numpy as np
 from omegaconf import DictConfig
 
 from retain_grpo.core.bank import PromptMemoryBank
+from retain_grpo.core.costs import FORWARD_COST, GENERATION_COST, UPDATE_COST
 from retain_grpo.core.predictor import retain_advantages
 from retain_grpo.core.thinning import Thinning
 from retain_grpo.doctor.forecast import most_replayed_rows
@@ -14,10 +15,6 @@ from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.skipping import Skipping
 from retain_grpo.training.config.verl_config import value_of
 
-# What a row costs in each part of a step. These are assumed for a large model, as in the benchmarks, and not measured.
-_GENERATION = 0.46
-_FORWARD_PASS = 0.17
-_UPDATE = 0.37
 _NO_GRADIENT_FROM_TIES = ("grpo", "maxrl", "rloo")
 
 
@@ -37,13 +34,13 @@ def step_cost(config: DictConfig, options: Options, record: PromptSet, report: F
 
     has_old_pass = not value_of(config, "algorithm.rollout_correction.bypass_mode")
     has_reference = bool(config.algorithm.use_kl_in_reward or config.actor_rollout_ref.actor.use_kl_loss)
-    forward = _FORWARD_PASS * (has_old_pass + has_reference)
-    actor = forward * (trained if skipping.in_forward_passes else 1) + _UPDATE * trained
-    actor += (_FORWARD_PASS + _UPDATE) * replayed + _FORWARD_PASS * newly_kept
+    forward = FORWARD_COST * (has_old_pass + has_reference)
+    actor = forward * (trained if skipping.in_forward_passes else 1) + UPDATE_COST * trained
+    actor += (FORWARD_COST + UPDATE_COST) * replayed + FORWARD_COST * newly_kept
     return {
         "trained_share": round(trained, 3),
-        "actor_cost_against_stock": round(actor / (forward + _UPDATE), 3),
-        "step_cost_against_stock": round((_GENERATION + actor) / (_GENERATION + forward + _UPDATE), 3),
+        "actor_cost_against_stock": round(actor / (forward + UPDATE_COST), 3),
+        "step_cost_against_stock": round((GENERATION_COST + actor) / (GENERATION_COST + forward + UPDATE_COST), 3),
         "is_upper_bound": known_share is None or replayed > 0,
     }
 
