@@ -76,10 +76,9 @@ def _on_training(main: Figures, settings: Mapping[str, Any]) -> Iterator[Advice]
 
 
 def _replays_its_own(settings: Mapping[str, Any]) -> bool:
-    """Beside protection, `anchor_weight` alone anchors none of the training prompts."""
-    protects = settings.get("protect_files") or settings.get("protect_transcripts")
-    anchors = settings.get("anchor_row_share") if protects else settings.get("anchor_weight")
-    return bool(settings.get("rescue") or anchors)
+    keys = ("anchor_weight", "anchor_row_share", "protect_files", "protect_transcripts")
+    anchoring = MemorySettings(**{key: settings[key] for key in keys if key in settings})
+    return bool(settings.get("rescue") or anchoring.own_row_share)
 
 
 def _on_held_out(main: Figures, sets: list[Figures]) -> Iterator[Advice]:
