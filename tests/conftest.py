@@ -47,13 +47,20 @@ def public_data():
 
 
 @pytest.fixture
-def cli(capsys):
-    """Runs `retain-grpo` in this process, and returns (status, stdout, stderr)."""
+def entry_point():
+    """The `main` that `cli` runs: that of `retain-grpo`, unless a folder's conftest names another."""
     from retain_grpo.cli.main import main
+
+    return main
+
+
+@pytest.fixture
+def cli(capsys, entry_point):
+    """Runs the command in this process, and returns (status, stdout, stderr)."""
 
     def run(*arguments):
         capsys.readouterr()
-        return main(list(map(str, arguments))), *capsys.readouterr()
+        return entry_point(list(map(str, arguments))), *capsys.readouterr()
 
     return run
 

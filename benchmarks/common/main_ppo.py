@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.common.recipe import Recipe
+from benchmarks.common.stamps import CHECKOUT
 from benchmarks.tasks.one_shot import SMOL
 from retain_grpo.cpu.launch import QuickLauncher
 from retain_grpo.demo.command import REWARD, spell
@@ -68,8 +69,7 @@ class MainPpo:
     def started(cls) -> Iterator["MainPpo"]:
         disable_progress_bar()
         # Ray's workers import reward functions from this checkout.
-        checkout = Path(__file__).resolve().parents[2]
-        python_path = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
+        python_path = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
         environment = {"OMP_NUM_THREADS": "1", "PYTHONPATH": python_path}
         with TemporaryDirectory() as scratch, QuickLauncher.started(**environment) as launcher:
             yield cls(launcher, Path(scratch))

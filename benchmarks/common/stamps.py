@@ -16,7 +16,7 @@ from benchmarks.common.results import Record
 
 # CPUs differ in the last bits of a sum. That would flip a digest of rounded values now and then, so there is none.
 _TOLERANCE = 1e-6
-_CHECKOUT = Path(__file__).resolve().parents[2]
+CHECKOUT = Path(__file__).resolve().parents[2]
 
 
 def fingerprint_of(*outputs: ArrayLike) -> float:
@@ -40,7 +40,7 @@ def _commit() -> str | None:
     """With `-dirty` if the code had changes that were not committed. None where git cannot tell."""
 
     def git(*arguments: str) -> str:
-        return subprocess.check_output(["git", "-C", _CHECKOUT, *arguments], text=True, stderr=subprocess.DEVNULL)
+        return subprocess.check_output(["git", "-C", CHECKOUT, *arguments], text=True, stderr=subprocess.DEVNULL)
 
     try:
         commit = git("rev-parse", "--short", "HEAD").strip()

@@ -16,14 +16,9 @@ def policies(tmp_path_factory):
 
 
 @pytest.fixture
-def cli(capsys):
-    """Runs `python -m benchmarks` in this process, and returns (status, stdout, stderr)."""
-
-    def run(*arguments):
-        capsys.readouterr()
-        return main(list(map(str, arguments))), *capsys.readouterr()
-
-    return run
+def entry_point():
+    """Here `cli` runs `python -m benchmarks`."""
+    return main
 
 
 @pytest.fixture
