@@ -84,7 +84,7 @@ KEYS_THAT_IMPLY_MEMORY = tuple(
 # Keys of earlier releases, each with its upgrade step. Hydra would let a `+` or a config file add them, to no effect.
 REMOVED_KEYS = {
     "rehearsal_weight": "Leave it out. +preset=anchor replays kept responses where they have slipped.",
-    "review_failures": "Leave it out. Resting the prompts that always fail lowered held-out accuracy.",
+    "review_failures": "Leave it out. Resting the prompts that always fail did not raise held-out accuracy.",
     "protect_review_share": "To roll an earlier stage's prompts out again, add its file to data.train_files.",
 }
 

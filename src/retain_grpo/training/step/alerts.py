@@ -116,7 +116,7 @@ class Alerts:
                 step,
                 f"{values['unkept_responses']} successes were not kept, since the kept responses have reached "
                 f"algorithm.kept_responses_max_mb={self._options.memory.kept_responses_max_mb:g}. Nothing kept is "
-                "lost, but no further prompt is kept, so none is replayed. Raise the bound, or set it to null.",
+                "lost, but no further prompt is kept for replay. Raise the bound, or set it to null.",
             )
         negative = values["negative_advantage_share"]
         if self._options.uses_ema and negative >= NEGATIVE_MASS_WARNING:
