@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
+from retain_grpo.chats.reader import read_transcripts
 from retain_grpo.data.keys import PromptIdentity
 from retain_grpo.data.prompts import Dataset, KeyedDataset, PromptTable
-from retain_grpo.tables.transcripts import read_transcripts
 from retain_grpo.training.config.data_checks import check_batch_size, check_dataset, single_visit_warning
 from retain_grpo.training.config.options import Options
 from retain_grpo.util.errors import RetainError

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from omegaconf import DictConfig
 
+from retain_grpo.chats.reader import Transcript, first_of, read_transcripts
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.memory import PromptMemory
 from retain_grpo.data.keys import PREVIEW_CHARACTERS, PromptIdentity, is_transcript, source_of, text_of, transcript_key
-from retain_grpo.tables.transcripts import Transcript, first_of, read_transcripts
 from retain_grpo.training.config.description import template_arguments
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
