@@ -31,6 +31,12 @@ def split_commas(values: Sequence[str]) -> list[str]:
     return [part for value in values for part in ([value] if Path(value).is_file() else value.split(",")) if part]
 
 
+def add_template_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--chat_template", help="a Jinja template, or a file with one, in place of the tokenizer's")
+    add("--chat_template_kwargs", type=_json_object, metavar="JSON", help="as data.apply_chat_template_kwargs")
+
+
 def add_generation_flags(parser: argparse.ArgumentParser, model_required: bool) -> None:
     add = parser.add_argument
     add("--model_dir", required=model_required, help="a hub name, a folder, a LoRA adapter or a verl checkpoint")
@@ -51,8 +57,7 @@ def add_generation_flags(parser: argparse.ArgumentParser, model_required: bool) 
     add("--gpu_mem", type=float, help="the share of GPU memory for vLLM (default 0.85)")
     add("--max_model_len", type=int, help="the context for prompt and response (default: the model's own)")
     add("--max_prompt_length", type=int, help="cut longer prompts from the left, as training does")
-    add("--chat_template", help="a Jinja template, or a file with one, in place of the tokenizer's")
-    add("--chat_template_kwargs", type=_json_object, metavar="JSON", help="as data.apply_chat_template_kwargs")
+    add_template_flags(parser)
     add("--engine_kwargs", type=_json_object, metavar="JSON", help="for vllm.LLM, or for from_pretrained")
     add("--trust_remote_code", action="store_true")
     add("--overwrite", action="store_true", help="replace results and responses that were made with other settings")

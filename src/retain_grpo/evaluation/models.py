@@ -1,5 +1,6 @@
 """What `--model_dir` names: a hub model, a folder, a LoRA adapter or a verl checkpoint. Nothing here loads weights."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from retain_grpo.store.checkpoint import MARKER_FILE
 from retain_grpo.util.console import tell
@@ -80,6 +82,24 @@ def locate_model(name: str, trust_remote_code: bool = False) -> ModelSource:
     model = ModelSource(str(plain), str(plain))
     # verl's merger leaves a LoRA run's base weights in the folder, and what was learnt in this one.
     return _with_adapter(folder / "lora_adapter", model) if (folder / "lora_adapter").is_dir() else model
+
+
+def load_tokenizer(name: str, chat_template: str | None, trust_remote_code: bool) -> Any:
+    """The tokenizer in a folder or on the hub. `chat_template`, Jinja text or a file with some, replaces its own."""
+    from transformers import AutoTokenizer
+
+    try:
+        if chat_template and "{" not in chat_template:
+            chat_template = Path(chat_template).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise RetainError(f"Cannot read --chat_template {chat_template}: {error}") from None
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise RetainError(f"Cannot load the model {name}: {str(error).splitlines()[0]}") from None
+    if chat_template:
+        tokenizer.chat_template = chat_template
+    return tokenizer
 
 
 def _megatron_actor(folder: Path) -> Path | None:

@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import find_spec
 from inspect import signature
-from pathlib import Path
 from typing import Any
 
 from retain_grpo.core.settings import non_negative, whole_number
-from retain_grpo.evaluation.models import ModelSource, locate_model
+from retain_grpo.evaluation.models import ModelSource, load_tokenizer, locate_model
 from retain_grpo.generation.interface import Engine, Request, Sample, Sampling, derive_seed
 from retain_grpo.grading.answers import BOXED_INSTRUCTION
 from retain_grpo.grading.problem import Problem
@@ -90,16 +89,13 @@ class RolloutGenerator:
         self.source = locate_model(settings.model_dir, settings.trust_remote_code)
         self.backend = _choose_backend(settings)
         self.repeatable = settings.repeatable or self.backend == "transformers"
-        from transformers import AutoConfig, AutoTokenizer
+        from transformers import AutoConfig
 
-        trust = {"trust_remote_code": settings.trust_remote_code}
+        self._tokenizer = load_tokenizer(self.source.tokenizer, settings.chat_template, settings.trust_remote_code)
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(self.source.tokenizer, **trust)
-            self._config = AutoConfig.from_pretrained(self.source.weights, **trust)
+            self._config = AutoConfig.from_pretrained(self.source.weights, trust_remote_code=settings.trust_remote_code)
         except (OSError, ValueError) as error:
             raise RetainError(f"Cannot load the model {settings.model_dir}: {str(error).splitlines()[0]}") from None
-        if template := settings.chat_template:
-            self._tokenizer.chat_template = template if "{" in template else Path(template).read_text(encoding="utf-8")
         self._own_context = getattr(self._config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
         self.context = _context_asked_for(settings) or self._own_context
         self.max_tokens = settings.max_tokens or self.context
