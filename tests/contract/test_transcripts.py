@@ -2,6 +2,8 @@
 
 import copy
 import json
+import shutil
+from datetime import datetime
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +14,8 @@ from retain_grpo import RetainError
 from retain_grpo.training.step.actor_batch import BatchShape
 from retain_grpo.training.step.micro_batches import Cut
 from retain_grpo.training.step.protocol import RowSummary
-from support.launches import GRPO, N, numbered
+from support.launches import GRPO, OLD, N, numbered
+from support.paths import INPUTS, SAMPLES
 from support.scripted import write_rows
 
 ROWS = numbered(2)
@@ -22,6 +25,7 @@ TEMPLATE = (
     "{% for call in message.tool_calls or [] %}({{ call.name }}){% endfor %}<end>\n{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
+DATED = "{{ strftime_now('%d %B %Y') }}\n" + TEMPLATE
 # As Qwen3's, it keeps the reasoning of the last turn alone.
 FORGETFUL = TEMPLATE.replace("message.content", "message.content if loop.last else message.content.split('#')[-1]")
 
@@ -35,6 +39,7 @@ def chat(*texts, **columns):
 def start(launch, tiny, tmp_path):
     def started(chats, overrides="", template=TEMPLATE, file="chat.jsonl", **options):
         path = tmp_path / file
+        path.parent.mkdir(exist_ok=True)
         if isinstance(chats, bytes):
             path.write_bytes(chats)
         elif path.suffix == ".parquet":
@@ -153,9 +158,9 @@ def test_a_chat_that_the_template_cannot_write_whole_is_refused(start, template,
 def test_chats_that_are_too_long_are_named_and_never_cut(start, kept, caplog):
     limits = "data.max_prompt_length=8 data.max_response_length=3"
     assert kept(start([chat("xx", "yy"), chat("xxx", "y"), chat("x", "yyy")], limits)) == ["u:xx<end>\na:[yy<end>]"]
-    assert "2 chats of algorithm.protect_transcripts exceed" in caplog.text
+    assert "algorithm.protect_transcripts: 2 chats exceed" in caplog.text
     assert "line 2: a prompt of 9 tokens" in caplog.text and "line 3: a prompt of 7 tokens, and 4 after" in caplog.text
-    with pytest.raises(RetainError, match=r"No chat of .* fits"):
+    with pytest.raises(RetainError, match=r"No chat fits within data\.max_prompt_length=8"):
         start([chat("xxx", "y")], limits, name="other")
 
 
@@ -184,6 +189,99 @@ def test_a_chat_that_left_its_file_is_let_go_and_an_earlier_stages_stay(start, k
     resumed = start([chat("c", "d")], resume=1, name="next")
     assert kept(resumed) == ["u:c<end>\na:[d<end>]", "u:e<end>\na:[f<end>]"]
     assert "1 rows of transcripts that the memory held are no longer protected" in caplog.text
+
+
+EVERY_ROW = "algorithm.anchor_weight=2 algorithm.protect_row_share=10"
+
+
+def slips(run, probability):
+    """Of every protected row, in a step under a policy that gives each token this probability."""
+    step(run, probability)
+    kept = run.run.memory.kept
+    return [kept.entry(key).slip for key in kept if key in run.run.memory.protected]
+
+
+@pytest.fixture
+def set_day(monkeypatch):
+    def to(*day):
+        monkeypatch.setattr(
+            "transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: datetime(*day))
+        )
+
+    return to
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{}, {"template": TEMPLATE}, {"file": "moved/renamed.parquet"}],
+    ids=["the day", "and the template", "and the file"],
+)
+def test_a_chat_keeps_its_first_probabilities_whatever_else_changes(start, kept, set_day, change):
+    chats = list(map(json.loads, (INPUTS / "chats/dated_template_resume.jsonl").read_text().splitlines()))
+    dated = {"template": (INPUTS / "chats/dated_template_resume.jinja").read_text()}
+    set_day(2026, 9, 30)
+    first = start(chats, EVERY_ROW, **dated)
+    step(first, 0.8)
+    set_day(2026, 10, 1)
+    resumed = start(chats[::-1], EVERY_ROW, resume=1, name="next", **dated | change)
+    assert kept(resumed) == kept(first) and "30 Sep 2026" in kept(resumed)[0]
+    assert slips(resumed, 0.2) == pytest.approx([0.75] * 2)
+    assert f"retain/protected/{'renamed' if 'file' in change else 'chat'}/slip" in resumed.run.reporter.metrics()
+
+
+def test_an_earlier_stages_chats_stay_beside_a_file_of_the_same_name(start, tmp_path):
+    step(start([chat(f"q{number}", "a") for number in range(50)], file="chat/train.jsonl"), 0.8)
+    (tmp_path / "run").rename(tmp_path / "stage_1")
+    code = [chat(f"code{number}", "b") for number in range(5)]
+    carrying = f"{EVERY_ROW} algorithm.memory_bank_init_path={tmp_path}/stage_1/global_step_1"
+    assert slips(start(code, carrying, file="code/train.jsonl"), 0.4) == pytest.approx([0.5] * 50 + [0] * 5)
+    resumed = start(code, carrying, file="code/train.jsonl", resume=1, name="next")
+    assert slips(resumed, 0.2) == pytest.approx([0.75] * 50 + [0.5] * 5)
+
+
+def test_a_sample_is_announced_and_a_resume_writes_no_chat_again(start, caplog, monkeypatch):
+    chats = [chat(f"q{number}", "a") for number in range(30)]
+    step(start(chats, "algorithm.protect_max_chats=4"), 0.8)
+    assert "hold 30 chats. A fixed sample of 4 is taken" in caplog.text
+    monkeypatch.setattr("retain_grpo.chats.rows.reply_at", None)
+    resumed = start(chats, f"{EVERY_ROW} algorithm.protect_max_chats=2 data.seed=5", resume=1, name="next")
+    assert slips(resumed, 0.2) == pytest.approx([0.75] * 4)
+
+
+def test_what_release_0_3_protected_resumes_on_a_later_day(start, kept, tmp_path, monkeypatch, caplog):
+    """That release wrote the sample, on 30 September 2026, with a policy that gave every token 0.8."""
+    shutil.copytree(SAMPLES / "release_0.3.0", tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    *chats, _taken_out = map(json.loads, (tmp_path / "run/chat.jsonl").read_text().splitlines())
+    settings = f"{EVERY_ROW} algorithm.protect_files={write_rows(tmp_path / 'old.parquet', OLD)}"
+    options = {"overrides": f"{settings} algorithm.on_reward_change=keep", "template": DATED}
+    resumed = start(chats, resume=1, **options)
+    then, now = "30 September 2026\n", f"{datetime.now():%d %B %Y}\n"
+    assert kept(resumed)[2:] == [
+        f"{then}u:1*3<end>\na:[3<end>]",
+        f"{then}u:11*3<end>\na:[33<end>]",
+        f"{then}u:hi<end>\na:[ho<end>]\nu:and?<end>\na:[so<end>]",
+        f"{then}u:9*6<end>\na:56<end>\nu:no<end>\na:[54<end>]",  # the release protected both replies
+        f"{now}s:loud<end>\nu:q<end>\na:[r<end>]",  # and it left out this system prompt
+    ]
+    assert "2 rows of transcripts that release 0.3.0 stored are let go" in caplog.text
+    assert slips(resumed, 0.4) == pytest.approx([0.5] * 6 + [0])
+    assert slips(start(chats, resume=2, name="next", **options), 0.2) == pytest.approx([0.75] * 6 + [0.5])
+
+
+def test_a_later_stage_keeps_all_that_release_0_3_protected(start, tmp_path):
+    folder = shutil.copytree(SAMPLES / "release_0.3.0", tmp_path / "stage_1") / "global_step_1"
+    carrying = f"{EVERY_ROW} algorithm.on_reward_change=keep algorithm.memory_bank_init_path={folder}"
+    assert slips(start([chat("3", "3")], carrying, template=DATED), 0.4) == pytest.approx([0.5] * 8 + [0])
+    assert slips(start([chat("3", "3")], carrying, resume=1, name="next"), 0.2) == pytest.approx([0.75] * 8 + [0.5])
+
+
+def test_what_release_0_2_protected_resumes_with_its_first_log_probabilities(launch, tmp_path):
+    shutil.copytree(SAMPLES / "release_0.2.0" / "run", tmp_path / "run")
+    protecting = f"algorithm.protect_files={write_rows(tmp_path / 'old.parquet', OLD[:1])}"
+    run = launch(numbered(4), overrides=f"{GRPO} {EVERY_ROW} {protecting} algorithm.on_reward_change=keep", resume=2)
+    (replay,) = [each for each in step(run.begin(2), np.exp(-1)) if each.key.startswith("old|")]
+    assert run.run.memory.kept.entry(replay.key).slip == pytest.approx(np.mean(1 - np.exp([0.5 - 1, 0.25 - 1])))
 
 
 @pytest.mark.parametrize(

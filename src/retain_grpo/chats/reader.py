@@ -1,48 +1,83 @@
-"""Chat transcripts from users' files: verl's SFT parquet, or any table with a column of `messages`."""
+"""Chats from the rows of users' files: lists of messages, or a prompt and a reply in columns of their own."""
 
+import hashlib
+import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from retain_grpo.data.keys import Columns
-from retain_grpo.tables.cells import Row, folded
-from retain_grpo.tables.prompts import chat_role, text_of
+from retain_grpo.chats.turns import MARKS, REASONING_FIELDS, Turn, flag_in, is_chat, turns_in, without_nulls
+from retain_grpo.tables.cells import DELIMITER, Row, column_name
+from retain_grpo.tables.choices import options_in
+from retain_grpo.tables.columns import QUESTION_COLUMNS, ColumnSettings, is_empty, media_columns
+from retain_grpo.tables.prompts import prompt_in
 from retain_grpo.tables.rows import read_rows
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.literals import structure_in
 
-_CHAT_COLUMNS = ("messages", "conversations")  # the second is ShareGPT's
+# Each in order of preference.
+_CHAT_COLUMNS = ("messages", "conversations", "conversation")
+_REPLY_COLUMNS = ("completion", "output", "response", "solution", "answer")
+_SYSTEM_COLUMNS = ("system", "system_prompt")
+_TOOL_COLUMNS = ("tools", "functions")
+_TURN_FIELDS = ("name", "tool_call_id")  # chat templates know these
 _NAMED_ROWS = 5
 
 
+class Home(NamedTuple):
+    """Where a chat comes from."""
+
+    source: str  # the row's `data_source`, or else the file's name
+    file: str  # an absolute path
+
+
 @dataclass(frozen=True)
-class Transcript:
-    """One chat, which ends with a turn of the assistant's."""
+class Chat:
+    """One chat, up to its last protected turn. It has no turns if all its replies are marked as unwanted."""
 
     place: str  # its file and row, for messages
-    source: str  # the row's `data_source`, or else the file's name
-    messages: list[dict[str, Any]]
-    template_arguments: dict[str, Any]  # the row's own `tools` and `enable_thinking`, if it has them
+    home: Home
+    turns: list[Turn]
+    arguments: dict[str, Any]  # the row's own for the chat template, such as `tools` and `enable_thinking`
+    unread: list[str]  # the columns and the turns' fields that have a value, and no meaning here
+
+    @cached_property
+    def digest(self) -> str:
+        """Its identity, which depends on its content alone. Checkpoints store it, so a change needs a migration."""
+        outline = []
+        for turn in self.turns:
+            calls = [[call.name, call.arguments] for call in turn.calls]
+            outline.append([turn.role, turn.protected, len(turn.text), len(turn.reasoning), calls])
+        texts = [json.dumps([outline, self.arguments], sort_keys=True, default=str)]
+        texts += [turn.text + turn.reasoning for turn in self.turns]  # apart, since escaping them would be slow
+        return hashlib.sha256("".join(texts).encode(errors="surrogatepass")).hexdigest()[:16]
 
 
-def read_transcripts(paths: Sequence[str]) -> Iterator[Transcript]:
+def read_chats(paths: Sequence[str]) -> Iterator[Chat]:
     """Yield the files' chats. After the last, raise RetainError if any row was bad, so that one error names them."""
     faults = []
     for path in (Path(name).expanduser() for name in paths):
+        home = home_of(path)
         empty = True
-        for place, row in read_rows(path, lambda names: any(name in names for name in _CHAT_COLUMNS)):
+        for place, row in read_rows(path, _is_header):
             empty = False
             try:
-                transcript = _transcript_in(folded(row), place, path.stem)
+                chat = _chat_in(row, place, home)
             except RetainError as error:
                 faults.append(f"{place}: {error}")
             else:
-                yield transcript
+                yield chat
         if empty:
             raise RetainError(f"{path} has no rows.")
     if faults:
         raise RetainError(f"{len(faults)} rows are not chats that can be protected.\n{first_of(faults)}")
+
+
+def home_of(path: Path) -> Home:
+    """The home of those chats of a file that have no `data_source`."""
+    return Home(path.stem, str(path.expanduser().resolve()))
 
 
 def first_of(lines: Sequence[str]) -> str:
@@ -51,37 +86,112 @@ def first_of(lines: Sequence[str]) -> str:
     return "\n".join([*lines[:_NAMED_ROWS], *more])
 
 
-def _transcript_in(row: Row, place: str, file_name: str) -> Transcript:
-    cell = next((row[name] for name in _CHAT_COLUMNS if row.get(name) is not None), None)
-    if cell is None:
-        raise RetainError(f"it has no `messages`, only {', '.join(list(row)[:12])}.")
-    turns = structure_in(cell)
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise RetainError("`messages` must be a list of objects, each with a role and content.")
-    if any(row.get(name) for name in Columns.media):
-        raise RetainError("it has images, video or audio, and only text can be protected.")
-    messages = list(map(_message_of, turns))
-    replies = [position for position, message in enumerate(messages) if message["role"] == "assistant"]
-    if not replies:
+def _is_header(names: list[str]) -> bool:
+    columns = set(map(column_name, names))
+    is_pair = not columns.isdisjoint(QUESTION_COLUMNS) and not columns.isdisjoint(_REPLY_COLUMNS)
+    return is_pair or not columns.isdisjoint(_CHAT_COLUMNS)
+
+
+def _chat_in(cells: Row, place: str, home: Home) -> Chat:
+    """The functions that this calls take what they understand out of `row`, so that the rest can be named."""
+    row = {column_name(name): cell for name, cell in cells.items() if name != DELIMITER and not is_empty(cell)}
+    if media := media_columns(row):
+        raise RetainError(f"it has {media[0]}, and only text can be protected.")
+    turns = _with_system(row, _turns_of(row))
+    if not any(turn.role == "assistant" for turn in turns):
         raise RetainError("it has no turn of the assistant's.")
-    if replies[0] == 0:
+    for name in MARKS:
+        wanted = flag_in(row[name]) if name in row else None
+        if wanted is not None:
+            del row[name]
+            turns = turns if wanted else []
+    while turns and not turns[-1].protected:
+        turns.pop()
+    if turns and turns[0].protected:
         raise RetainError("the assistant speaks first, so its turn has no prompt.")
-    if not all(messages[position]["content"].strip() or messages[position].get("tool_calls") for position in replies):
+    if any(turn.protected and not (turn.text.strip() or turn.calls) for turn in turns):
         raise RetainError("a turn of the assistant's is empty.")
 
-    arguments = {name: structure_in(row.get(name)) for name in ("tools", "enable_thinking")}
-    given = {name: _without_nulls(value) for name, value in arguments.items() if value not in (None, "", [])}
-    return Transcript(place, str(row.get("data_source") or file_name), messages[: replies[-1] + 1], given)
+    home = home._replace(source=str(row.pop("data_source", home.source)).replace("|", "/"))
+    arguments = _template_arguments(row)
+    fields = {name for turn in turns for name in turn.others if name not in _TURN_FIELDS}
+    return Chat(place, home, turns, arguments, [*row, *sorted(fields)])
 
 
-def _message_of(turn: dict[str, Any]) -> dict[str, Any]:
-    message = _without_nulls(turn)
-    role = chat_role(message.pop("role", None) or message.pop("from", None))
-    return message | {"role": role, "content": text_of(message.get("content", message.pop("value", None)))}
+def _take(row: Row, names: Sequence[str]) -> Any:
+    """Remove the first of these columns that the row has, and return its cell. None if it has none."""
+    return next((row.pop(name) for name in names if name in row), None)
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet pads each object with the others' fields, and a chat template would write those out."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+def _turns_of(row: Row) -> list[Turn]:
+    if (cell := _take(row, _CHAT_COLUMNS)) is not None:
+        if not is_chat(messages := structure_in(cell)):
+            raise RetainError("`messages` must be a list of objects, each with a role and content.")
+        return turns_in(messages)
+    if not _is_header(list(row)):
+        raise RetainError(
+            f"it has no `messages`, only {', '.join(list(row)[:12])}. Give those, or a prompt and its reply in columns "
+            "such as `prompt` and `completion`."
+        )
+    reply = _reply_of(row)
+    # As in supervised training on such columns, the assistant's turns within the prompt are context.
+    return [replace(turn, protected=False) for turn in _prompt_of(row)] + reply
+
+
+def _reply_of(row: Row) -> list[Turn]:
+    cell = _take(row, _REPLY_COLUMNS)
+    if is_chat(messages := structure_in(cell)):
+        return turns_in(messages)
+    if isinstance(cell, list | dict):
+        raise RetainError(f"its reply must be text or a list of messages, not {str(cell)[:60]!r}.")
+    return [Turn("assistant", str(cell), str(_take(row, REASONING_FIELDS) or ""), protected=True)]
+
+
+def _prompt_of(row: Row) -> list[Turn]:
+    for name in QUESTION_COLUMNS:
+        if is_chat(messages := structure_in(row.get(name))):
+            del row[name]
+            return turns_in(messages)
+    if options := options_in(row):
+        raise RetainError(f"it has options in `{options.columns[0]}`. Write them into the question.")
+    prompt = prompt_in(row, ColumnSettings(), None)
+    for name in prompt.columns:
+        row.pop(name, None)
+    history = structure_in(row.pop("history", []))  # Alpaca's earlier exchanges
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        raise RetainError("`history` must be a list of pairs, each with a prompt and its reply.")
+    turns = []
+    for asked, answered in history:
+        turns += [Turn("user", str(asked)), Turn("assistant", str(answered))]
+    return [*turns, Turn("user", prompt.text)]
+
+
+def _with_system(row: Row, turns: list[Turn]) -> list[Turn]:
+    system = _take(row, _SYSTEM_COLUMNS)
+    if system is None:
+        return turns
+    if turns[0].role != "system":
+        return [Turn("system", str(system)), *turns]
+    if turns[0].text.split() != str(system).split():
+        raise RetainError("its column `system` and its first turn give different system prompts. Remove one.")
+    return turns
+
+
+def _template_arguments(row: Row) -> dict[str, Any]:
+    arguments = without_nulls(structure_in(row.pop("chat_template_kwargs", {})))
+    # A template is a program, so data must not bring its own.
+    if not isinstance(arguments, dict) or "chat_template" in arguments:
+        raise RetainError("`chat_template_kwargs` must be an object of the template's variables.")
+    if "enable_thinking" in row:
+        arguments["enable_thinking"] = flag_in(row.pop("enable_thinking"))
+        if arguments["enable_thinking"] is None:
+            raise RetainError("`enable_thinking` must be true or false.")
+    given = structure_in(_take(row, _TOOL_COLUMNS) or [])
+    for tool in map(structure_in, given if isinstance(given, list) else [given]):
+        if not isinstance(tool, dict):
+            raise RetainError("`tools` must be a list of objects, each the JSON schema of a tool.")
+        schema = without_nulls(tool)
+        # In the form in which verl gives a rollout its tools.
+        wrapped = schema if "function" in schema else {"type": "function", "function": schema}
+        arguments.setdefault("tools", []).append(wrapped)
+    return arguments

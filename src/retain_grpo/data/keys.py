@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -99,9 +99,22 @@ def source_of(key: str) -> str:
     return key.partition("|")[0]
 
 
-def transcript_key(source: str, digest: str) -> str:
-    """The key of a row of a protected transcript, from a digest of its tokens."""
-    return source.replace("|", "/") + _TRANSCRIPT + digest
+class ChatRow(NamedTuple):
+    """One of the rows of a protected transcript."""
+
+    digest: str  # of the chat's content
+    number: int
+
+
+def transcript_key(source: str, digest: str, number: int) -> str:
+    """The key of a row of a protected transcript. `source` must hold no `|`."""
+    return f"{source}{_TRANSCRIPT}{digest}.{number}"
+
+
+def chat_of(key: str) -> ChatRow | None:
+    """What `transcript_key` was given. None for a prompt's key, and for a row that release 0.3.0 named."""
+    digest, dot, number = key.partition(_TRANSCRIPT)[2].partition(".")
+    return ChatRow(digest, int(number)) if is_transcript(key) and dot else None
 
 
 def is_transcript(key: str) -> bool:

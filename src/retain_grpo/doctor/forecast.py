@@ -38,7 +38,7 @@ def forecast(found: Preview, data: RunData, memory: PromptMemory, origin: Origin
     }
     if options.memory.keeps_responses:
         figures["replayed_rows_a_step"] = most_replayed_rows(config, options, found.carries_responses)
-        figures["kept_mb"] = most_store_bytes(config, options.memory, data, memory.kept, data.chats) / 2**20
+        figures["kept_mb"] = most_store_bytes(config, options.memory, data, memory.kept, len(data.chats.sample)) / 2**20
     found.sections["forecast"] = {name: round(value, 3) for name, value in figures.items()}
 
 

@@ -13,7 +13,12 @@ from retain_grpo.util.literals import structure_in
 
 # A question cannot be answered without these. They stand before it, in this order.
 _CONTEXT_COLUMNS = ("instruction", "passage", "paragraph", "article", "context", "body")
-_ROLES = {"human": "user", "gpt": "assistant", **{role: role for role in ("system", "user", "assistant", "tool")}}
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
+}
 
 
 @dataclass(frozen=True)

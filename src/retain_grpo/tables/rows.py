@@ -96,12 +96,16 @@ def _rows_in(text: str, place: str, is_header: IsHeader, is_alone: bool) -> Iter
     except ValueError as error:
         cause = str(error) if "\n" in text.rstrip() else str(error).replace("line 1 ", "")  # `place` has the line
         raise RetainError(f"{place}, is not valid JSON: {cause}.") from None
+    if _is_list_of_messages(value) and is_header(["messages"]) and not is_header(list(value[0])):
+        value = {"messages": value}
     if isinstance(value, dict):
         rows = _rows_of_columns(value) if is_header(list(value)) else _wrapped_rows(value, is_header, is_alone, place)
         if rows is None:
             yield place, value
             return
         value = rows
+    if isinstance(value, list) and is_header(["messages"]):
+        value = [{"messages": row} if _is_list_of_messages(row) else row for row in value]
     if not isinstance(value, list) or not all(isinstance(row, dict) for row in value):
         raise RetainError(f"{place}: expected objects with named fields.")
     for number, row in enumerate(progress(value, "Reading", "row") if is_alone else value, start=1):
@@ -142,5 +146,9 @@ def _wrapped_rows(document: dict[str, Any], is_header: IsHeader, is_alone: bool,
 
 def _is_list_of_records(value: Any) -> bool:
     """Whether `value` is a list of objects, and not of chat messages."""
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and not _is_list_of_messages(value)
+
+
+def _is_list_of_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and first.keys().isdisjoint({"role", "from"})
+    return isinstance(first, dict) and not first.keys().isdisjoint({"role", "from"})

@@ -30,6 +30,8 @@ def _idle_in_memory(options: Options) -> dict[str, str]:
     reasons: dict[str, str] = {}
     if not memory.keeps_responses:
         reasons |= dict.fromkeys(_OF_KEEPING, "rescue and anchors are off, so no response is kept")
+    if not memory.protect_transcripts:
+        reasons["protect_max_chats"] = "algorithm.protect_transcripts names no file"
     if not memory.rescue:
         reasons |= dict.fromkeys(("rescue_weight", "rescue_max_uses"), "algorithm.rescue is off")
     if not memory.anchor_strength:

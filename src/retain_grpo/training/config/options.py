@@ -6,6 +6,7 @@ Each key is declared once, as a field of a settings class. Hydra's defaults and 
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from retain_grpo.chats import MAX_CHATS
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.settings import BankSettings, MemorySettings, whole_number
 from retain_grpo.core.success import SuccessRule
@@ -36,6 +37,7 @@ class StartSettings:
     on_reward_change: Literal["rescore", "rescore_all", "rescore_or_drop", "rescore_or_keep", "drop", "keep"] = (
         "rescore"
     )
+    protect_max_chats: int | None = field(default=MAX_CHATS, metadata={"ge": 1})  # None: all of them
     # Passed by the authors' scripts, and ignored with a warning.
     ema_alpha: float | None = None
     mastery_threshold: float | None = None

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
-from retain_grpo.chats.reader import read_transcripts
+from retain_grpo.chats.sample import Chats, sample_chats
 from retain_grpo.data.keys import PromptIdentity
 from retain_grpo.data.prompts import Dataset, KeyedDataset, PromptTable
 from retain_grpo.training.config.data_checks import check_batch_size, check_dataset, single_visit_warning
@@ -21,12 +21,12 @@ DatasetRow = dict[str, Any]
 class RunData:
     """A run's training data and its `protect_files`, with every prompt under its key. A prompt may be in both.
 
-    `chats` is how many its `protect_transcripts` hold.
+    `chats` are those of its `protect_transcripts`.
     """
 
-    def __init__(self, training: KeyedDataset, protected: KeyedDataset | None, chats: int = 0) -> None:
+    def __init__(self, training: KeyedDataset, protected: KeyedDataset | None, chats: Chats | None = None) -> None:
         self.training = training
-        self.chats = chats
+        self.chats = chats or Chats()
         self.protected_keys = [] if protected is None else protected.table.keys
         self.prompts: dict[str, PromptIdentity] = training.table.prompts | (
             protected.table.prompts if protected else {}
@@ -60,7 +60,7 @@ class RunData:
         for message in filter(None, warnings):
             logger.warning(message)
         check_dataset(config, training)
-        chats = _count_transcripts(options.memory.transcript_paths)
+        chats = _read_transcripts(options)
         protected = None
         if options.memory.protect_files:
             protected = _read_protected(config, options.memory.protected_paths, training.table, tokenizer, processor)
@@ -78,14 +78,16 @@ class RunData:
         return {name: row.get(name) for name in self.training.row_fields}
 
 
-def _count_transcripts(paths: list[str]) -> int:
-    """Read every row, so that `doctor` names the bad ones too. A launch reads them again, with its tokenizer."""
+def _read_transcripts(options: Options) -> Chats:
+    """This needs no tokenizer, so `doctor` names the bad rows too."""
     try:
-        chats = sum(1 for _ in read_transcripts(paths))
+        chats = sample_chats(options.memory.transcript_paths, options.start.protect_max_chats)
     except RetainError as error:
         raise RetainError(f"Cannot use algorithm.protect_transcripts: {error}") from error
-    if chats:
-        logger.info("algorithm.protect_transcripts hold %d chats.", chats)
+    if chats.homes:
+        logger.info("algorithm.protect_transcripts: %s", chats.summary("algorithm.protect_max_chats"))
+    for warning in chats.warnings():
+        logger.warning("algorithm.protect_transcripts: %s", warning)
     return chats
 
 

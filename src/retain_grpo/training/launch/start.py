@@ -95,7 +95,7 @@ def start_or_resume(
     origin = restore(memory, config, options, data, judge.scale, tokenizer, storage.write_out)
     rescorer = Rescorer(config, options, data, judge, tokenizer, storage.scorer)
     dropped = rescorer.review(memory.kept, origin.state.scorer)
-    transcripts = keep_transcripts(memory, config, tokenizer, origin.step, storage.write_out)
+    transcripts = keep_transcripts(memory, data.chats, config, tokenizer, origin, storage.write_out)
     _restore_anchors(memory, origin, data, judge)
     if options.memory.keep_max_luck and options.memory.keeps_responses:
         find_guessable(memory, data)

@@ -1,20 +1,26 @@
-"""Turns `algorithm.protect_transcripts` into kept responses, which are anchored and never sampled or graded."""
+"""Turns `algorithm.protect_transcripts` into kept responses, which are anchored and never sampled or graded.
 
-import hashlib
-import operator
-from collections.abc import Callable, Iterator
+A row's key holds the digest of its chat's content. So a chat that the restored memory holds is not written again: it
+keeps its tokens and its first log-probabilities, whatever the template, the day or the file's name is now.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import numpy as np
 from omegaconf import DictConfig
 
-from retain_grpo.chats.reader import Transcript, first_of, read_transcripts
-from retain_grpo.core.kept import KeptResponse
+from retain_grpo.chats.reader import Home
+from retain_grpo.chats.rows import Findings, Limits, RowMaker
+from retain_grpo.chats.sample import Chats
+from retain_grpo.chats.template import ChatTemplate
+from retain_grpo.core.kept import KeptResponses
 from retain_grpo.core.memory import PromptMemory
-from retain_grpo.data.keys import PREVIEW_CHARACTERS, PromptIdentity, is_transcript, source_of, text_of, transcript_key
+from retain_grpo.data.keys import PREVIEW_CHARACTERS, PromptIdentity, chat_of, source_of, transcript_key
 from retain_grpo.training.config.description import template_arguments
+from retain_grpo.training.launch.origin import Origin
+from retain_grpo.training.launch.token_keyed_rows import FILE, migrate_rows
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
 
@@ -26,129 +32,78 @@ _KEY = "algorithm.protect_transcripts"
 
 def keep_transcripts(
     memory: PromptMemory,
+    chats: Chats,
     config: DictConfig,
     tokenizer: "PreTrainedTokenizerBase",
-    step: int,
+    origin: Origin,
     write_out: Callable[[], None],
 ) -> dict[str, PromptIdentity]:
-    """Keep the rows of the run's transcripts, and return them by key, as a reader is to be shown them.
+    """Keep the rows of the sample of `chats`, and return those by key, as a reader is to be shown them.
 
-    A row that the restored memory holds already keeps its first log-probabilities. `step` is the one that the run goes
-    on from, and `write_out` moves kept tokens from memory to the run's disk.
+    `write_out` moves kept tokens from memory to the run's disk.
     """
-    template = _ChatTemplate(tokenizer, config)
+    if not chats.homes:
+        return {}
+    kept = memory.kept
+    model = config.actor_rollout_ref.model
     rollout = config.actor_rollout_ref.rollout
-    shown = {}
-    faults = []
-    too_long = []
-    for transcript in read_transcripts(memory.settings.transcript_paths):
-        try:
-            rows = list(template.rows_of(transcript))
-        except RetainError as error:
-            faults.append(f"{transcript.place}: {error}")
-            continue
-        prompt = max(len(row.prompt_ids) for row in rows)
-        response = max(len(row.response_ids) for row in rows)
-        if prompt > rollout.prompt_length or response > rollout.response_length:
-            too_long.append(f"{transcript.place}: a prompt of {prompt} tokens, and {response} after it.")
-            continue
-        preview = text_of(transcript.messages)[-PREVIEW_CHARACTERS:]
-        for row in rows:
-            key = transcript_key(transcript.source, _digest_of(row))
-            shown[key] = PromptIdentity(key, source_of(key), None, preview)
-            if key not in memory.kept:
-                memory.kept.keep(key, replace(row, step=step))
-        write_out()
+    limits = Limits(rollout.prompt_length, rollout.response_length)
+    names = f"data.max_prompt_length={limits.prompt} and data.max_response_length={limits.response}"
+    findings = Findings()
+    try:
+        template = ChatTemplate(tokenizer, model.get("custom_chat_template"), template_arguments(config))
+        maker = RowMaker(template, model.path)
+        migrate_rows(kept, memory.settings.transcript_paths, maker, origin.state, write_out)
+        held = _follow_the_files(kept, chats)
+        restored = len(held)
+        new = [chat for chat in chats.sample if chat.digest not in held]
+        for chat, rows in maker.rows_of_all(new, limits, findings):
+            held[chat.digest] = [transcript_key(chat.home.source, chat.digest, number) for number in range(len(rows))]
+            for key, row in zip(held[chat.digest], rows, strict=True):
+                kept.keep(key, replace(row, step=origin.step, scored_by={FILE: chat.home.file}))
+            write_out()
+        warnings = findings.warnings(names, any_protected=bool(held))
+    except RetainError as error:
+        raise RetainError(f"Cannot use {_KEY}: {error}") from None
+    for warning in warnings:
+        logger.warning("%s: %s", _KEY, warning)
+    logger.info("%d chats of %s are protected. The memory held %d of them already.", len(held), _KEY, restored)
 
-    if faults:
-        raise RetainError(f"The run's chat template cannot write {len(faults)} chats of {_KEY}.\n{first_of(faults)}")
-    limits = f"data.max_prompt_length={rollout.prompt_length} and data.max_response_length={rollout.response_length}"
-    if too_long and not shown:
-        raise RetainError(f"No chat of {_KEY} fits within {limits}. Raise those.\n{first_of(too_long)}")
-    if too_long:
-        logger.warning(f"{len(too_long)} chats of {_KEY} exceed {limits}, and are not protected.\n{first_of(too_long)}")
-    _release_the_removed(memory, shown)
+    shown = {}
+    for chat in chats.sample:
+        preview = "\n".join(turn.text for turn in chat.turns if turn.text)[-PREVIEW_CHARACTERS:]
+        for key in held.get(chat.digest, ()):
+            shown[key] = PromptIdentity(key, source_of(key), None, preview)
     return shown
 
 
-def _release_the_removed(memory: PromptMemory, current: dict[str, PromptIdentity]) -> None:
-    """Drop the restored rows that have left their source's files. A source that no file has is an earlier stage's."""
-    sources = set(map(source_of, current))
-    restored = [key for key in map(str, memory.kept) if is_transcript(key) and key not in current]
-    removed = [key for key in restored if source_of(key) in sources]
-    for key in removed:
-        memory.kept.remove(key)
-    if removed:
+def _follow_the_files(kept: KeptResponses, chats: Chats) -> dict[str, list[str]]:
+    """Bring the restored rows in line with the run's files, and return the keys of each chat that those still hold.
+
+    A chat is let go only if it was taken out of a file that the run names. Any other is an earlier stage's, and stays.
+    """
+    homes = set(chats.homes.values())
+    held = defaultdict(list)
+    released = 0
+    for key in list(map(str, kept)):
+        if (row := chat_of(key)) is None:
+            continue
+        entry = kept.entry(key)
+        if home := chats.homes.get(row.digest):
+            entry.scored_by = {FILE: home.file}
+            current = transcript_key(home.source, *row)
+            held[row.digest].append(current)
+            if current != key:
+                kept.remove(key)
+                kept.add(current, entry)
+        elif Home(source_of(key), (entry.scored_by or {}).get(FILE, "")) in homes:
+            kept.remove(key)
+            released += 1
+    if released:
         logger.warning(
-            f"{len(removed)} rows of transcripts that the memory held are no longer protected, since the files of "
-            f"{_KEY}, the chat template or the limits on lengths have changed. New rows hold what the model gives now."
+            "%d rows of transcripts that the memory held are no longer protected, since their chats were changed in "
+            "the files of %s, or taken out.",
+            released,
+            _KEY,
         )
-
-
-def _digest_of(row: KeptResponse) -> str:
-    parts = (row.prompt_ids, row.response_ids, row.policy_tokens, [len(row.prompt_ids)])
-    return hashlib.blake2b(np.concatenate(parts).astype("<i4").tobytes(), digest_size=8).hexdigest()
-
-
-class _ChatTemplate:
-    """The run's tokenizer and chat template, with the arguments that its prompts get."""
-
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", config: DictConfig) -> None:
-        self._tokenizer: Any = tokenizer
-        self._special_tokens = set(self._tokenizer.added_tokens_decoder)
-        custom = config.actor_rollout_ref.model.get("custom_chat_template")
-        self._arguments = {"chat_template": custom, **template_arguments(config)}
-
-    def rows_of(self, transcript: Transcript) -> Iterator[KeptResponse]:
-        """The chat as rows in which only the assistant's tokens count, each turn after the context that it would have.
-
-        That is one row, unless the template rewrites earlier turns, as Qwen3's drops their reasoning.
-        """
-        tokens: list[int] = []
-        counts: list[bool] = []
-        for position, message in enumerate(transcript.messages):
-            if message["role"] != "assistant":
-                continue
-            context, reply = self._turn(transcript, position)
-            if context[: len(tokens)] != tokens:
-                yield _row(tokens, counts)
-                counts = []
-            counts += [False] * (len(context) - len(counts)) + [True] * len(reply)
-            tokens = context + reply
-        yield _row(tokens, counts)
-
-    def _turn(self, transcript: Transcript, position: int) -> tuple[list[int], list[int]]:
-        """The tokens before the assistant's turn at `position`, and those that the model would write in it."""
-        asked = self._encode(transcript, position, add_generation_prompt=True)
-        answered = self._encode(transcript, position + 1, add_generation_prompt=False)
-        start = sum(1 for _ in takewhile(bool, map(operator.eq, asked, answered)))  # the tokens that both begin with
-        reply = answered[start:]
-        while reply and self._tokenizer.decode(reply[-1:]).isspace():  # what stands between two turns
-            reply.pop()
-        # The tokenizer's own round trip, since it may normalise text.
-        content = self._tokenizer.encode(transcript.messages[position]["content"], add_special_tokens=False)
-        if not (start and reply) or self._unspaced(content) not in self._unspaced(reply):
-            raise RetainError(
-                f"it leaves out part of turn {position + 1}, as some templates do with reasoning. Remove that part, or "
-                "set actor_rollout_ref.model.custom_chat_template."
-            )
-        if reply[-1] not in self._special_tokens:  # the template marks no end, but the model must still stop
-            reply.append(self._tokenizer.eos_token_id)
-        return answered[:start], reply
-
-    def _encode(self, transcript: Transcript, turns: int, add_generation_prompt: bool) -> list[int]:
-        arguments = self._arguments | transcript.template_arguments | {"add_generation_prompt": add_generation_prompt}
-        try:
-            text = self._tokenizer.apply_chat_template(transcript.messages[:turns], tokenize=False, **arguments)
-        except Exception as error:  # a template may raise anything
-            raise RetainError(f"{error!r}"[:300]) from None
-        return self._tokenizer.encode(text, add_special_tokens=False)
-
-    def _unspaced(self, tokens: list[int]) -> str:
-        """Templates trim turns, and respace reasoning."""
-        return "".join(self._tokenizer.decode(tokens).split())
-
-
-def _row(tokens: list[int], counts: list[bool]) -> KeptResponse:
-    first = counts.index(True)
-    return KeptResponse.of(tokens[:first], tokens[first:], loss_mask=counts[first:])
+    return dict(held)
