@@ -20,6 +20,8 @@ _DESCRIPTIONS = {
     "than sampling noise explains.",
     "report": "Write one HTML page of what runs learned and forgot, from verl's dumps or from the memory's history.",
     "import": "Make a memory from a finished run, even one that had none, so that the next run rests what it mastered.",
+    "transcripts": "Show what algorithm.protect_transcripts would protect of some chats, under a model's chat "
+    "template. It needs no GPU, and exits with 2 where a launch would refuse.",
     "kept": "Count, read, edit or export the right responses that a run has kept.",
     "bank": "Show a summary of a bank, or the record of some of its prompts.",
 }
@@ -34,6 +36,7 @@ _EXAMPLES = {
     "compare": "compare runs/mine/eval/step_0.json runs/mine/eval/step_100.json",
     "report": "report runs/mine --output report.html",
     "import": "import runs/mine --data train.parquet --output runs/memory",
+    "transcripts": "transcripts sft.parquet --model Qwen/Qwen3-1.7B",
     "bank": f"bank {_CHECKPOINT} --search triangle",
     "kept": "kept runs/mine list",
     "kept list": "kept runs/mine list --sort slip --limit 5",

@@ -13,7 +13,7 @@ from retain_grpo.cli.help import help_for
 from retain_grpo.util.console import printable, tell
 
 # The modules of this package that define commands. Each has `add_to(commands)`.
-_MODULES = ("demo", "doctor", "precompute", "eval", "report", "import", "kept", "bank")
+_MODULES = ("demo", "doctor", "precompute", "eval", "report", "import", "transcripts", "kept", "bank")
 
 
 class Parser(argparse.ArgumentParser):
