@@ -10,7 +10,7 @@ from retain_grpo import PromptMemoryBank, RetainError
 from retain_grpo.data.keys import identify
 from support.launches import GRPO, N
 from support.oracle import Oracle, RetainOracle
-from support.reports import write_dumps
+from support.reports import write_dump, write_dumps
 from support.scripted import row, write_rows
 
 # By prompt, how many of four rollouts were right at each of three steps.
@@ -112,6 +112,21 @@ def test_transcripts_hold_each_prompts_latest_right_response_and_can_be_protecte
     ]
     run = launch(ROWS, overrides=f"{GRPO} algorithm.protect_transcripts={tmp_path}/right.parquet")
     assert len(run.run.memory.protected) == 4
+
+
+def test_transcripts_leave_out_the_responses_that_the_dumps_mark_overlong(imported, tmp_path):
+    overlong = {"always": [[0, 1], [0, 1]], "learnt": [[], [1]], "late": [[], [0, 1]]}  # the rollouts, at each step
+    for step in (1, 2):
+        lines = []
+        for text, marked in overlong.items():
+            for sample in range(2):
+                said = {"input": f"user\n{text}\nassistant\n", "output": f"{text} {step} {sample}", "gts": "4"}
+                lines.append(said | {"score": 1, "overlong": sample in marked[step - 1]})
+        write_dump(tmp_path / "stock", step, lines)
+    said = imported("--transcripts", tmp_path / "right.parquet")
+    replies = [chat[-1]["content"] for chat in pd.read_parquet(tmp_path / "right.parquet").messages]
+    assert replies == ["learnt 2 0", "late 1 1"]
+    assert "Left out: 1 solved prompts have only right responses that the dumps mark `overlong`." in said
 
 
 def test_what_cannot_be_imported_is_refused_and_nothing_is_written(imported, tmp_path):

@@ -15,8 +15,8 @@ from retain_grpo.util.files import check_folder, check_writable
 
 _WHAT_DUMPS_LOSE = (
     "verl decodes its dumps without special tokens. So these chats lack any that the model wrote, such as a special "
-    "<think>, and a right response that was cut off looks whole. If the whole run used tools, their words count as the "
-    "model's. Read a few before you protect them."
+    "<think>, and a right response that was cut off looks whole, unless DAPO marked it `overlong`. If the whole run "
+    "used tools, their words count as the model's. Read a few before you protect them."
 )
 
 

@@ -95,7 +95,7 @@ def _with_copies(visits: pd.DataFrame, data: DataFiles) -> pd.DataFrame:
 
 
 def right_transcripts(prompts: PromptSet, data: DataFiles, prompt_key: str) -> tuple[list[Row], Counter[str]]:
-    """A chat for each prompt in `data` that has a right response in the dumps, with its latest one.
+    """A chat for each prompt in `data` that has a right response in the dumps, with its latest that is not overlong.
 
     Also returns how many such prompts were left out, by the reason.
     """
@@ -108,7 +108,13 @@ def right_transcripts(prompts: PromptSet, data: DataFiles, prompt_key: str) -> t
     for prompt, key in solved.key[solved.key.isin(rows)].items():
         row = rows[key]
         response = prompts.find_response(prompt, 0, int(prompts.visits.step.max()), True)
-        if response is None or not response.right or not response.text.strip():
+        is_overlong = False
+        while response is not None and response.right and response.overlong:
+            is_overlong = True
+            response = prompts.find_response(prompt, 0, response.step - 1, True)
+        if is_overlong and not (response and response.right):
+            left_out["have only right responses that the dumps mark `overlong`"] += 1
+        elif response is None or not response.right or not response.text.strip():
             left_out["have no right response in the dumps"] += 1
         elif "single_turn" not in (row.get("agent_name") or "single_turn"):
             left_out["used an agent loop, whose tools' words a dump does not tell from the model's"] += 1

@@ -39,7 +39,7 @@ _VISIT_TYPE = np.dtype(
     [
         *((name, np.int32) for name in ("prompt", "step", "count", "successes", "cut_off", "characters")),
         ("reward", np.float32),
-        ("right_at", np.int64),  # the byte offset of a right rollout, or _NO_ROW
+        ("right_at", np.int64),  # the byte offset of a right rollout, not an overlong one if it can be, or _NO_ROW
         ("wrong_at", np.int64),
         ("equal_rewards", np.bool_),
         ("pooled", np.bool_),  # whether its uids name several groups
@@ -195,7 +195,8 @@ class Dumps:
             has_verdict = verdict is not None and not isinstance(verdict, (list, dict))
             if self._is_success(score, verdict, tuple(row)) if has_verdict else self._is_success(score):
                 visit.successes += 1
-                visit.right_at = offset
+                if visit.right_at == _NO_ROW or not row.get("overlong"):
+                    visit.right_at = offset
             else:
                 visit.wrong_at = offset
                 if row.get("overlong"):  # the one sign in a dump that a response ran out of room, and only under DAPO
@@ -247,7 +248,9 @@ class Dumps:
             if len(found := np.flatnonzero((start <= steps) & (steps <= end) & (offsets != _NO_ROW))):
                 step = int(steps[found[-1]])
                 row = self._row_at(step, offsets[found[-1]])
-                return Response(step, wanted, float(row["score"]), str(row.get("output", "")))
+                return Response(
+                    step, wanted, float(row["score"]), str(row.get("output", "")), bool(row.get("overlong"))
+                )
         return None
 
 

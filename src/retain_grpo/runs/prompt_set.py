@@ -22,6 +22,7 @@ class Response(NamedTuple):
     right: bool
     score: float
     text: str
+    overlong: bool  # whether DAPO marked it so, as it does any that was cut off
 
 
 @dataclass
