@@ -8,7 +8,7 @@ import pytest
 
 import retain_grpo
 from retain_grpo.report import listing, page
-from retain_grpo.report.advice import advice_for
+from retain_grpo.report.advice import _on_protection, advice_for
 from support.paths import SAMPLES
 from support.reports import RIGHT, ROWS, data_in, data_row, rendered, rollout, write_dump, write_dumps, write_history
 from support.scripted import write_rows
@@ -109,21 +109,21 @@ def protected_run(folder, validation=None, slip=0.02):
     ("validation", "outcome", "said", "flag"),
     [
         (None, "not sampled again", "nothing shows whether they were kept", "data.val_files"),
-        (alike("old", 40, [8, 8]), "kept", "were kept: 40 of the 40, in validation, went from 100% to 100%", ""),
+        (alike("old", 40, [8, 8]), "kept", "from 100% to 100% (+0 ± 0 points). Anchors train on", "data.val_files"),
         (
             alike("old", 30, [8, 2]),
             "fell",
             "fell: 30 of the 40, in validation, went from 100% to 25%",
             "protect_row_share",
         ),
-        ({"old 1": [8, 8], "old 2": [8, 2], "old 3": [4, 8]}, "unclear", "may or may not", ""),
-        (alike("told", 40, [8, 8]), "not sampled again", "were not sampled again", "data.val_files"),
+        ({"old 1": [8, 8], "old 2": [8, 2], "old 3": [4, 8]}, "unclear", "may or may not", "data.val_files"),
+        (alike("told", 40, [8, 8]), "not sampled again", "40 held-out prompts have no known source", "--data"),
     ],
 )
 def test_whether_protected_prompts_were_kept(report, tmp_path, validation, outcome, said, flag):
     (run,) = report(protected_run(tmp_path / "run", validation))
     (source,) = run["protected"]
-    assert source["outcome"] == outcome and said in source["verdict"] and "slip is low" in source["verdict"]
+    assert source["outcome"] == outcome and said in source["verdict"] and "slip" not in source["verdict"]
     assert flag in flags_of(run)[0]
     assert (run["sources"][0]["first_pass_rate"], run["sources"][0]["last_pass_rate"]) == (1, None)
 
@@ -133,6 +133,37 @@ def test_held_out_prompts_of_the_same_source_speak_for_the_protected(report, tmp
     data = write_rows(tmp_path / "val.parquet", [data_row(text, "old") for text in validation])
     (run,) = report(protected_run(tmp_path / "run", validation), "--data", data)
     assert "fell: 20 other prompts of that source, in validation" in run["protected"][0]["verdict"]
+
+
+def test_the_protected_prompts_in_validation_do_not_hide_a_fall_of_the_others(report, tmp_path):
+    validation = alike("old", 5, [8, 8]) | alike("unseen", 8, [8, 6])
+    data = write_rows(tmp_path / "val.parquet", [data_row(text, "old") for text in validation])
+    (run,) = report(protected_run(tmp_path / "run", validation), "--data", data)
+    assert (
+        "fell: 8 other prompts of that source, in validation, went from 100% to 75%" in run["protected"][0]["verdict"]
+    )
+    assert run["alarming"]
+
+
+def test_a_few_other_prompts_do_not_hide_a_fall_of_the_protected(report, tmp_path):
+    validation = alike("old", 30, [8, 2]) | alike("unseen", 2, [8, 8])
+    data = write_rows(tmp_path / "val.parquet", [data_row(text, "old") for text in validation])
+    (run,) = report(protected_run(tmp_path / "run", validation), "--data", data)
+    assert "fell: 30 of the 40, in validation" in run["protected"][0]["verdict"]
+
+
+@pytest.mark.parametrize(("later", "advised"), [([8, 8, 8, 8], False), ([8, 8, 8, 2], True)])
+def test_only_other_prompts_that_were_kept_need_no_further_check(report, tmp_path, later, advised):
+    validation = {f"unseen {number}": [8, right] for number, right in enumerate(later)}
+    data = write_rows(tmp_path / "val.parquet", [data_row(text, "old") for text in validation])
+    (run,) = report(protected_run(tmp_path / "run", validation), "--data", data)
+    assert any("Nothing shows that protection held for 'old'" in each["text"] for each in run["advice"]) == advised
+
+
+def test_transcripts_with_a_low_slip_do_not_pass_for_kept():
+    chats = {"source": "chat", "prompts": 9, "transcripts": 9, "slip": 0.01, "outcome": "not sampled again"}
+    (advice,) = _on_protection([chats | {"check": None, "unknown_held_out": 0}], {})
+    assert "held for 'chat'" in advice.text and "a reward function can score" in advice.text
 
 
 def test_a_high_slip_is_called_so(report, tmp_path):

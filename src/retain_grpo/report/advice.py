@@ -57,10 +57,31 @@ def _on_protection(protected: list[Figures], settings: Mapping[str, Any]) -> Ite
         share = 2 * (settings.get("protect_row_share") or MemorySettings.protect_row_share)
         text = f"Protected {findings[0]}. Give it twice the rows, or else lower the learning rate."
         yield Advice(text, f"algorithm.protect_row_share={share:g}")
-    unsampled = [each for each in protected if each["outcome"] == "not sampled again"]
-    if unchecked := sum(each["prompts"] - each["transcripts"] for each in unsampled):
-        text = f"{unchecked:,} protected prompts were never checked. Validate on some of them."
-        yield Advice(text, "data.val_files=[YOURS,PROTECTED] trainer.validation_data_dir=DIR")
+    if doubtful := list(filter(_is_in_doubt, protected)):
+        yield _on_checking(doubtful)
+
+
+def _is_in_doubt(source: Figures) -> bool:
+    """Whether a protected source is neither shown to have fallen, nor to have held on prompts that have no anchor."""
+    if source["outcome"] == "kept":
+        return source["check"]["same_prompts"]
+    return source["outcome"] != "fell"
+
+
+def _on_checking(doubtful: list[Figures]) -> Advice:
+    """How to find out whether protection held for these sources. It speaks of the first."""
+    source = doubtful[0]
+    more = f" and {len(doubtful) - 1:,} more" if len(doubtful) > 1 else ""
+    finding = f"Nothing shows that protection held for {source_name(source)}{more}."
+    if source["check"] and not source["check"]["same_prompts"]:
+        return Advice(f"{finding} Validate on more of its prompts, or on more samples of each.", _EIGHT_SAMPLES)
+    if source["unknown_held_out"]:
+        return Advice(f"{finding} Name the validation files, for their sources.", "retain-grpo report ... --data FILE")
+    remedy = "Validate on other prompts with that data_source."
+    if source["transcripts"] == source["prompts"]:
+        remedy = "Validate on prompts of the same skill that a reward function can score, under that data_source."
+    flags = "data.val_files=[YOURS,HELD_OUT] trainer.test_freq=20 trainer.validation_data_dir=DIR"
+    return Advice(f"{finding} {remedy}", flags)
 
 
 def _on_training(main: Figures, settings: Mapping[str, Any]) -> Iterator[Advice]:

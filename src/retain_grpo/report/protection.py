@@ -9,7 +9,7 @@ import pandas as pd
 from retain_grpo.data.keys import is_transcript
 from retain_grpo.report.verdict import source_name
 from retain_grpo.runs.findings import Findings
-from retain_grpo.runs.prompt_set import TRAINING
+from retain_grpo.runs.prompt_set import TRAINING, UNKNOWN_SOURCE
 from retain_grpo.util.intervals import margin_of_error
 
 # Each token has then lost a tenth of its probability, which halves the chance of a response of seven.
@@ -42,9 +42,13 @@ class Check:
 def protection_of(findings: list[Findings]) -> list[dict[str, Any]]:
     """The figures of each protected source, the largest first. `findings` are a run's, and begin with its history's."""
     table = findings[0].table
+    unknown = sum(int((each.table.source == UNKNOWN_SOURCE).sum()) for each in findings[1:])
     sources = []
     for source, protected in table[table.protected].groupby("source"):
-        check = next(_checks(str(source), protected, findings), None)
+        checks = list(_checks(str(source), protected, findings))
+        # No better sample may hide a fall, except one seen in training, which errs low.
+        falls = [check for check in checks if check.outcome == "fell" and check.sampled_in != TRAINING]
+        check = next(iter(falls or checks), None)
         figures = {
             "source": source,
             "prompts": len(protected),
@@ -53,17 +57,22 @@ def protection_of(findings: list[Findings]) -> list[dict[str, Any]]:
             "slip": float(protected.slip.mean()) if protected.slip.notna().any() else None,
             "outcome": check.outcome if check else "not sampled again",
             "check": asdict(check) if check else None,
+            "unknown_held_out": unknown,
         }
         sources.append(figures | {"verdict": _verdict(figures, check)})
     return sorted(sources, key=lambda figures: -figures["prompts"])
 
 
 def _checks(source: str, protected: pd.DataFrame, findings: list[Findings]) -> Iterator[Check]:
-    """The ways to check a source, the best first. Training comes last, since review takes what has slipped most."""
+    """The ways to check a source, the best first.
+
+    Other prompts come before the protected, which anchors train on. Training comes last, since review takes what has
+    slipped most.
+    """
     held_out = findings[1:]
     candidates = [
+        *((each, each.table[(each.table.source == source) & ~each.table.protected], False) for each in held_out),
         *((each, each.table[each.table.protected_as.isin(protected.key)], True) for each in held_out),
-        *((each, each.table[each.table.source == source], False) for each in held_out),
         (findings[0], protected, True),
     ]
     for each, prompts, same_prompts in candidates:
@@ -89,7 +98,11 @@ def _verdict(figures: dict[str, Any], check: Check | None) -> str:
         margin = "" if check.margin is None else f" ± {100 * check.margin:.0f}"
         rates = f"from {check.first_pass_rate:.0%} to {check.last_pass_rate:.0%}"
         sentence = f"{subject} {answer}: {sample}, {where}, went {rates} ({change}{margin} points)."
-    if figures["slip"] is None:
-        return sentence
-    level = "high" if figures["slip"] > HIGH_SLIP else "low"
-    return f"{sentence} Their slip is {level}: {figures['slip']:.2f}, where above {HIGH_SLIP} is high."
+        if check.same_prompts and check.outcome != "fell":
+            sentence += " Anchors train on these very prompts, so others of that source may have fallen."
+    if figures["unknown_held_out"] and (check is None or check.same_prompts):
+        sentence += f" {figures['unknown_held_out']:,} held-out prompts have no known source, and may be of this one."
+    # A low slip goes unsaid: a source can lose 20 points with one.
+    if (figures["slip"] or 0) > HIGH_SLIP:
+        sentence += f" Their slip is high: {figures['slip']:.2f}, where above {HIGH_SLIP} is high."
+    return sentence

@@ -36,10 +36,11 @@ def summarise(run: Run, findings: list[Findings]) -> Figures:
         main["waste"] = _waste(run)
     if run.recorded:
         main["protected"] = protection_of(findings)
+    protection_failed = any(source["outcome"] == "fell" for source in main.get("protected", []))
     return {
         "name": run.name,
         "verdict": verdict_of(main, others),
-        "alarming": any(map(is_alarming, (main, *others))),
+        "alarming": protection_failed or any(map(is_alarming, (main, *others))),
         "advice": [each._asdict() for each in advice_for(main, others, settings)],
         **main,
         "held_out": others,
