@@ -52,7 +52,9 @@ def closing_lines(totals: Totals, memory: PromptMemory, source_of: SourceOf, con
             f"{totals.advantage_shares / totals.updates:.0%} of an update's advantage."
         )
     yield from _slip_lines(memory, source_of)
-    yield f"To see what was learned and forgotten, run: {_report_command(config.trainer)}"
+    if memory.protected:
+        yield "Slip can stay low while a pass rate falls. Only validation on other prompts shows that a source held."
+    yield f"To see what was learned and forgotten, run: {_report_command(config, memory)}"
 
 
 def _slip_lines(memory: PromptMemory, source_of: SourceOf) -> Iterator[str]:
@@ -68,9 +70,23 @@ def _slip_lines(memory: PromptMemory, source_of: SourceOf) -> Iterator[str]:
             yield f"Protected {source!r}: none of its {len(slips)} prompts has a measured slip."
 
 
-def _report_command(trainer: DictConfig) -> str:
+def _report_command(config: DictConfig, memory: PromptMemory) -> str:
+    trainer = config.trainer
     words = ["retain-grpo", "report", str(Path(trainer.default_local_dir).absolute())]
     for key in _DUMP_KEYS:
         if trainer.get(key) and Path(trainer[key]).is_dir():
             words += [f"--{key}", str(Path(trainer[key]).absolute())]
+    if memory.protected and "--validation_data_dir" in words and not config.data.custom_cls.path:
+        words += _data_flags(config.data, memory.settings.protected_paths)
     return shlex.join(words)
+
+
+def _data_flags(data: DictConfig, protected_paths: list[str]) -> list[str]:
+    """The flags that name the run's local files. Dumps name no source, so without them none can be checked."""
+    names = list(protected_paths)
+    for files in (data.train_files, data.val_files):
+        names += [files] if isinstance(files, str) else files
+    paths = dict.fromkeys(Path(name).expanduser().absolute() for name in names)
+    local = [str(path) for path in paths if path.is_file()]
+    prompt_key = [] if data.prompt_key == "prompt" else ["--prompt_key", data.prompt_key]
+    return ["--data", *local, *prompt_key] if local else []
