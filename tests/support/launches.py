@@ -40,7 +40,10 @@ def scored(rows, samples=N):
 class Launch:
     def __init__(self, config, tokenizer):
         self.dataset = create_rl_dataset(config.data.train_files, config.data, tokenizer, None)
-        self.run = MemoryRun(config, checked_options(config, v1=True), self.dataset, tokenizer)
+        data, validation = config.data, None
+        if config.trainer.test_freq > 0:
+            validation = create_rl_dataset(data.val_files, data, tokenizer, None, max_samples=data.val_max_samples)
+        self.run = MemoryRun(config, checked_options(config, v1=True), self.dataset, tokenizer, None, validation)
         stock = StatefulDataLoader(
             self.dataset, config.data.train_batch_size, sampler=create_rl_sampler(config.data, self.dataset),
             num_workers=config.data.dataloader_num_workers, collate_fn=collate_fn, drop_last=True,

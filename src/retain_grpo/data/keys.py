@@ -43,6 +43,8 @@ class PromptIdentity:
     key_with_media: str | None = None
     is_chat: bool = True  # whether the prompt is a list of messages, as verl needs it to be
     truth_digest: str = ""  # equal where the ground truths are
+    question_digest: str = ""  # equal where the texts and the media are, system prompts aside
+    has_media: bool = False
 
 
 def identify(row: Mapping[str, Any], columns: Columns = Columns()) -> PromptIdentity:
@@ -62,14 +64,25 @@ def identify(row: Mapping[str, Any], columns: Columns = Columns()) -> PromptIden
     media = [items for name in columns.media if (items := _plain(row.get(name)))]
     preview = text_of(prompt)[-PREVIEW_CHARACTERS:]
     is_chat = isinstance(prompt, list) and all(map(_is_message, prompt))
-    truth_digest = _digest([truth])
+    turns = [turn for turn in prompt if turn["role"] not in ("system", "developer")] if is_chat else [prompt]
+    shown = [*media, *_media_in(turns)] if is_chat else media
+    traits = (is_chat, _digest([truth]), question_digest(text_of(turns), shown), bool(shown))
     if index is None:
-        return PromptIdentity(
-            f"{source}||{_digest(content + media)}", source, index, preview, None, is_chat, truth_digest
-        )
+        return PromptIdentity(f"{source}||{_digest(content + media)}", source, index, preview, None, *traits)
     start = f"{source}|{json.dumps(index)}|"
     with_media = start + _digest(content + media) if media else None
-    return PromptIdentity(start + _digest(content), source, index, preview, with_media, is_chat, truth_digest)
+    return PromptIdentity(start + _digest(content), source, index, preview, with_media, *traits)
+
+
+def question_digest(text: str, media: Sequence[Any] = ()) -> str:
+    """A digest of what a user asks. It is in no key, and is never stored."""
+    return _digest([text.strip(), *media])
+
+
+def _media_in(turns: list[dict[str, Any]]) -> list[Any]:
+    """The parts of the turns' contents that are not text."""
+    parts = chain.from_iterable(turn["content"] for turn in turns if isinstance(turn.get("content"), list))
+    return [part for part in parts if isinstance(part, dict) and "text" not in part]
 
 
 def told_apart(rows: Sequence[PromptIdentity], beside: Iterable[PromptIdentity]) -> list[PromptIdentity]:

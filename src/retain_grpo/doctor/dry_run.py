@@ -12,12 +12,14 @@ from verl.utils.dataset.rl_dataset import RLHFDataset
 
 from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.rewards import RewardScale
-from retain_grpo.data.prompts import KeyedDataset, PromptTable
+from retain_grpo.data.keys import source_of
+from retain_grpo.data.prompts import Dataset, KeyedDataset, PromptTable
 from retain_grpo.doctor.files import examine_bank, summarise_data
 from retain_grpo.doctor.forecast import forecast
 from retain_grpo.doctor.preview import Preview
 from retain_grpo.store.starting_bank import log_fit
 from retain_grpo.training.config.checks import check_kept_lengths
+from retain_grpo.training.config.coverage import warn_of_validation
 from retain_grpo.training.config.data_checks import check_dataset
 from retain_grpo.training.config.description import describe_run, uses_builtin_scorer
 from retain_grpo.training.config.options import Options, uses_memory
@@ -25,7 +27,7 @@ from retain_grpo.training.config.pairs import advice_on_pairs
 from retain_grpo.training.config.run_data import RunData, unreadable_message
 from retain_grpo.training.launch.origin import restore
 from retain_grpo.training.launch.room import check_room
-from retain_grpo.training.launch.start import find_guessable
+from retain_grpo.training.launch.start import find_guessable, protect_earlier_stages
 from retain_grpo.training.launch.storage import check_storage, only_validates
 from retain_grpo.util.errors import RetainError
 
@@ -38,6 +40,7 @@ _ONLY_READING = {
 }
 
 
+@patch("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)  # it would otherwise report each load to its makers
 def dry_run(found: Preview, bank: Path | None, earlier_runs: Sequence[Path]) -> None:
     """Add what the launch would say to `found`, which must have a config.
 
@@ -48,9 +51,7 @@ def dry_run(found: Preview, bank: Path | None, earlier_runs: Sequence[Path]) -> 
     drops_long_prompts = config.data.filter_overlong_prompts
     with open_dict(config.data):
         config.data.update(_ONLY_READING)
-    # `datasets` would otherwise report the load to its makers.
-    with patch("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False):
-        data = _read_data(found, config, options if uses_memory(config) else None)
+    data = _read_data(found, config, options if uses_memory(config) else None)
     if pairs := advice_on_pairs(config, len(data.training)):
         found.notes.append(pairs)
         found.advice_on_pairs = pairs
@@ -74,12 +75,13 @@ def dry_run(found: Preview, bank: Path | None, earlier_runs: Sequence[Path]) -> 
     if not only_validates(config):
         with found.listening():
             check_storage(config, options.memory)
+    memory = PromptMemory(own_bank, table.keys, options.memory)
     start = Path(options.start.memory_bank_init_path or ".").expanduser().absolute()
     if not start.exists() and any(map(start.is_relative_to, earlier_runs)):
         found.notes.append(f"{start} was not checked, since an earlier command has yet to make it.")
+        _check_validation(found, config, data, memory, None)
         return
     with found.listening():
-        memory = PromptMemory(own_bank, table.keys, options.memory)
         origin = restore(memory, config, options, data, scale, None)
         if not only_validates(config):
             check_room(config, options.memory, data, memory.kept, origin.earlier_run)
@@ -88,6 +90,25 @@ def dry_run(found: Preview, bank: Path | None, earlier_runs: Sequence[Path]) -> 
         find_guessable(memory, data)
         if table.keys and not only_validates(config):
             forecast(found, data, memory, origin)
+        _check_validation(found, config, data, memory, origin.earlier_run)
+
+
+def _check_validation(
+    found: Preview, config: DictConfig, data: RunData, memory: PromptMemory, earlier_run: Path | None
+) -> None:
+    # Without the training data, a checkpoint's own prompts would pass for an earlier stage's.
+    if only_validates(config) or not len(data.training):
+        return
+    protect_earlier_stages(memory, data, lambda key: source_of(str(key)))
+    files = _paths(config.data.val_files)
+    validation = None
+    if (memory.protected or data.chats.homes) and config.trainer.test_freq > 0 and all(map(Path.is_file, files)):
+        try:
+            validation = _read_rows(config, files, "val")
+        except RetainError as error:
+            found.warnings.append(str(error))
+    with found.listening():
+        warn_of_validation(config, validation, data, memory, earlier_run)
 
 
 def _read_data(found: Preview, config: DictConfig, options: Options | None) -> RunData:
@@ -97,13 +118,13 @@ def _read_data(found: Preview, config: DictConfig, options: Options | None) -> R
         found.warnings.append("The data was not checked, since data.custom_cls reads it in its own way.")
         return RunData(training, None)
 
-    named = config.data.train_files
-    files = [Path(name).expanduser() for name in ([named] if isinstance(named, str) else named or ())]
+    files = _paths(config.data.train_files)
     with found.listening():
         if absent := [file for file in files if not file.is_file()]:
             found.warnings.append(f"The data was not checked: {absent[0]} is not a file on this machine.")
         else:
-            training = _read_training_data(config, files)
+            rows = _read_rows(config, files, "train")
+            training = KeyedDataset(rows, PromptTable.of_dataset(rows, config.data))
     with found.listening():
         if options is None:
             found.warnings += training.table.oddities()
@@ -115,9 +136,14 @@ def _read_data(found: Preview, config: DictConfig, options: Options | None) -> R
     return RunData(training, None)
 
 
-def _read_training_data(config: DictConfig, files: list[Path]) -> KeyedDataset:
+def _paths(named: str | Sequence[str] | None) -> list[Path]:
+    return [Path(name).expanduser() for name in ([named] if isinstance(named, str) else named or ())]
+
+
+def _read_rows(config: DictConfig, files: list[Path], split: str) -> Dataset:
+    """verl's dataset of the `files`. `split` is how their keys under `data.` begin: train or val."""
+    limit = config.data.get(f"{split}_max_samples", -1)
     try:
-        rows = RLHFDataset(list(map(str, files)), None, config.data, None, config.data.get("train_max_samples", -1))
+        return RLHFDataset(list(map(str, files)), None, config.data, None, limit)
     except Exception as error:  # `datasets` raises errors of many kinds
-        raise RetainError(unreadable_message("data.train_files", error)) from error
-    return KeyedDataset(rows, PromptTable.of_dataset(rows, config.data))
+        raise RetainError(unreadable_message(f"data.{split}_files", error)) from error

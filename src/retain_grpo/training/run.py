@@ -56,8 +56,9 @@ class MemoryRun:
         dataset: Dataset,
         tokenizer: "PreTrainedTokenizerBase",
         processor: "ProcessorMixin | None" = None,
+        validation: Dataset | None = None,
     ) -> None:
-        start = start_or_resume(config, options, dataset, tokenizer, processor)
+        start = start_or_resume(config, options, dataset, tokenizer, processor, validation)
         self.memory = start.memory
         self.media = start.media
         self.skipping = start.skipping

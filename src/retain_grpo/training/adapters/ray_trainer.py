@@ -54,7 +54,9 @@ class RayTrainerAdapter(_Trainer):
 
     def _create_dataloader(self, *args: Any, **kwargs: Any) -> None:
         super()._create_dataloader(*args, **kwargs)
-        self._retain = MemoryRun(self.config, self._retain_options, self.train_dataset, self.tokenizer, self.processor)
+        self._retain = MemoryRun(
+            self.config, self._retain_options, self.train_dataset, self.tokenizer, self.processor, self.val_dataset
+        )
         self.train_dataloader: Any = self._retain.loader_for(self.train_dataloader)
 
     def fit(self) -> None:

@@ -62,7 +62,9 @@ class V1Adapter(_Trainer):
 
     def _init_dataloader(self) -> None:
         super()._init_dataloader()
-        self._retain = MemoryRun(self.config, self._retain_options, self.train_dataset, self.tokenizer, self.processor)
+        self._retain = MemoryRun(
+            self.config, self._retain_options, self.train_dataset, self.tokenizer, self.processor, self.val_dataset
+        )
         self.train_dataloader: Any = self._retain.loader_for(self.train_dataloader)
 
     def fit(self, *args: Any, **kwargs: Any) -> None:

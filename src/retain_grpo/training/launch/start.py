@@ -15,6 +15,7 @@ from retain_grpo.data.keys import PromptIdentity, is_transcript
 from retain_grpo.data.prompts import Dataset
 from retain_grpo.store.history_writer import History, PromptList
 from retain_grpo.training.config.checks import advice, check_kept_lengths
+from retain_grpo.training.config.coverage import warn_of_validation
 from retain_grpo.training.config.description import describe_run
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.pairs import advice_on_pairs
@@ -24,10 +25,11 @@ from retain_grpo.training.config.unit import measure_unit
 from retain_grpo.training.launch.origin import Kind, Origin, restore
 from retain_grpo.training.launch.precomputed import drop_lucky_responses
 from retain_grpo.training.launch.rescoring import Rescorer
-from retain_grpo.training.launch.storage import RunStorage
+from retain_grpo.training.launch.storage import RunStorage, only_validates
 from retain_grpo.training.launch.transcripts import keep_transcripts
 from retain_grpo.training.sampler import PromptQueue
 from retain_grpo.training.step.media import Media
+from retain_grpo.training.step.metrics import SourceOf
 from retain_grpo.training.step.rollouts import RolloutJudge
 from retain_grpo.util.log import logger
 
@@ -70,10 +72,11 @@ def start_or_resume(
     dataset: Dataset,
     tokenizer: "PreTrainedTokenizerBase",
     processor: "ProcessorMixin | None",
+    validation: Dataset | None,
 ) -> Start:
     """Build the memory for verl's training `dataset`, from a checkpoint or a bank if there is one.
 
-    Raises RetainError if the data or the stored state does not fit the run.
+    `validation` is verl's other dataset. Raises RetainError if the data or the stored state does not fit the run.
     """
     data = RunData.load(config, options, dataset, tokenizer, processor)
     sources = {key: prompt.data_source for key, prompt in data.prompts.items()}
@@ -108,6 +111,8 @@ def start_or_resume(
         check_kept_lengths(config, memory.kept)
     if options.memory.anchor_strength:
         media.check_carried(memory.kept)
+    if not only_validates(config):
+        warn_of_validation(config, validation, data, memory, origin.earlier_run)
 
     folder = Path(config.trainer.default_local_dir).absolute()
     sampled = frozenset(origin.state.sampled) - dropped
@@ -117,12 +122,17 @@ def start_or_resume(
 def _restore_anchors(memory: PromptMemory, origin: Origin, data: RunData, judge: RolloutJudge) -> None:
     if origin.state.anchor_rng is not None:
         memory.anchor_rng.bit_generator.state = origin.state.anchor_rng
-    if memory.settings.anchor_strength:
-        of_earlier_stages = [key for key in memory.kept if key not in data.training.table.prompts]
-        memory.protect([*data.protected_keys, *of_earlier_stages], judge.source_of)
-        memory.transcripts = {key for key in of_earlier_stages if is_transcript(str(key))}
+    protect_earlier_stages(memory, data, judge.source_of)
     if not memory.protected and memory.settings.protect_row_share != MemorySettings.protect_row_share:
         logger.warning("algorithm.protect_row_share does nothing, since no prompt is protected. Set protect_files.")
+
+
+def protect_earlier_stages(memory: PromptMemory, data: RunData, source_of: SourceOf) -> None:
+    """If the run anchors, protect `protect_files` and every kept response that is not a training prompt's."""
+    if memory.settings.anchor_strength:
+        of_earlier_stages = [key for key in memory.kept if key not in data.training.table.prompts]
+        memory.protect([*data.protected_keys, *of_earlier_stages], source_of)
+        memory.transcripts = {key for key in of_earlier_stages if is_transcript(str(key))}
 
 
 def find_guessable(memory: PromptMemory, data: RunData) -> None:
