@@ -229,8 +229,17 @@ def test_a_chat_keeps_its_first_probabilities_whatever_else_changes(start, kept,
     assert f"retain/protected/{'renamed' if 'file' in change else 'chat'}/slip" in resumed.run.reporter.metrics()
 
 
-def test_an_earlier_stages_chats_stay_beside_a_file_of_the_same_name(start, tmp_path):
-    step(start([chat(f"q{number}", "a") for number in range(50)], file="chat/train.jsonl"), 0.8)
+def test_a_reply_that_is_marked_later_is_let_go_whatever_its_file_is_called(start, kept):
+    chats = [chat("a", "b"), chat("c", "bad", data_source="other"), chat("d", "bad", "e", "f")]
+    step(start(chats), 0.8)
+    chats[1]["label"] = chats[2]["messages"][1]["loss"] = False
+    resumed = start(chats, file="marked.jsonl", resume=1, name="next")
+    assert kept(resumed) == ["u:a<end>\na:[b<end>]", "u:d<end>\na:bad<end>\nu:e<end>\na:[f<end>]"]
+
+
+@pytest.mark.parametrize("file", ["chat/train.jsonl", "code/train.jsonl"], ids=["name", "path"])
+def test_an_earlier_stages_chats_stay_beside_a_file_of_the_same(start, tmp_path, file):
+    step(start([chat(f"q{number}", "a") for number in range(50)], file=file), 0.8)
     (tmp_path / "run").rename(tmp_path / "stage_1")
     code = [chat(f"code{number}", "b") for number in range(5)]
     carrying = f"{EVERY_ROW} algorithm.memory_bank_init_path={tmp_path}/stage_1/global_step_1"
@@ -274,6 +283,14 @@ def test_a_later_stage_keeps_all_that_release_0_3_protected(start, tmp_path):
     carrying = f"{EVERY_ROW} algorithm.on_reward_change=keep algorithm.memory_bank_init_path={folder}"
     assert slips(start([chat("3", "3")], carrying, template=DATED), 0.4) == pytest.approx([0.5] * 8 + [0])
     assert slips(start([chat("3", "3")], carrying, resume=1, name="next"), 0.2) == pytest.approx([0.75] * 8 + [0.5])
+
+
+def test_those_rows_find_their_chats_whenever_their_file_is_named_again(start, tmp_path):
+    folder = shutil.copytree(SAMPLES / "release_0.3.0", tmp_path / "stage_1") / "global_step_1"
+    carrying = f"{EVERY_ROW} algorithm.on_reward_change=keep algorithm.memory_bank_init_path={folder}"
+    step(start([chat("3", "3")], carrying, file="code.jsonl"), 0.4)
+    resumed = start([chat("1*3", "3")], carrying, template=DATED, resume=1, name="next")
+    assert sorted(slips(resumed, 0.2)) == pytest.approx([0.5] + [0.75] * 8)
 
 
 def test_what_release_0_2_protected_resumes_with_its_first_log_probabilities(launch, tmp_path):

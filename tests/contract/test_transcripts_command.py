@@ -231,6 +231,7 @@ def turns(*pairs):
     [
         {"messages": turns(("developer", "S"), ("user", "x"), ("model", "y"))},
         {"system": "S", "prompt": "x", "completion": "y"},
+        {"system": [{"type": "text", "text": "S"}], **chat("x"), "completion": "y"},
         {"System Prompt": "S", "Question": "x", "Answer": "y", "label": "1", "images": []},
         {"prompt": turns(("system", "S"), ("user", "x")), "completion": turns(("assistant", "y"))},
         {"system": "S", **with_reply(weight=1, refusal=None, tool_calls=[], reasoning_content="")},
@@ -240,6 +241,43 @@ def test_other_forms_of_a_chat_are_the_same_chat(tmp_path, row):
     plain = {"messages": turns(("system", "S"), ("user", "x"), ("assistant", "y"))}
     chats = sample_chats([written(tmp_path / "chat.jsonl", [plain, row])], None)
     assert len(chats.homes) == 1 and chats.unread == []
+
+
+@pytest.mark.parametrize("template", ["empty_thought", "opens_a_thought", "channels"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<reasoning>add</reasoning>\n<answer>4</answer>",
+        "<a><thought>b</thought></a>",
+        '[{"role": "user", "content": "hi"}]',
+    ],
+)
+def test_a_reply_that_only_looks_like_something_else_is_its_text(protected, template, text):
+    (row,) = protected([{"prompt": "x", "completion": text, "reasoning": "off", "label": "no"}], template=template)
+    assert [stretch.rpartition("<|")[0] for stretch in row] == [text]
+
+
+def test_thoughts_in_the_text_follow_the_same_rules_under_a_template_that_only_passes_them_on(
+    protected, refusal, tmp_path
+):
+    assert protected([chat("x", "<think>\n\n</think>\ny")]) == [[f"y{END}"]]
+    thinking_off = tmp_path / "off.jinja"
+    turns = "{% for m in messages %}{{ m.content + ('<think></think>' if m.role == 'user' else '') }}{% endfor %}"
+    thinking_off.write_text(turns)
+    assert "leaves no room" in refusal([chat("x", "<think>hm</think>y")], template=thinking_off)
+
+
+def test_a_call_as_a_turn_keeps_its_reasoning_and_nulls_and_a_result_its_data(rows):
+    call = {"role": "tool_call", "content": '{"name": "f", "arguments": {"x": null}}', "reasoning": "why"}
+    results = turns(("tool", []), ("tool", [{"type": "cat"}]))
+    (row, last) = rows(
+        [{"messages": [*chat("x", "y")["messages"], call, *results, *turns(("assistant", "z"))]}],
+        template="empty_thought",
+    )
+    assert row["protected"] == [
+        f'<think>\nwhy\n</think>\n\ny<tool_call>{{"name": "f", "arguments": {{"x": null}}}}</tool_call>{END}'
+    ]
+    assert f'tool\n[]{END}\n<|im_start|>tool\n[{{"type": "cat"}}]' in last["text"]
 
 
 def test_earlier_exchanges_in_a_prompt_are_context(rows):
@@ -278,6 +316,13 @@ def test_a_marked_reply_is_context_and_a_marked_row_is_left_out(protected, mark)
         (with_reply(content=[{"type": "image_url", "image_url": {"url": "a.png"}}]), "not text, but image_url"),
         ({"system": "A", "messages": turns(("system", "B"), ("user", "x"), ("assistant", "y"))}, "different system"),
         ({"question": "x", "choices": ["a", "b"], "answer": "A"}, "options in `choices`"),
+        (with_reply(thinking=False), "reasoning must be text"),
+        (with_reply(content="<think>\ncut off"), "a thought that never ends"),
+        (with_reply(content=[{"type": "text", "text": "bad", "train": False}]), "a part of a turn has `train`"),
+        (with_reply(tool_calls=[{"name": "f", "arguments": "{1: 2, 'a': 3}"}]), "field that is not text"),
+        (chat("x", "y", loss_mask=[0, 0]), "`loss_mask`, which may say"),
+        (chat("x", "y", label=-1), "`label`, which may say"),
+        ({"prompt": "<|im_start|>x", "response": "y", "input_ids": [1]}, "has been through a chat template"),
         (chat("x", "y", chat_template_kwargs={"chat_template": "{{ 1 }}"}), "the template's variables"),
     ],
 )

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,22 +36,13 @@ class Home(NamedTuple):
 class Chat:
     """One chat, up to its last protected turn. It has no turns if all its replies are marked as unwanted."""
 
+    digest: str  # its identity
+    unmarked_digest: str  # the one that it would have if no reply were marked as unwanted
     place: str  # its file and row, for messages
     home: Home
     turns: list[Turn]
     arguments: dict[str, Any]  # the row's own for the chat template, such as `tools` and `enable_thinking`
     unread: list[str]  # the columns and the turns' fields that have a value, and no meaning here
-
-    @cached_property
-    def digest(self) -> str:
-        """Its identity, which depends on its content alone. Checkpoints store it, so a change needs a migration."""
-        outline = []
-        for turn in self.turns:
-            calls = [[call.name, call.arguments] for call in turn.calls]
-            outline.append([turn.role, turn.protected, len(turn.text), len(turn.reasoning), calls])
-        texts = [json.dumps([outline, self.arguments], sort_keys=True, default=str)]
-        texts += [turn.text + turn.reasoning for turn in self.turns]  # apart, since escaping them would be slow
-        return hashlib.sha256("".join(texts).encode(errors="surrogatepass")).hexdigest()[:16]
 
 
 def read_chats(paths: Sequence[str]) -> Iterator[Chat]:
@@ -97,16 +87,10 @@ def _chat_in(cells: Row, place: str, home: Home) -> Chat:
     row = {column_name(name): cell for name, cell in cells.items() if name != DELIMITER and not is_empty(cell)}
     if media := media_columns(row):
         raise RetainError(f"it has {media[0]}, and only text can be protected.")
-    turns = _with_system(row, _turns_of(row))
-    if not any(turn.role == "assistant" for turn in turns):
+    given = _with_system(row, _turns_of(row))
+    if not any(turn.role == "assistant" for turn in given):
         raise RetainError("it has no turn of the assistant's.")
-    for name in MARKS:
-        wanted = flag_in(row[name]) if name in row else None
-        if wanted is not None:
-            del row[name]
-            turns = turns if wanted else []
-    while turns and not turns[-1].protected:
-        turns.pop()
+    turns = _up_to_the_last_protected(given) if _is_wanted(row) else []
     if turns and turns[0].protected:
         raise RetainError("the assistant speaks first, so its turn has no prompt.")
     if any(turn.protected and not (turn.text.strip() or turn.calls) for turn in turns):
@@ -114,8 +98,46 @@ def _chat_in(cells: Row, place: str, home: Home) -> Chat:
 
     home = home._replace(source=str(row.pop("data_source", home.source)).replace("|", "/"))
     arguments = _template_arguments(row)
+    digest = unmarked_digest = _digest_of(turns, arguments)
+    if not turns or any(turn.role == "assistant" and not turn.protected for turn in given):
+        unmarked = [replace(turn, protected=turn.role == "assistant") for turn in given]
+        unmarked_digest = _digest_of(_up_to_the_last_protected(unmarked), arguments)
     fields = {name for turn in turns for name in turn.others if name not in _TURN_FIELDS}
-    return Chat(place, home, turns, arguments, [*row, *sorted(fields)])
+    return Chat(digest, unmarked_digest, place, home, turns, arguments, [*row, *sorted(fields)])
+
+
+def _digest_of(turns: list[Turn], arguments: dict[str, Any]) -> str:
+    """Of a chat's content alone. Checkpoints store it, so to change it needs a migration."""
+    outline = []
+    for turn in turns:
+        calls = [[call.name, call.arguments] for call in turn.calls]
+        outline.append([turn.role, turn.protected, len(turn.text), len(turn.reasoning), calls])
+    try:
+        texts = [json.dumps([outline, arguments], sort_keys=True, default=str)]
+    except TypeError:
+        raise RetainError("its tools or calls have a name of a field that is not text.") from None
+    texts += [turn.text + turn.reasoning for turn in turns]  # apart, since escaping them would be slow
+    return hashlib.sha256("".join(texts).encode(errors="surrogatepass")).hexdigest()[:16]
+
+
+def _up_to_the_last_protected(turns: list[Turn]) -> list[Turn]:
+    length = len(turns)
+    while length and not turns[length - 1].protected:
+        length -= 1
+    return turns[:length]
+
+
+def _is_wanted(row: Row) -> bool:
+    """Whether no mark on the whole row is false. Another value under such a name, as a topic may be, stays unread."""
+    flags = []
+    for name, cell in list(row.items()):
+        # Beside tokens, as `kept export` writes them, a mask says nothing that the messages do not.
+        is_mask = "mask" in name and "input_ids" not in row
+        if is_mask or (name in MARKS and str(cell).startswith("-")):
+            raise RetainError(f"it has `{name}`, which may say what is wanted. Remove it, or write `loss: false`.")
+        if name in MARKS and flag_in(cell) is not None:
+            flags.append(flag_in(row.pop(name)))
+    return all(flags)
 
 
 def _take(row: Row, names: Sequence[str]) -> Any:
@@ -127,31 +149,39 @@ def _turns_of(row: Row) -> list[Turn]:
     if (cell := _take(row, _CHAT_COLUMNS)) is not None:
         if not is_chat(messages := structure_in(cell)):
             raise RetainError("`messages` must be a list of objects, each with a role and content.")
-        return turns_in(messages)
-    if not _is_header(list(row)):
+        prompt = turns_in(messages)
+        if prompt[-1].role == "assistant" or row.keys().isdisjoint(_REPLY_COLUMNS):
+            return prompt
+    elif "input_ids" in row:
+        raise RetainError(
+            "its text has been through a chat template. Give `messages`, as `kept export --train_file` does."
+        )
+    elif not _is_header(list(row)):
         raise RetainError(
             f"it has no `messages`, only {', '.join(list(row)[:12])}. Give those, or a prompt and its reply in columns "
             "such as `prompt` and `completion`."
         )
-    reply = _reply_of(row)
+    elif column := next((name for name in QUESTION_COLUMNS if is_chat(structure_in(row.get(name)))), None):
+        prompt = turns_in(structure_in(row.pop(column)))
+    else:  # beside a prompt of plain text, a reply in JSON is text too
+        return _prompt_of(row) + _reply_of(row, _take(row, _REPLY_COLUMNS))
     # As in supervised training on such columns, the assistant's turns within the prompt are context.
-    return [replace(turn, protected=False) for turn in _prompt_of(row)] + reply
-
-
-def _reply_of(row: Row) -> list[Turn]:
+    context = [replace(turn, protected=False) for turn in prompt]
     cell = _take(row, _REPLY_COLUMNS)
-    if is_chat(messages := structure_in(cell)):
-        return turns_in(messages)
+    return context + _reply_of(row, structure_in(cell) if is_chat(structure_in(cell)) else cell)
+
+
+def _reply_of(row: Row, cell: Any) -> list[Turn]:
+    if is_chat(cell):
+        return turns_in(cell)
     if isinstance(cell, list | dict):
         raise RetainError(f"its reply must be text or a list of messages, not {str(cell)[:60]!r}.")
-    return [Turn("assistant", str(cell), str(_take(row, REASONING_FIELDS) or ""), protected=True)]
+    # Some files have a switch under such a name, which is one word.
+    thoughts = [name for name in REASONING_FIELDS if isinstance(row.get(name), str) and not row[name].isalpha()]
+    return [Turn("assistant", str(cell), _take(row, thoughts) or "", protected=True)]
 
 
 def _prompt_of(row: Row) -> list[Turn]:
-    for name in QUESTION_COLUMNS:
-        if is_chat(messages := structure_in(row.get(name))):
-            del row[name]
-            return turns_in(messages)
     if options := options_in(row):
         raise RetainError(f"it has options in `{options.columns[0]}`. Write them into the question.")
     prompt = prompt_in(row, ColumnSettings(), None)
@@ -170,9 +200,10 @@ def _with_system(row: Row, turns: list[Turn]) -> list[Turn]:
     system = _take(row, _SYSTEM_COLUMNS)
     if system is None:
         return turns
+    (first,) = turns_in([{"role": "system", "content": system}])
     if turns[0].role != "system":
-        return [Turn("system", str(system)), *turns]
-    if turns[0].text.split() != str(system).split():
+        return [first, *turns]
+    if turns[0].text.split() != first.text.split():
         raise RetainError("its column `system` and its first turn give different system prompts. Remove one.")
     return turns
 
@@ -186,7 +217,8 @@ def _template_arguments(row: Row) -> dict[str, Any]:
         arguments["enable_thinking"] = flag_in(row.pop("enable_thinking"))
         if arguments["enable_thinking"] is None:
             raise RetainError("`enable_thinking` must be true or false.")
-    given = structure_in(_take(row, _TOOL_COLUMNS) or [])
+    also_given = arguments.pop("tools", None)
+    given = structure_in(_take(row, _TOOL_COLUMNS) or also_given or [])
     for tool in map(structure_in, given if isinstance(given, list) else [given]):
         if not isinstance(tool, dict):
             raise RetainError("`tools` must be a list of objects, each the JSON schema of a tool.")

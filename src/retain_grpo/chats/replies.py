@@ -14,11 +14,9 @@ from retain_grpo.chats.template import MARKER, TRIAL_ANSWER, TRIAL_REASONING, Ch
 from retain_grpo.chats.turns import Turn
 from retain_grpo.util.errors import RetainError
 
-_TAG = r"(?:\w+:)?(?:think|thought|reasoning)\w*"
-_OPENS_THOUGHT = re.compile(rf"<({_TAG})>\s*\Z")
-_CLOSES_THOUGHT = re.compile(rf"</{_TAG}>")
-# A rollout's own text has no opening tag, if its prompt ended in one.
-_THOUGHT_IN_TEXT = re.compile(rf"\s*(?:<{_TAG}>)?(.*?)</{_TAG}>(.*)", re.DOTALL)
+_OPENS_THOUGHT = re.compile(r"<((?:\w+:)?(?:think|thought))>\s*\Z")
+_CLOSES_THOUGHT = re.compile(r"</(?:\w+:)?(?:think|thought)>")
+_EMPTY_THOUGHT = re.compile(r"\s*<think>\s*</think>\s*")
 _ADVICE = "Remove that part, or use a chat template that has a place for it."
 
 
@@ -75,12 +73,12 @@ def reply_at(template: ChatTemplate, chat: Chat, position: int) -> Reply:
     if not shown:
         raise RetainError(f"the chat template leaves out {name}.")
 
-    # Some templates open a thought in the prompt, and never write a finished one. Then it is ours to put in.
     thought = ""
-    if not template.has_reasoning_field and _OPENS_THOUGHT.search(slot.opening):
-        apart = _with_reasoning_apart(turn)
-        thought = apart.reasoning
-        turn = replace(apart, reasoning="")
+    if opened := _OPENS_THOUGHT.search(slot.opening):
+        turn = _with_reasoning_apart(turn, opened[1])
+        if not template.has_reasoning_field:  # it never writes a finished thought, so that is ours to put in
+            thought = turn.reasoning
+            turn = replace(turn, reasoning="")
     skipped, words = _after_the_prompt(template, slot, lead_in, turn, name)
     if turn.reasoning and words == _after(slot.opening, slot.written(replace(turn, reasoning=""))):
         raise RetainError(f"the chat template leaves out the reasoning of {name}. {_ADVICE}")
@@ -90,6 +88,8 @@ def reply_at(template: ChatTemplate, chat: Chat, position: int) -> Reply:
     asked = template.render(turns[:position], chat.arguments, asking=True)
     if thought:
         return Reply(asked, thought + skipped + words, ending)
+    if empty := _EMPTY_THOUGHT.match(words):
+        return Reply(asked + skipped + empty[0], words[empty.end() :], ending)
     return Reply(asked + skipped, words, ending)
 
 
@@ -101,6 +101,14 @@ def _after_the_prompt(template: ChatTemplate, slot: _Slot, lead_in: str, turn: T
     """
     written = slot.written(turn)
     words = _after(slot.opening, written)
+    thinks_in_text = turn.text.lstrip().startswith("<think>") and not _EMPTY_THOUGHT.match(turn.text)
+    if thinks_in_text and (turn.reasoning or "</think>" not in turn.text):
+        raise RetainError(f"{name} has a thought that never ends, or a second one beside its reasoning.")
+    if (turn.reasoning or thinks_in_text) and (words is None or _CLOSES_THOUGHT.search(slot.opening)):
+        raise RetainError(
+            f"{name} has reasoning, and the chat template's prompt leaves no room for any. Turn thinking on for the "
+            "chat, as with a column `enable_thinking` that is true, or remove the reasoning."
+        )
     if words is not None:
         skipped = _after(slot.opening, lead_in) or ""
         stands_for_thought = skipped.strip() and (template.has_reasoning_field or _CLOSES_THOUGHT.search(skipped))
@@ -108,11 +116,6 @@ def _after_the_prompt(template: ChatTemplate, slot: _Slot, lead_in: str, turn: T
             return skipped, words.removeprefix(skipped)
         return "", words
 
-    if turn.reasoning or _THOUGHT_IN_TEXT.fullmatch(turn.text):
-        raise RetainError(
-            f"{name} has reasoning, and the chat template's prompt leaves no room for any. Turn thinking on for the "
-            "chat, as with a column `enable_thinking` that is true, or remove the reasoning."
-        )
     words = _after(lead_in, written)
     closing = _closing_of_thought(slot)
     if words is None or closing is None or _after(lead_in, slot.opening) is None:
@@ -134,10 +137,17 @@ def _closing_of_thought(slot: _Slot) -> str | None:
     return _after(slot.opening, before + between) if shown else None
 
 
-def _with_reasoning_apart(turn: Turn) -> Turn:
-    """The assistant's turn, with a thought in tags moved from its text to its `reasoning`."""
-    found = _THOUGHT_IN_TEXT.fullmatch(turn.text) if turn.role == "assistant" and not turn.reasoning else None
-    return replace(turn, reasoning=found[1].strip(), text=found[2].lstrip()) if found else turn
+def _with_reasoning_apart(turn: Turn, opened: str | None = None) -> Turn:
+    """The assistant's turn, with the thought that begins its text moved to its `reasoning`.
+
+    The thought stands in <think> tags, or in the tag that the prompt has `opened`, whose start a rollout's text lacks.
+    """
+    thought, closed, answer = turn.text.lstrip().partition(f"</{opened or 'think'}>")
+    start = f"<{opened or 'think'}>"
+    begins_the_text = thought.startswith(start) or (opened and start not in thought)
+    if turn.role != "assistant" or turn.reasoning or not (closed and begins_the_text):
+        return turn
+    return replace(turn, reasoning=thought.removeprefix(start).strip(), text=answer.lstrip("\n"))
 
 
 def _marked(turn: Turn, position: int, parts: dict[str, str]) -> Turn:

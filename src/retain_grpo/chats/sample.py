@@ -19,6 +19,7 @@ class Chats:
     sample: list[Chat] = field(default_factory=list)  # those to protect, in the files' order
     unwanted: int = 0  # the rows whose replies are all marked as unwanted
     unread: list[str] = field(default_factory=list)  # as in `Chat`, of all rows
+    marked: set[str] = field(default_factory=set)  # the `unmarked_digest` of each chat that has an unwanted reply
 
     def summary(self, limit_name: str) -> str:
         """The counts in a few sentences. `limit_name` is the setting that bounds the sample."""
@@ -51,9 +52,12 @@ def sample_chats(paths: Sequence[str], limit: int | None) -> Chats:
     distinct_homes: dict[Home, Home] = {}  # so that a large file's rows share one record
     sample: list[Chat] = []
     unwanted = 0
+    marked = set()
     unread: dict[str, None] = {}
     for chat in read_chats(paths):
         unread.update(dict.fromkeys(chat.unread))
+        if chat.unmarked_digest != chat.digest:
+            marked.add(chat.unmarked_digest)
         if not chat.turns:
             unwanted += 1
         elif chat.digest not in homes:
@@ -63,7 +67,7 @@ def sample_chats(paths: Sequence[str], limit: int | None) -> Chats:
                 sample = _choose(sample, limit)
     if unwanted and not homes:
         raise RetainError(f"the replies of all {unwanted} chats are marked as unwanted, so none can be protected.")
-    return Chats(homes, sample if limit is None else _choose(sample, limit), unwanted, list(unread))
+    return Chats(homes, sample if limit is None else _choose(sample, limit), unwanted, list(unread), marked)
 
 
 def _choose(chats: list[Chat], limit: int) -> list[Chat]:

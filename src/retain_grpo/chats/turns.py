@@ -1,11 +1,8 @@
 """One turn of a chat, from any of the forms in which people save it."""
 
 import json
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
-
-from pydantic import TypeAdapter, ValidationError
 
 from retain_grpo.tables.cells import Row, column_name
 from retain_grpo.tables.columns import is_empty
@@ -17,8 +14,8 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 # Where one of these is false or 0, the reply is not to be learnt.
 MARKS = ("loss", "weight", "label", "kto_tag", "train", "trainable", "training")
 _CALLING_ROLES = ("function_call", "tool_call")  # the whole turn is a call, in JSON
+_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
-_FLAG = TypeAdapter(bool)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,9 +41,9 @@ class Turn:
 
 def is_chat(value: Any) -> bool:
     """Whether `value` is a list of messages."""
-    if not (isinstance(value, list) and value):
+    if not (isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value)):
         return False
-    return all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in value)
+    return all("role" in turn or "from" in turn for turn in value) and ("content" in value[0] or "value" in value[0])
 
 
 def turns_in(messages: list[Row]) -> list[Turn]:
@@ -58,7 +55,7 @@ def turns_in(messages: list[Row]) -> list[Turn]:
         if len(message) == 2 and role in ("user", "assistant") and isinstance(text, str) and not text.isspace():
             turns.append(Turn(role, text, protected=role == "assistant"))
             continue
-        fields = {name: value for name, value in message.items() if not is_empty(value)}
+        fields = {name: value for name, value in message.items() if not is_empty(value) or name == "content"}
         speaker = fields.pop("role", None) or fields.pop("from", None)
         is_call = column_name(speaker) in _CALLING_ROLES
         if is_call:
@@ -66,16 +63,20 @@ def turns_in(messages: list[Row]) -> list[Turn]:
         turn = _turn_of("assistant" if is_call else chat_role(speaker), fields)
         if is_call and turns and turns[-1].role == "assistant":  # words and calls in a row are one reply
             before = turns.pop()
-            turn = replace(before, calls=before.calls + turn.calls, protected=before.protected and turn.protected)
+            turn = replace(
+                before,
+                reasoning="\n".join(filter(None, (before.reasoning, turn.reasoning))),
+                calls=before.calls + turn.calls,
+                protected=before.protected and turn.protected,
+                others=before.others | turn.others,
+            )
         turns.append(turn)
     return turns
 
 
 def flag_in(value: Any) -> bool | None:
     """True or false, as JSON, a number or a CSV file's cell spells it. None for any other value."""
-    with suppress(ValidationError):
-        return _FLAG.validate_python(value)
-    return None
+    return _FLAGS.get(str(value).strip().lower())
 
 
 def without_nulls(value: Any) -> Any:
@@ -87,19 +88,24 @@ def without_nulls(value: Any) -> Any:
 
 def _turn_of(role: str, fields: Row) -> Turn:
     """Takes what it understands out of `fields`. The rest become the turn's `others`."""
-    content = fields.pop("content" if "content" in fields else "value", "")
-    if role == "tool" and not isinstance(content, str) and not _is_parts(content):
+    content = fields.pop("content", None)
+    if content is None or content != content:  # pandas writes a missing one as NaN
+        content = fields.pop("value", "")
+    if role == "tool" and not isinstance(content, str) and not _is_text_parts(content):
         content = json.dumps(without_nulls(content), ensure_ascii=False)
     text, reasoning = _text_and_reasoning(content)
     marks = {name: fields.pop(name) for name in MARKS if name in fields}
     if role != "assistant":
         return Turn(role, text, others=without_nulls(fields))
 
-    reasonings = {str(fields.pop(name)) for name in REASONING_FIELDS if name in fields} | {reasoning} - {""}
+    given = [fields.pop(name) for name in REASONING_FIELDS if name in fields]
+    if not all(isinstance(each, str) for each in given):
+        raise RetainError(f"a turn's reasoning must be text, not {str(given[0])[:40]}.")
+    reasonings = {*given, reasoning} - {""}
     if len(reasonings) > 1:
         raise RetainError("a turn has two different reasonings.")
-    given = structure_in(fields.pop("tool_calls", None) or fields.pop("function_call", None) or [])
-    calls = tuple(map(_call_of, given if isinstance(given, list) else [given]))
+    listed = structure_in(without_nulls(fields.pop("tool_calls", None) or fields.pop("function_call", None) or []))
+    calls = tuple(map(_call_of, listed if isinstance(listed, list) else [listed]))
     _check_marks(marks, fields)
     return Turn(role, text, "".join(reasonings), calls, all(map(flag_in, marks.values())), without_nulls(fields))
 
@@ -112,16 +118,17 @@ def _check_marks(marks: Row, unknown: Row) -> None:
                 f"a reply has `{name}` of {str(value)[:40]!r}. Only true or 1, and false or 0, can apply."
             )
     for name, value in unknown.items():
-        if isinstance(value, bool) or "mask" in name or "loss" in name:
+        if isinstance(value, bool) or any(word in name for word in ("mask", "loss", "train")):
             raise RetainError(
                 f"a reply has `{name}`, which may say whether it is wanted. Remove that field, or write `loss: false` "
                 "on the replies that are not to be protected."
             )
 
 
-def _is_parts(content: Any) -> bool:
-    parts = content if isinstance(content, list) else [content]
-    return all(isinstance(part, dict) and "type" in part for part in parts)
+def _is_text_parts(content: Any) -> bool:
+    """Whether a tool's result is wrapped text, and not data of its own."""
+    parts = without_nulls(content) if isinstance(content, list) else []
+    return bool(parts) and all(isinstance(part, dict) and part.get("type") == "text" for part in parts)
 
 
 def _text_and_reasoning(content: Any) -> tuple[str, str]:
@@ -132,6 +139,8 @@ def _text_and_reasoning(content: Any) -> tuple[str, str]:
     for given in content if isinstance(content, list) else [content]:
         part = without_nulls(given) if isinstance(given, dict) else {"text": given}
         kind = part.get("type")
+        if marks := [name for name in MARKS if name in part and not flag_in(part[name])]:
+            raise RetainError(f"a part of a turn has `{marks[0]}`, and only whole replies can be left out.")
         words = next((part[name] for name in ("text", "value", "content", kind) if name in part), None)
         if isinstance(words, str) and kind in _TEXT_PARTS:
             text += words
@@ -143,8 +152,8 @@ def _text_and_reasoning(content: Any) -> tuple[str, str]:
 
 
 def _call_of(given: Any) -> Call:
-    call = without_nulls(structure_in(given))
-    function = structure_in(call.get("function", call)) if isinstance(call, dict) else None
+    call = structure_in(given)
+    function = structure_in(call.get("function") or call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise RetainError(f"a call of a tool must be an object with a name and arguments, not {str(given)[:60]!r}.")
     unread = function.keys() - {"name", "arguments", "parameters", "id", "type", "index"}

@@ -17,13 +17,14 @@ from retain_grpo.chats.rows import Limits, RowMaker, stretches_of
 from retain_grpo.chats.template import MARKER
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.core.settings import MemorySettings
-from retain_grpo.data.keys import is_transcript, source_of, transcript_key
+from retain_grpo.data.keys import chat_of, is_transcript, source_of, transcript_key
 from retain_grpo.store.state_file import State
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
 
 # Where a success records its scorer, a transcript's row records its file under this name. Those of 0.3.0 have none.
 FILE = "transcript_file"
+_SOUGHT_IN = "not_in"  # likewise, the files that lack such a row's chat. A resume need not search them again
 _LONGEST_CHANGE_OF_DATE = 16  # in characters
 
 
@@ -31,7 +32,11 @@ def migrate_rows(
     kept: KeptResponses, paths: Sequence[str], maker: RowMaker, state: State, write_out: Callable[[], None]
 ) -> None:
     """Give each such row in `kept` the key of its chat in the files `paths`. `state` is that of its checkpoint."""
-    keys = [key for key in map(str, kept) if is_transcript(key) and FILE not in (kept.entry(key).scored_by or {})]
+    files = sorted(home_of(Path(name)).file for name in paths)
+    keys = []
+    for key in map(str, kept):
+        if is_transcript(key) and not chat_of(key) and (kept.entry(key).scored_by or {}).get(_SOUGHT_IN) != files:
+            keys.append(key)
     if not keys:
         return
     stored = _StoredTexts(kept, keys, maker)
@@ -55,11 +60,11 @@ def migrate_rows(
 
     released = 0
     for key in filter(kept.__contains__, keys):
-        if source_of(key) in sources_of_same_files:
+        if source_of(key) in sources_of_same_files and _SOUGHT_IN not in (kept.entry(key).scored_by or {}):
             kept.remove(key)
             released += 1
         else:
-            kept.entry(key).scored_by = {FILE: None}  # an earlier stage's
+            kept.entry(key).scored_by = {_SOUGHT_IN: files}  # an earlier stage's
     if released:
         logger.warning(
             "%d rows of transcripts that release 0.3.0 stored are let go. Their chats have left the files, or are "

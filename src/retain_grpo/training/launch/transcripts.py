@@ -19,7 +19,7 @@ from retain_grpo.core.kept import KeptResponses
 from retain_grpo.core.memory import PromptMemory
 from retain_grpo.data.keys import PREVIEW_CHARACTERS, PromptIdentity, chat_of, source_of, transcript_key
 from retain_grpo.training.config.description import template_arguments
-from retain_grpo.training.launch.origin import Origin
+from retain_grpo.training.launch.origin import Kind, Origin
 from retain_grpo.training.launch.token_keyed_rows import FILE, migrate_rows
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.log import logger
@@ -54,7 +54,7 @@ def keep_transcripts(
         template = ChatTemplate(tokenizer, model.get("custom_chat_template"), template_arguments(config))
         maker = RowMaker(template, model.path)
         migrate_rows(kept, memory.settings.transcript_paths, maker, origin.state, write_out)
-        held = _follow_the_files(kept, chats)
+        held = _follow_the_files(kept, chats, is_new_stage=origin.kind is Kind.EARLIER_STAGE)
         restored = len(held)
         new = [chat for chat in chats.sample if chat.digest not in held]
         for chat, rows in maker.rows_of_all(new, limits, findings):
@@ -77,28 +77,40 @@ def keep_transcripts(
     return shown
 
 
-def _follow_the_files(kept: KeptResponses, chats: Chats) -> dict[str, list[str]]:
+def _follow_the_files(kept: KeptResponses, chats: Chats, is_new_stage: bool) -> dict[str, list[str]]:
     """Bring the restored rows in line with the run's files, and return the keys of each chat that those still hold.
 
-    A chat is let go only if it was taken out of a file that the run names. Any other is an earlier stage's, and stays.
+    A chat is let go only if the files mark it as unwanted, or it was taken out of one of them. Any other is an earlier
+    stage's, and stays.
     """
-    homes = set(chats.homes.values())
     held = defaultdict(list)
-    released = 0
+    absent = {}
     for key in list(map(str, kept)):
         if (row := chat_of(key)) is None:
             continue
+        if row.digest not in chats.homes:
+            absent[key] = row.digest
+            continue
+        home = chats.homes[row.digest]
         entry = kept.entry(key)
-        if home := chats.homes.get(row.digest):
-            entry.scored_by = {FILE: home.file}
-            current = transcript_key(home.source, *row)
-            held[row.digest].append(current)
-            if current != key:
-                kept.remove(key)
-                kept.add(current, entry)
-        elif Home(source_of(key), (entry.scored_by or {}).get(FILE, "")) in homes:
+        entry.scored_by = {FILE: home.file}
+        current = transcript_key(home.source, *row)
+        held[row.digest].append(current)
+        if current != key:
+            kept.remove(key)
+            kept.add(current, entry)
+
+    named = set(chats.homes.values())
+    # A new stage may have wholly other chats under the old path. That is another file, and not an edit.
+    edited = {chats.homes[digest] for digest in held} if is_new_stage else named
+    released = 0
+    for key, digest in absent.items():
+        home = Home(source_of(key), (kept.entry(key).scored_by or {}).get(FILE, ""))
+        if home in edited or digest in chats.marked:
             kept.remove(key)
             released += 1
+        elif home in named:
+            kept.entry(key).scored_by = {FILE: None}
     if released:
         logger.warning(
             "%d rows of transcripts that the memory held are no longer protected, since their chats were changed in "
