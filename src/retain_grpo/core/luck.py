@@ -13,25 +13,34 @@ from typing import NamedTuple
 
 from retain_grpo.util.types import PromptKey
 
+# A rarer answer is no guess's: the commonest of GSM8K and of MATH-500 have 3% and 4%, and one digit has 10%. Without
+# this bound, large groups would make nearly any answer guessable.
+COMMON_SHARE = 0.05
+
 
 class Answer(NamedTuple):
-    """A prompt's ground truth, or anything that is equal where that is, and the prompt's data source."""
+    """A prompt's data source, ground truth and question. The last two may be anything that is equal where they are."""
 
     source: str
     truth: Hashable
+    question: Hashable
 
 
 def guess_chances(answers: Mapping[PromptKey, Answer]) -> dict[PromptKey, float]:
-    """For each prompt, the share of its source's other prompts that have the same answer. Zeros are left out.
+    """For each prompt with a common answer, the share of its source's other questions that have the same one.
 
-    So is a source with one answer for all: that is a placeholder, and its rewards come from elsewhere.
+    Copies of a question count once. A source with one answer for all is left out: that is a placeholder, and its
+    rewards come from elsewhere.
     """
-    of_answer = Counter(answers.values())
-    of_source = Counter(answer.source for answer in answers.values())
+    questions = set(answers.values())
+    of_answer = Counter((each.source, each.truth) for each in questions)
+    of_source = Counter(each.source for each in questions)
     chances = {}
     for key, answer in answers.items():
-        if 1 < of_answer[answer] < of_source[answer.source]:
-            chances[key] = (of_answer[answer] - 1) / (of_source[answer.source] - 1)
+        alike = of_answer[answer.source, answer.truth] - 1
+        others = of_source[answer.source] - 1
+        if alike < others and alike / others >= COMMON_SHARE:
+            chances[key] = alike / others
     return chances
 
 

@@ -168,7 +168,7 @@ def test_a_streak_survives_a_checkpoint():
 @pytest.mark.parametrize(("right", "wrong"), [(1, 0), (0.5, 0), (1, 0.5), (0.6, 0.2)])
 def test_luck_is_judged_on_eight_rollouts(n, rewards, kept, right, wrong):
     memory = pooled_memory(n, prompts=400, rescue=True, keep_max_luck=0.1)
-    memory.find_guessable({key: Answer("quiz", key % 4) for key in range(400)})
+    memory.find_guessable({key: Answer("quiz", key % 4, key) for key in range(400)})
     assert memory.guessable[0] == 5  # of 8, for a choice of four
     for group in np.reshape(rewards, (-1, n)):
         success = np.append(group, 0) > 0  # beside a failure of another prompt
@@ -179,7 +179,7 @@ def test_luck_is_judged_on_eight_rollouts(n, rewards, kept, right, wrong):
 
 def test_a_lucky_answer_is_not_kept_for_having_been_penalised():
     memory = pooled_memory(2, prompts=400, rescue=True, keep_max_luck=0.1)
-    memory.find_guessable({key: Answer("quiz", key % 4) for key in range(400)})
+    memory.find_guessable({key: Answer("quiz", key % 4, key) for key in range(400)})
     feed(memory, 2, [1] + [0] * 7)
     scored = Rewards.of([0, 0, 1, 1], [0.1, 0, 1, 1], success=[True, False, True, True])
     memory.observe(scored, lambda rows: [KeptResponse.of([1], [2])] * len(rows))
