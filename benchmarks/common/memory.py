@@ -44,7 +44,8 @@ class TrainerMemory:
             self.core.protect(earlier.protected)
             problems = self._trainer.problems
             available = range(self._trainer.available)
-            self.core.find_guessable({key: Answer("", problems.truth_of(key), key) for key in available})
+            answers = {key: Answer(problems.sources[key], problems.truth_of(key), key) for key in available}
+            self.core.find_guessable(answers)
         return new
 
     def protect_earlier_stage(self) -> None:

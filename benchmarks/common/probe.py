@@ -23,6 +23,8 @@ _LENGTH = 3
 _TRAINING = 32
 _EARLIER = 16
 _STEP_ROLLOUTS = 64
+# Each is the answer of two problems. Only within a smaller source is that common enough for `keep_max_luck` to act.
+_REPEATED_ANSWERS = (0, 2, 3, 6)
 _RATE = 2.0  # low enough that no method is chaotic, which would blow up the last bits in which CPUs differ
 _STEPS = 48  # enough for prompts to be mastered, and to rest more than once
 
@@ -75,7 +77,8 @@ def _problems() -> list[Problem]:
     for number, (first, second) in enumerate(product(range(_END), repeat=2)):
         is_guessable = number < _TRAINING and number % 3 == 0
         answer = (FREE if is_guessable else first, second, _END)
-        problems.append(Problem((number,), [answer], sound=(first, second, _END)))
+        source = "repeating" if second in _REPEATED_ANSWERS else ""
+        problems.append(Problem((number,), [answer], sound=(first, second, _END), source=source))
     return problems[: _TRAINING + _EARLIER]
 
 

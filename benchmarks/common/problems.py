@@ -30,6 +30,7 @@ class Problem:
     sound: Tokens | None = None  # where a wrong chain of thought can be rewarded, the template of the right one
     late: bool = False  # whether it joins the training data only halfway through
     check: Callable[[Ints, Ints], Bools] | None = None
+    source: str = ""  # as a dataset's `data_source`, within which `keep_max_luck` counts answers
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class ProblemSet:
         self.prompts: Ints = np.array([(PAD,) * (prompt_length - len(each.prompt)) + each.prompt for each in problems])
         self.answers = self.padded(answers)
         self.owner: Ints = np.repeat(np.arange(len(problems)), [len(problem.answers) for problem in problems])
+        self.sources = [problem.source for problem in problems]
         self._first_answer = np.searchsorted(self.owner, np.arange(len(problems) + 1))
         self._sound = self.padded([problem.sound or (FREE,) * self.response_length for problem in problems])
         self._samples = samples
