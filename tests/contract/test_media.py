@@ -5,12 +5,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
+from transfer_queue.storage.managers.simple_storage_manager import AsyncSimpleStorageManager
 from verl import DataProto
 from verl.utils import hf_processor
+from verl.utils.seqlen_balancing import rearrange_micro_batches
+from verl.utils.tensordict_utils import chunk_tensordict, maybe_fix_3d_position_ids
 
 from retain_grpo import RetainError
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.training.adapters.padded import rearranged
+from retain_grpo.training.adapters.positions import mend_positions
 from retain_grpo.training.step.actor_batch import AddedRow
 from retain_grpo.training.step.media import Media
 from support import vision
@@ -83,3 +88,17 @@ def test_in_a_padded_batch_each_row_has_its_own_image_and_positions(configure, t
         [0, 1, 1, 2, 2, 3, 4, 5],
         [0, 1, 2, 1, 2, 3, 4, 5],
     ]
+
+
+@pytest.mark.parametrize("lengths", [[7], [7, 7, 7], [4, 4], [2, 2], [5, 9]])
+def test_a_ranks_four_rows_of_positions_reach_its_micro_batches_whatever_the_lengths(lengths):
+    positions = [torch.randperm(4 * length).view(4, length) for length in lengths]
+    pack = AsyncSimpleStorageManager._pack_field_values
+    columns = {"input_ids": pack([each[0] for each in positions]), "position_ids": pack(positions)}
+    batch = mend_positions(TensorDict(columns, len(lengths)))
+    maybe_fix_3d_position_ids(batch)  # as verl's engines do
+
+    (dynamic,), (order,) = rearrange_micro_batches(batch, max_token_len=100)
+    assert dynamic["position_ids"].values().equal(torch.cat([positions[row] for row in order], dim=1))
+    for static, expected in zip(chunk_tensordict(batch, len(lengths)), positions, strict=True):
+        assert static["position_ids"].values().equal(expected)

@@ -16,6 +16,7 @@ from retain_grpo.data.prompts import columns_of
 from retain_grpo.training.adapters import queue
 from retain_grpo.training.adapters.actor_loss import fit_loss
 from retain_grpo.training.adapters.hooks import adjusting_updates, data_parallel_ranks, wrapping_function
+from retain_grpo.training.adapters.positions import mend_positions_on
 from retain_grpo.training.adapters.spared import ForwardPass, SparedRows
 from retain_grpo.training.config.checks import checked_options, filters_groups
 from retain_grpo.training.config.run_data import DatasetRow
@@ -77,6 +78,10 @@ class V1Adapter(_Trainer):
 
     def on_train_begin(self) -> None:
         fit_loss(self.config, self._retain_options.memory, self._retain.skipping, self.actor_rollout_wg)
+        if self._retain.media.in_use:
+            mend_positions_on(self.actor_rollout_wg)
+            if self.use_reference_policy:
+                mend_positions_on(self.ref_policy_wg)
         # Before verl's own, since the async trainers start to submit training prompts here.
         self._retain.begin(self.global_steps - 1, self._generate)
         super().on_train_begin()
