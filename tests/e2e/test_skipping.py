@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from support.runs import SAVE_WEIGHTS, STEADY_ADAM, N
+from support.runs import SAVE_WEIGHTS, STEADY_ADAM, N, Run
+from support.scripted import write_prompts
 
 # In the data's order. The second batch has no advantage at all, and the third has it in one group only.
 TRUTHS = ["4", "8", "4", "0", "8", "0", "8", "8", "4", "0", "0", "8", "4", "2", "0", "8"]
@@ -119,3 +120,19 @@ def test_under_a_kl_loss_and_an_entropy_bonus_a_share_of_the_idle_rows_stands_in
     assert logged["actor/entropy"] == pytest.approx(from_old_pass, rel=1e-3)
     share = 1 - sum(row.tokens for row in drawn) / sum(row.tokens for row in everything)
     assert logged["retain/skipped_token_share"] == pytest.approx(share)
+
+
+@pytest.mark.slow
+def test_every_group_ties_in_a_batch_that_verl_has_padded(one_node, tiny, tiny_model, tmp_path):
+    """verl fills three groups up to two mini-batches, with rows of 128 tokens. Those are the batch's shortest."""
+    data = write_prompts(tmp_path / "prompts.parquet", ["0"] * 3, letter="p" * 130)
+    settings = [
+        *SETTINGS,
+        "algorithm.skip_zero_advantage=true",
+        "data.train_batch_size=3",
+        "data.max_prompt_length=140",
+    ]
+    run = Run(one_node, tiny_model, tiny.tokenizer, data, tmp_path / "run", settings)
+    logged = run.train("trainer.total_training_steps=1").metrics[1]
+    assert logged["retain/skipped_token_share"] == 1 and logged["actor/grad_norm"] == 0
+    assert abs(logged["rollout_corr/kl"]) < 1e-4 and logged["actor/entropy"] > 0

@@ -45,7 +45,7 @@ class SparedRows:
 
     def run(self, forward: ForwardPass, metrics: Metrics) -> None:
         """Run one of verl's passes. Spared rows get zeros in its field, since verl reads a field from all or none."""
-        scored = real_rows_to_score(self._weights > 0, self._tokens, forward.cut)
+        scored = real_rows_to_score(self._needed(), self._tokens, forward.cut)
         forward.run(self._part(scored), metrics)
         spared = ~np.isin(np.arange(len(self._batch)), scored)
         queue.fill(dict(compress(queue.tags_of(self._batch).items(), spared)), forward.field, 0.0)
@@ -81,6 +81,14 @@ class SparedRows:
             late = trained & spared
             if late.any():
                 forward.run(self._part(real_rows_to_score(late, self._tokens, forward.cut)), {})
+
+    def _needed(self) -> Bools:
+        """The rows of a pass. verl's metrics of it fail with no response token, and its padding has none."""
+        needed = self._weights > 0
+        answered = queue.real_rows_of(self._batch) & [tag["response_len"] > 0 for tag in self._batch.tags]
+        if not needed[answered].any():
+            needed[np.where(answered, self._tokens, np.inf).argmin()] = True
+        return needed
 
     def _part(self, rows: list[int]) -> KVBatchMeta:
         tags = {self._batch.keys[row]: self._batch.tags[row] for row in rows}
