@@ -49,3 +49,13 @@ def test_async_trainers_train_and_resume(new_run, mode):
     resumed = run.resumed_at(2)
     assert resumed.steps == [3, 4]
     resumed.assert_follows(at_checkpoint)
+
+
+@pytest.mark.parametrize("trainer", ["trainer.use_v1=true", "trainer.use_v1=false"])
+def test_val_only_with_no_validation_before_training_trains_with_the_whole_memory(new_run, trainer):
+    """verl reads `val_only` only after that validation."""
+    truths = ["8", "4", "2", "0"]
+    run = new_run(truths, trainer, "trainer.val_only=true", "trainer.val_before_train=false")
+    run.train("trainer.total_training_steps=1")
+    assert len(run.scored()) == 2 * N * len(truths)
+    run.assert_follows(pre_initialised(Oracle(N), run, N * len(truths)))

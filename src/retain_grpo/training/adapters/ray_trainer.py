@@ -24,6 +24,7 @@ from retain_grpo.training.adapters.padded import read_rollouts, rearranged
 from retain_grpo.training.config.checks import checked_options
 from retain_grpo.training.config.run_data import DatasetRow
 from retain_grpo.training.launch.in_flight import CHUNKS_IN_FLIGHT, in_flight
+from retain_grpo.training.launch.storage import only_validates
 from retain_grpo.training.run import MemoryRun
 from retain_grpo.training.step.actor_batch import UNREAD_BY_ACTOR, ActorLayout, AddedRow, BatchShape
 from retain_grpo.training.step.protocol import RowSummary, Step
@@ -93,7 +94,7 @@ class RayTrainerAdapter(_Trainer):
 
     def _load_checkpoint(self) -> None:
         super()._load_checkpoint()
-        if not self.config.trainer.get("val_only"):
+        if not only_validates(self.config):
             fit_loss(self.config, self._retain_options.memory, self._retain.skipping, self.actor_rollout_wg)
             self._retain.begin(self.global_steps, self._generate)
             if self._retain_engine_awake:  # fit wakes it next
