@@ -84,6 +84,12 @@ def test_rescue_anchors_and_protected_prompts_end_on_the_same_weights_with_and_w
     torch.testing.assert_close(run.weights(anchored.STEPS), whole.weights(anchored.STEPS), rtol=0, atol=1e-5)
 
 
+def test_slip_outlasts_a_resume_at_another_temperature(new_run, tmp_path):
+    settings = anchored.settings(anchored.write_protected(tmp_path))
+    run = new_run(anchored.TRUTHS, *settings, *ENGINE_WORKERS, "data.max_response_length=12")
+    anchored.assert_slip_outlasts_a_change_of_temperature(run)
+
+
 @pytest.mark.skipif(not HAS_LEGACY_WORKERS, reason="this release has no legacy workers")
 def test_replay_is_refused_on_the_legacy_workers(new_run):
     run = new_run(anchored.TRUTHS, "algorithm.rescue=true").train(status=1)

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
-from support.anchored import UNIT, policies_of
+from support.anchored import UNIT, assert_slip_outlasts_a_change_of_temperature, policies_of, settings, write_protected
 from support.runs import SAVE_WEIGHTS, N, base_overrides
 from support.scripted import score, write_prompts
 
@@ -131,6 +131,13 @@ def test_transcripts_are_pushed_by_their_slip_from_the_start_and_resume_exactly(
         expected = [pytest.approx(pushes.tolist(), abs=1e-4)] if pushes.any() else []
         assert [row.advantages for row in rows] == expected
     torch.testing.assert_close(run.resumed_at(1).weights(3), run.weights(3), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", ["trainer.use_v1=true", "trainer.use_v1=false"])
+def test_slip_outlasts_a_change_of_temperature(new_run, tmp_path, trainer):
+    run = new_run(TRUTHS, *settings(write_protected(tmp_path)), trainer, ending=True)
+    assert_slip_outlasts_a_change_of_temperature(run)
 
 
 def test_it_resumes_exactly(run):

@@ -91,5 +91,20 @@ def assert_anchors_and_skips(
     return replayed
 
 
+def assert_slip_outlasts_a_change_of_temperature(run):
+    """`run` has `settings`, and has not trained. It takes one step at 0.6, and is resumed for one at 1."""
+    run.train("actor_rollout_ref.rollout.temperature=0.6", "trainer.total_training_steps=1")
+    resumed = run.resumed_at(1, "trainer.total_training_steps=2")
+    first, drifted = policies_of(run)[1], run.policy(1)
+    protected = [row for row in resumed.actor_rows(2)[0] if row.prompt.startswith("e")]
+    slipped = 0
+    for row in protected:
+        slip = (1 - (row.log_probs_under(drifted, 0.6) - row.log_probs_under(first, 0.6)).exp()).clamp(min=0)
+        assert row.advantages == pytest.approx((WEIGHT * UNIT * (slip + FLOOR)).tolist(), abs=1e-3)
+        assert row.old_log_probs == pytest.approx(row.log_probs_under(drifted).tolist(), abs=1e-4)
+        slipped += int((slip > 0.05).sum())
+    assert slipped
+
+
 def _own(values, mask):
     return [value for value, own in zip(values, mask, strict=True) if own]

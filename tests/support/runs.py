@@ -98,9 +98,9 @@ class ActorRow:
         return sum((old - ref) * counted for old, ref, counted in pairs)
 
     @torch.no_grad()
-    def log_probs_under(self, model):
+    def log_probs_under(self, model, temperature=1.0):
         ids = torch.tensor([*self.prompt_ids, *self.response_ids])
-        log_probs = model(ids[None]).logits[0, :-1].log_softmax(dim=-1)
+        log_probs = (model(ids[None]).logits[0, :-1] / temperature).log_softmax(dim=-1)
         return log_probs.gather(1, ids[1:, None])[len(self.prompt_ids) - 1 :, 0]
 
 

@@ -97,6 +97,14 @@ def test_a_version_5_checkpoint_with_a_version_2_bank():
     assert state.sampler["scheduler"]["streak"] == [4, 0, 0]
 
 
+def test_a_version_6_checkpoint():
+    kept = KeptResponses()
+    bank, _ = checkpoint.load(SAMPLES / "v6" / "global_step_1", kept)
+    assert [kept[key].log_probs.tolist() for key in KEYS[:2]] == [[-0.5, -0.25], [-1, -2]]
+    assert (kept[KEYS[2]].log_probs, bank.measured_with["temperature"]) == (None, 1)
+    np.testing.assert_equal([kept.entry(key).temperature for key in KEYS], [0.6, 1, np.nan])
+
+
 def test_a_version_3_history():
     (visits,) = history.read_segments(SAMPLES / "v3" / history.FOLDER, warn=pytest.fail)
     found = visits.select(["key", "successes", "tokens", "cut_off"]).to_pydict()

@@ -1,7 +1,7 @@
 """Each prompt's latest successful response. The tokens of a run's responses wait on disk until they are drawn."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -112,6 +112,7 @@ class KeptEntry:
     rescues: int = 0  # how many groups the response has rescued
     digest: bytes | None = None  # of the response's arrays, once a writer has computed it
     held: KeptResponse | None = None  # only its arrays count
+    temperature: float = math.nan  # at which it got its log-probabilities; NaN if it has none, or if unknown
 
 
 class Disk(Protocol):
@@ -133,6 +134,7 @@ class KeptResponses:
     def __init__(self) -> None:
         self.disk: Disk | None = None
         self.draws = DrawPool()
+        self.temperature = math.nan  # the run's, at which new log-probabilities are computed
         self.nbytes = 0
         self.held_bytes = 0  # of those, the part that is in memory
         self._entries: dict[PromptKey, KeptEntry] = {}  # oldest first
@@ -232,7 +234,7 @@ class KeptResponses:
         return list(self._unscored)
 
     def set_log_probs(self, scores: Mapping[PromptKey, ArrayLike]) -> None:
-        """Give unscored responses their log-probabilities, each (response tokens,)."""
+        """Give unscored responses their log-probabilities, each (response tokens,), at the store's `temperature`."""
         for key, log_probs in scores.items():
             entry = self._entries[key]
             assert not entry.shape.scored, f"{key} has been scored already"
@@ -241,7 +243,17 @@ class KeptResponses:
             entry.held = scored
             entry.shape = scored.shape
             entry.digest = None
+            entry.temperature = self.temperature
             self._count_in(key)
+
+    def other_temperatures(self, keys: Iterable[PromptKey]) -> dict[PromptKey, float]:
+        """Those of these prompts whose log-probabilities are from another temperature than the run's, each with it."""
+        others = {}
+        for key in keys:
+            temperature = self._entries[key].temperature
+            if temperature != self.temperature and not math.isnan(temperature):
+                others[key] = temperature
+        return others
 
     def _final_size(self, key: PromptKey, shape: Shape) -> int:
         return shape.nbytes_once_scored if self._needs_scores(key) else shape.nbytes

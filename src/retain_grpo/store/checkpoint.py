@@ -1,5 +1,6 @@
 """Our part of a verl checkpoint: the bank, the state around it, and the tokens of its kept responses."""
 
+import math
 import re
 import shutil
 from collections.abc import Sequence
@@ -189,9 +190,20 @@ def salvage(folder: Path, kept: KeptResponses, verify: bool) -> Opened:
         shapes.pop(digest, None)
     kept.disk = catalogue
     stored.fill(kept, shapes)
+    _assume_temperature(kept, bank)
     lost = [key for key, digest in zip(stored.keys, digests, strict=False) if digest not in shapes]
     state = stored.state.without_samples_of(set(lost))
     return Opened(folder, bank, state, kept, lost, bool(missing), list(catalogue.damage.values()))
+
+
+def _assume_temperature(kept: KeptResponses, bank: PromptMemoryBank) -> None:
+    """A state before version 6 records no temperatures. The bank beside it has that of the run which saved both."""
+    temperature = bank.measured_with.get("temperature")
+    if not isinstance(temperature, int | float):
+        return
+    for entry in kept.entries():
+        if entry.shape.scored and math.isnan(entry.temperature):
+            entry.temperature = temperature
 
 
 def _remedy(folder: Path) -> str:

@@ -10,6 +10,7 @@ version 4), `kept_keys` and `kept_scorers`. The other arrays have a row for each
     kept_place, _means              its position in the draw of anchors, and its prompt's best and latest mean
     kept_rescues                    how many groups it has rescued; 0 for an earlier version
     kept_shape                      its prompt's and response's tokens, and whether it has log-probabilities and a mask
+    kept_temperature                at which it got those, or NaN; since version 6
 
 Version 5 adds `streak` to the schedule in `sampler`. Version 1 holds the prompt and response ids itself, end to end,
 in `kept_lengths` and `kept_tokens`.
@@ -37,10 +38,11 @@ from retain_grpo.util.files import atomic_writer, check_format
 from retain_grpo.util.types import PromptKey
 
 FORMAT = "retain-grpo-state"
-VERSION = 5
+VERSION = 6
 _COLUMNS = {1: ("lengths", "tokens"), 2: ("digest", "step", "reward", "pass_rate", "scorer", "slip", "place")}
 _COLUMNS[3] = (*_COLUMNS[2], "means")
 _COLUMNS[4] = _COLUMNS[5] = (*_COLUMNS[3], "rescues", "shape")
+_COLUMNS[6] = (*_COLUMNS[5], "temperature")
 _DIGEST = f"V{DIGEST_BYTES}"
 
 
@@ -115,6 +117,10 @@ class StateFile:
             for key, rescues in zip(self.keys, self.columns["rescues"].tolist(), strict=True):
                 if key in kept:
                     kept.entry(key).rescues = rescues
+        if self.version > 5:
+            for key, temperature in zip(self.keys, self.columns["temperature"].tolist(), strict=True):
+                if key in kept:
+                    kept.entry(key).temperature = temperature
 
 
 def write(path: Path, step: int | None, state: State, kept: KeptResponses) -> None:
@@ -140,6 +146,7 @@ def write(path: Path, step: int | None, state: State, kept: KeptResponses) -> No
         "kept_scorer": np.array(numbers, dtype=np.int32),
         "kept_slip": np.array([entry.slip for entry in entries], dtype=np.float64),
         "kept_rescues": np.array([entry.rescues for entry in entries], dtype=np.int64),
+        "kept_temperature": np.array([entry.temperature for entry in entries], dtype=np.float64),
         "kept_shape": shapes.reshape(-1, len(Shape._fields)),
         "kept_place": places,
         "kept_means": kept.draws.means()[places],

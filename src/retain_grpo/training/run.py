@@ -25,10 +25,11 @@ from retain_grpo.training.sampler import OnDemandLoader
 from retain_grpo.training.step.actor_batch import ActorLayout, AddedRow, RealRows, lay_out
 from retain_grpo.training.step.estimator import BankEstimator, terms_of
 from retain_grpo.training.step.observer import Observer
-from retain_grpo.training.step.protocol import Actor, Generate, RowSummary, Step, score_in_parts
+from retain_grpo.training.step.protocol import Actor, Generate, RowSummary, Step, score_at_temperatures, score_in_parts
 from retain_grpo.training.step.reporter import Reporter
 from retain_grpo.training.step.rollouts import RolloutRows, Rollouts
 from retain_grpo.util.errors import RetainError
+from retain_grpo.util.log import logger
 from retain_grpo.util.types import Floats
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class MemoryRun:
     ) -> None:
         start = start_or_resume(config, options, dataset, tokenizer, processor, validation)
         self.memory = start.memory
+        self.memory.kept.temperature = config.actor_rollout_ref.rollout.temperature
         self.media = start.media
         self.skipping = start.skipping
         self.changes_actor_batch = options.memory.keeps_responses or start.skipping.in_update
@@ -74,6 +76,7 @@ class MemoryRun:
         self._observer = Observer(start.memory, start.judge, start.media, self._history, self.reporter)
         self._pre_init = PreInit(config, options, start, self._observer)
         self._dropped: list[Rollouts] = []
+        self._log_other_temperatures()
 
     def loader_for(self, stock: StatefulDataLoader) -> "StatefulDataLoader | OnDemandLoader":
         """verl's training loader again, with prompt keys. Its order is verl's unless an option chooses the prompts."""
@@ -184,8 +187,27 @@ class MemoryRun:
             self._storage.write_out()
         chosen = choose_replays(self.memory, step.observation, BatchSize(step.rollouts, rows.real_tokens))
         responses = self._storage.read(chosen.keys)
-        log_probs = score_in_parts(actor, rows.tokens, filler, responses)
-        return weigh_replays(self.memory, chosen, responses, log_probs, self._start.units, self._rounding)
+        # Slip compares with a response's first log-probabilities, so it is measured at their temperature.
+        others = self.memory.kept.other_temperatures(responses.keys() & chosen.anchored)
+        log_probs = score_at_temperatures(actor, rows.tokens, filler, responses, others)
+        plan = weigh_replays(self.memory, chosen, responses, log_probs, self._start.units, self._rounding)
+
+        # The update has the run's temperature for every row, and a replay's ratio must start at 1.
+        replayed = {replay.key: replay.response for replay in plan.replays if replay.key in others}
+        log_probs |= score_in_parts(actor, rows.tokens, filler, replayed)
+        return replace(plan, replays=[replace(replay, log_probs=log_probs[replay.key]) for replay in plan.replays])
+
+    def _log_other_temperatures(self) -> None:
+        kept = self.memory.kept
+        others = kept.other_temperatures(kept)
+        if others and self.memory.settings.anchor_strength:
+            logger.info(
+                "%d kept responses were scored at a temperature of %s, and this run's is %g. Their slip is still "
+                "measured at their own, so each that is replayed takes one more forward pass.",
+                len(others),
+                " or ".join(f"{each:g}" for each in sorted(set(others.values()))),
+                kept.temperature,
+            )
 
     def _filler(self, step: Step, rows: RowSummary) -> AddedRow:
         """The masked row that evens out a batch. It is no longer than any real row, so it fits wherever they do."""

@@ -4,7 +4,7 @@ import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -156,6 +156,7 @@ class _PaddedActor:
 
     trainer: RayTrainerAdapter
     batch: DataProto
+    temperature: float | None = None  # of `score`, if it is not the batch's own
 
     @property
     def shape(self) -> BatchShape:
@@ -168,9 +169,15 @@ class _PaddedActor:
 
     def score(self, rows: Sequence[AddedRow]) -> list[Floats]:
         first = len(self.batch)
-        scored, _ = self.trainer._compute_old_log_prob(self._rearranged(range(first, first + len(rows)), rows))
+        batch = self._rearranged(range(first, first + len(rows)), rows)
+        if self.temperature is not None:
+            batch.meta_info["temperature"] = self.temperature
+        scored, _ = self.trainer._compute_old_log_prob(batch)
         padded = zip(scored.batch["old_log_probs"], rows, strict=True)
         return [log_probs[: len(row.response_mask)].double().numpy() for log_probs, row in padded]
+
+    def at(self, temperature: float) -> "_PaddedActor":
+        return replace(self, temperature=temperature)
 
     def update(self, layout: ActorLayout | None, update_actor: Callable[[DataProto], DataProto]) -> DataProto:
         """Run verl's `update_actor`, on the real batch or on the copy that `layout` describes."""

@@ -148,7 +148,7 @@ class V1Adapter(_Trainer):
 
     def _update_actor(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         update, self._retain_pending = self._retain_update, None
-        actor = _QueuedActor(self, batch, update)
+        actor = _QueuedActor(self, batch, update, self.config.actor_rollout_ref.rollout.temperature)
         layout = self._retain.plan(update.step, actor)
         stock = super()._update_actor
         actor.update(layout, lambda rows: stock(rows, metrics))
@@ -274,6 +274,7 @@ class _QueuedActor:
     trainer: V1Adapter
     batch: KVBatchMeta
     pending: _Update
+    temperature: float  # of `score`
 
     @property
     def shape(self) -> BatchShape:
@@ -293,11 +294,13 @@ class _QueuedActor:
         )
 
     def score(self, rows: Sequence[AddedRow]) -> list[Floats]:
-        temperature = self.trainer.config.actor_rollout_ref.rollout.temperature
-        forward_only = {"calculate_entropy": False, "compute_loss": False, "temperature": temperature}
+        forward_only = {"calculate_entropy": False, "compute_loss": False, "temperature": self.temperature}
         with queue.rows_in_queue(rows, self.batch, self.trainer._retain.media) as tags:
             self.trainer.actor_rollout_wg.compute_log_prob(queue.batch_of(tags, forward_only))
             return queue.response_log_probs(list(tags), [len(row.response_mask) for row in rows])
+
+    def at(self, temperature: float) -> "_QueuedActor":
+        return replace(self, temperature=temperature)
 
     def update(self, layout: ActorLayout | None, update_actor: Callable[[KVBatchMeta], object]) -> None:
         """Run verl's `update_actor`, on the real batch or on the copy that `layout` describes."""

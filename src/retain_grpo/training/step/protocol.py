@@ -5,6 +5,7 @@
 verl's metrics, dumps and critic keep the real batch, so nothing has to be undone.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -94,6 +95,26 @@ class Actor(Protocol):
 
     def score(self, rows: Sequence[AddedRow]) -> list[Floats]:
         """The actor's log-probabilities of each row, (response tokens,). The rows divide evenly among the ranks."""
+
+    def at(self, temperature: float) -> "Actor":
+        """The same actor, but its `score` uses this temperature in place of the run's. verl takes one for a pass."""
+
+
+def score_at_temperatures(
+    actor: Actor,
+    real_tokens: Ints,
+    filler: AddedRow,
+    responses: Mapping[PromptKey, KeptResponse],
+    temperatures: Mapping[PromptKey, float],
+) -> dict[PromptKey, Floats]:
+    """As `score_in_parts`, but a response that `temperatures` names is scored at that one, and not at the run's."""
+    by_temperature: dict[float | None, dict[PromptKey, KeptResponse]] = defaultdict(dict)
+    for key, response in responses.items():
+        by_temperature[temperatures.get(key)][key] = response
+    scores: dict[PromptKey, Floats] = {}
+    for temperature, alike in by_temperature.items():
+        scores |= score_in_parts(actor if temperature is None else actor.at(temperature), real_tokens, filler, alike)
+    return scores
 
 
 def score_in_parts(
