@@ -105,6 +105,24 @@ def test_where_routers_may_be_balanced_on_masked_rows_fillers_are_the_policys_ow
     assert not any(row.advantages.any() or row.loss_mask.any() for row in fillers)
 
 
+@pytest.mark.parametrize(
+    ("setting", "may_widen"),
+    [
+        ("actor_rollout_ref.actor.policy_loss.loss_mode=gspo", True),
+        ("actor_rollout_ref.model.use_remove_padding=false", False),
+        ("actor_rollout_ref.actor.use_dynamic_bsz=true", False),
+        ("actor_rollout_ref.actor.shuffle=true", False),
+        ("actor_rollout_ref.actor.policy_loss.loss_mode=geo_mean", False),
+        ("actor_rollout_ref.actor.policy_loss.loss_mode=kl_cov", False),
+        ("actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-sum-norm", False),
+        ("model_engine=megatron", False),
+    ],
+)
+def test_micro_batches_widen_only_where_neither_memory_nor_the_gradient_minds(configure, setting, may_widen):
+    config = configure("actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=4", setting)
+    assert BatchShape.of(config, ranks=2).may_widen == may_widen
+
+
 def test_skipping_does_not_crowd_a_dynamic_micro_batch_that_the_model_pads(launch):
     """The first mini-batch keeps one long row, and is filled up to the size of the second, which keeps all."""
     dynamic = "actor_rollout_ref.actor.use_dynamic_bsz=true actor_rollout_ref.model.use_remove_padding=false"

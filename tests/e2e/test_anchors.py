@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 import torch
 
+from support import scripted
 from support.anchored import UNIT, assert_slip_outlasts_a_change_of_temperature, policies_of, settings, write_protected
-from support.runs import SAVE_WEIGHTS, N, base_overrides
-from support.scripted import score, write_prompts
+from support.runs import SAVE_WEIGHTS, STEADY_ADAM, N, base_overrides
+from support.scripted import score, write_prompts, write_rows
 
 TRUTHS = ["8", "6", "4", "4", "4", "2", "2", "0"]
 PROTECTED = ["8", "8", "8", "8", "0"]
@@ -138,6 +139,35 @@ def test_transcripts_are_pushed_by_their_slip_from_the_start_and_resume_exactly(
 def test_slip_outlasts_a_change_of_temperature(new_run, tmp_path, trainer):
     run = new_run(TRUTHS, *settings(write_protected(tmp_path)), trainer, ending=True)
     assert_slip_outlasts_a_change_of_temperature(run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", ["trainer.use_v1=true", "trainer.use_v1=false"])
+def test_micro_batches_that_are_widened_for_replays_end_on_the_same_weights(new_run, tmp_path, trainer):
+    """Only a model that takes its rows without padding gets wider ones."""
+    few_replays = [
+        "algorithm.adv_estimator=grpo",
+        f"algorithm.protect_files={write_protected(tmp_path)}",
+        f"algorithm.anchor_floor={FLOOR}",
+        "algorithm.protect_row_share=0.05",
+        "trainer.n_gpus_per_node=2",
+        "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=4",
+        "actor_rollout_ref.actor.optim.lr=1e-3",
+        "trainer.total_training_steps=2",
+        "data.max_prompt_length=64",
+        "trainer.balance_batch=false",
+    ]
+    padded = new_run(TRUTHS, *few_replays, STEADY_ADAM, SAVE_WEIGHTS, trainer, ending=True)
+    texts = ["a:", "b:", "c:", "long" * 15]  # so that verl's largest micro-batch leaves room in the others
+    write_rows(padded.data, [scripted.row(text, index=0, text=text) for text in texts])
+    padded.train()
+    packed = padded.sibling("packed").train("actor_rollout_ref.model.use_remove_padding=true")
+    assert padded.micro_batch_sizes() == {4} and 5 in packed.micro_batch_sizes()
+    for step in (1, 2):
+        assert packed.metrics[step]["actor/grad_norm"] == pytest.approx(
+            padded.metrics[step]["actor/grad_norm"], rel=1e-4
+        )
+    torch.testing.assert_close(packed.weights(2), padded.weights(2), rtol=0, atol=1e-6)
 
 
 def test_it_resumes_exactly(run):

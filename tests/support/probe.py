@@ -39,7 +39,10 @@ def _record_and_train(self, data):
 
 def _record_mini_batch(self, data):
     self.probed.append(list(rows_of(data)))
-    return _train_batch(self, data)
+    output = _train_batch(self, data)
+    with Path(os.environ["PROBE_FOLDER"], "micro_batch_rows.jsonl").open("a") as stream:
+        stream.write(json.dumps(data["micro_batch_size_per_gpu"]) + "\n")
+    return output
 
 
 def _hang_while_writing(descriptor):

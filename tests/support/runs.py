@@ -187,6 +187,10 @@ class Run:
         rows = _lines(self.folder / "rollouts" / f"{step}.jsonl")
         return [(row["input"], row["output"], row["score"]) for row in rows if not row.get("uid", "").startswith("pad")]
 
+    def micro_batch_sizes(self):
+        """The numbers of rows that the workers put into a static micro-batch of an update."""
+        return set(_lines(self.folder / "micro_batch_rows.jsonl"))
+
     def mini_batches(self, step):
         """The rows of each optimiser step of this step's update, over all ranks."""
         return self.update(self.steps.index(step))

@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import chain
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -119,6 +120,47 @@ def test_no_static_micro_batch_is_larger_than_the_real_batchs_largest(ranks, mic
     assert largest_micro_batch(tokens[spared], micro) <= stock
     assert set(np.flatnonzero(~idle)) <= set(spared) and len(set(spared)) == len(spared)
     assert len(scored) % (ranks * micro * stages) == len(spared) % (ranks * micro * stages) == 0
+
+
+def replays_of(lengths):
+    responses = [KeptResponse.of([1], [9] * (length - 1)) for length in lengths]
+    return [Replay("anchor", "key", each, np.ones(each.tokens - 1), np.zeros(each.tokens - 1)) for each in responses]
+
+
+@pytest.mark.parametrize(("spread", "may_widen", "ratio"), [(0.7, False, 1.5), (0.7, True, 1), (0, True, 1.5)])
+def test_on_64_ranks_a_few_replays_cost_no_micro_batch_where_wider_ones_fit(spread, may_widen, ratio):
+    """A cell has two micro-batches of 4 rows, and replays are 6% of the rows. Five of one length never fit."""
+    tokens, kept = np.split(np.random.default_rng(0).lognormal(7.3, spread, 2048 + 123).astype(int), [2048])
+    real = RealRows(tokens, tokens - 1, left_out=np.zeros(2048, dtype=bool))
+    shape = replace(shape_of(512, Cut(64, micro_batch=4)), may_widen=may_widen)
+    layout = lay_out(StepPlan(replays_of(kept)), real, shape, AddedRow.filler(99, 128))
+    assert len(layout.order) / (layout.micro_batch or 4) == ratio * 2048 / 4
+
+
+@given(ranks=st.integers(1, 4), micro=st.sampled_from([1, 2, 4]), data=st.data())
+def test_wider_micro_batches_are_fewer_and_no_larger_and_each_optimiser_step_keeps_its_rows(ranks, micro, data):
+    rows = 8 * ranks
+    tokens = np.array(data.draw(st.lists(LENGTHS, min_size=rows, max_size=rows)))
+    real = RealRows(tokens, tokens - 1, np.isin(np.arange(rows), data.draw(st.lists(st.integers(0, rows), max_size=2))))
+    plan = StepPlan(replays_of(data.draw(st.lists(st.integers(3, tokens.max()), max_size=8))))
+    shape = shape_of(4 * ranks, Cut(ranks, micro))
+    own = lay_out(plan, real, shape, FILLER)
+    wide = lay_out(plan, real, replace(shape, may_widen=True), FILLER)
+
+    def steps(layout):
+        """Of each: its real rows, the lengths of its replays, and the loss's denominator."""
+        for step in mini_batches_of(layout.order, ranks, layout.mini_batch):
+            staying = sorted(row for row in step if row < rows)
+            added = [layout.added[row - rows] for row in step if row >= rows]
+            replays = sorted(row.response.tokens for row in added if row.response_mask.any())
+            yield staying, replays, real.loss_tokens[staying].sum() + sum(row.counted_tokens for row in added)
+
+    assert list(steps(wide)) == list(steps(own))
+    if wide.micro_batch is not None:
+        assert wide.mini_batch % (ranks * wide.micro_batch) == 0
+        assert wide.mini_batch / wide.micro_batch < own.mini_batch / micro
+        lengths = np.array([*tokens, *(row.response.tokens for row in wide.added)])
+        assert largest_micro_batch(lengths[wide.order], wide.micro_batch) <= largest_micro_batch(tokens, micro)
 
 
 def test_a_replay_longer_than_any_real_micro_batch_has_one_to_itself():

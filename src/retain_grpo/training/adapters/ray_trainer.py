@@ -192,7 +192,7 @@ class _PaddedActor:
 
         def prepare(sent: TensorDict) -> None:
             sent["loss_mask"] = loss_mask
-            tensordict_utils.assign_non_tensor(sent, mini_batch_size=layout.mini_batch)
+            tensordict_utils.assign_non_tensor(sent, **layout.sizes)
             # Sending makes further copies, and is the driver's peak. verl has unpadded the ids and positions by now.
             sent.exclude(*UNREAD_BY_ACTOR, inplace=True)
             copy.batch.exclude(*UNREAD_BY_ACTOR, "input_ids", "position_ids", inplace=True)

@@ -312,7 +312,7 @@ class _QueuedActor:
             return
 
         def resize(batch: KVBatchMeta) -> None:
-            batch.extra_info["mini_batch_size"] = layout.mini_batch
+            batch.extra_info.update(layout.sizes)
 
         with (
             queue.rows_in_queue(layout.added, self.batch, self.trainer._retain.media) as added,

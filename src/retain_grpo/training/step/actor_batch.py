@@ -16,12 +16,14 @@ from omegaconf import DictConfig
 
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.plan import Replay, StepPlan
-from retain_grpo.training.config.skipping import divides_by_tokens
+from retain_grpo.training.config.skipping import ENGINES_WITHOUT_BALANCING, EXACT_LOSSES, divides_by_tokens
 from retain_grpo.training.step.micro_batches import Cut, deal
 from retain_grpo.util.types import Bools, Floats, Ints
 
 # The length of verl's own padding rows, which every model and parallel layout accepts.
 _LONGEST_FILLER = 128
+# As a share of the other rows. To save no more than these, it is not worth packing every row again.
+_NEGLIGIBLE_FILLERS = 0.05
 # Fields of verl's batch that only its estimator, critic and metrics read. Our copy goes to the actor without them.
 UNREAD_BY_ACTOR = ("rm_scores", "token_level_scores", "token_level_rewards", "returns", "values")
 
@@ -34,6 +36,7 @@ class BatchShape:
     update: Cut
     scoring: Cut  # of a forward pass
     divides_by_tokens: bool = False  # whether the policy loss of each of our mini-batches is divided by its tokens
+    may_widen: bool = False  # whether the update's static micro-batches may have more rows, if they have no more tokens
 
     @classmethod
     def of(cls, config: DictConfig, ranks: int) -> "BatchShape":
@@ -47,7 +50,18 @@ class BatchShape:
             scoring=Cut.of(actor, ranks, None if dynamic else rollout.log_prob_micro_batch_size_per_gpu),
             # Shuffled mini-batches are alike, and are not those that we lay out.
             divides_by_tokens=divides_by_tokens(actor) and not actor.shuffle,
+            may_widen=_may_widen(config),
         )
+
+
+def _may_widen(config: DictConfig) -> bool:
+    """Whether a static micro-batch's memory follows its tokens alone, and no gradient depends on who shares one."""
+    actor = config.actor_rollout_ref.actor
+    if actor.use_dynamic_bsz or actor.shuffle or not config.actor_rollout_ref.model.use_remove_padding:
+        return False
+    loss = actor.policy_loss.loss_mode
+    sums_rows = loss in EXACT_LOSSES and loss != "geo_mean" and actor.loss_agg_mode != "seq-mean-token-sum-norm"
+    return sums_rows and actor.strategy in ENGINES_WITHOUT_BALANCING
 
 
 @dataclass(frozen=True)
@@ -150,6 +164,13 @@ class ActorLayout:
     added: list[AddedRow]
     order: list[int]  # indices into the real rows followed by `added`
     mini_batch: int  # rows, over all ranks
+    micro_batch: int | None = None  # rows, if not as many as verl's config says
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """What the workers are told in place of verl's own sizes, under its names."""
+        wider = {} if self.micro_batch is None else {"micro_batch_size_per_gpu": self.micro_batch}
+        return {"mini_batch_size": self.mini_batch, **wider}
 
 
 class _Rows:
@@ -193,10 +214,34 @@ def lay_out(plan: StepPlan, real: RealRows, shape: BatchShape, *fillers: AddedRo
     The replays are dealt over the mini-batches. Where rows are left out, one filler carries their part of the loss's
     denominator. More `fillers`, taken in turn, keep each static micro-batch within the real batch's largest, and bring
     all cells to one size.
+
+    So one replay costs every cell a whole further micro-batch. Where the shape allows it, micro-batches get more rows
+    instead, if that leaves fewer of them and none with more tokens.
     """
-    cut = shape.update
+    own = shape.update
+    layout = _lay_out_in(own, plan, real, shape, fillers)
+    growth = 1 + len(plan.replays) / len(real.tokens)
+    if not shape.may_widen or layout.mini_batch <= shape.mini_batch * growth * (1 + _NEGLIGIBLE_FILLERS):
+        return layout
+
+    def peak(laid_out: ActorLayout, cut: Cut) -> int:
+        tokens = np.array([*real.tokens, *(row.response.tokens for row in laid_out.added)])
+        return cut.largest(tokens[laid_out.order])
+
+    wide = replace(own, micro_batch=math.ceil(own.micro_batch * growth))
+    widened = _lay_out_in(wide, plan, real, shape, fillers)
+    has_fewer = widened.mini_batch // wide.micro_batch < layout.mini_batch // own.micro_batch
+    if has_fewer and peak(widened, wide) <= max(peak(layout, own), own.largest(real.tokens)):
+        return replace(widened, micro_batch=wide.micro_batch)
+    return layout
+
+
+def _lay_out_in(
+    cut: Cut, plan: StepPlan, real: RealRows, shape: BatchShape, fillers: Sequence[AddedRow]
+) -> ActorLayout:
+    """The layout for the micro-batches of `cut`, which may be wider than verl's own."""
     rows = _Rows(real.tokens.tolist(), fillers)
-    limit = cut.largest(real.tokens)
+    limit = shape.update.largest(real.tokens)
     by_rank = np.arange(len(real.tokens)).reshape(cut.ranks, -1, shape.mini_batch // cut.ranks)
     real_cells = by_rank.swapaxes(0, 1)  # (mini-batches, ranks, rows of a cell)
     denominators = real.loss_tokens[real_cells].sum(axis=(1, 2))
@@ -208,6 +253,8 @@ def lay_out(plan: StepPlan, real: RealRows, shape: BatchShape, *fillers: AddedRo
         if gone.any():
             stand_in = rows.add_filler(int(real.loss_tokens[cells[gone]].sum()))
             mini_batches.append(rows.packed([*cells[~gone].tolist(), *replays, stand_in], cut, limit))
+        elif cut != shape.update:
+            mini_batches.append(rows.packed([*cells.flatten().tolist(), *replays], cut, limit))
         else:  # verl's own micro-batches stay whole, since some losses depend on who shares one
             shares = rows.packed(replays, cut, limit)
             mini_batches.append([cell + share for cell, share in zip(cells.tolist(), shares, strict=True)])
