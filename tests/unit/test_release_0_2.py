@@ -58,8 +58,9 @@ def test_the_same_memory_is_stored_under_the_same_names_today(tmp_path):
     header, arrays = fields(released)
     no_rescues = np.zeros(len(kept), dtype=np.int64).tobytes()
     shapes = np.array([[2, 2, 1, 0], *[[2, 2, 0, 0]] * 3], dtype=np.int32).tobytes()
-    added = {"kept_rescues": no_rescues, "kept_shape": shapes}
-    assert fields(again) == (header | {"version": 5, "step": 2, "settings": None}, arrays | added)
+    temperatures = np.array([1.0, *[np.nan] * 3]).tobytes()  # its bank's, for the one response that was scored
+    added = {"kept_rescues": no_rescues, "kept_shape": shapes, "kept_temperature": temperatures}
+    assert fields(again) == (header | {"version": 6, "step": 2, "settings": None}, arrays | added)
     then, now = (json.loads((folder / "prompt_memory_bank.json").read_text()) for folder in (released, again))
     assert {name for name in then if then[name] != now[name]} == {"version", "sha256"}
     assert now.keys() - then.keys() == {"pools_visits", "overall_mean", "successes", "rollouts"}
