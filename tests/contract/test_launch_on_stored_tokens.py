@@ -15,7 +15,9 @@ from retain_grpo.training.launch import storage
 from retain_grpo.training.step.actor_batch import BatchShape
 from retain_grpo.training.step.micro_batches import Cut
 from retain_grpo.training.step.protocol import RowSummary
-from support.launches import GRPO, OLD, N
+from support.checkpoints import stored
+from support.launches import GRPO, OLD, N, scored
+from support.locks import take_over
 from support.scripted import row, write_rows
 
 ROWS = [row(f"q{number}", "4", index=number) for number in range(2)]
@@ -168,3 +170,57 @@ def test_a_run_whose_newest_checkpoint_is_gone_does_not_start_again_in_silence(p
     shutil.rmtree(folder / "global_step_1")
     protecting()
     assert "The run starts again from step 0" in caplog.text
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("moment", ["tokens", "history", "save", "verl's save", "end"])
+def test_a_run_that_has_lost_its_lease_stops_and_changes_no_file(protecting, tmp_path, monkeypatch, moment):
+    folder = tmp_path / "run"
+    run = protecting("trainer.max_actor_ckpt_to_keep=1").begin()
+    step(run)
+    saved = stored(folder / "global_step_1")
+    run.observe(ROWS, [1] * 2 * N)
+    before = {}
+
+    def lose_the_lease():
+        take_over(folder / ".retain.lease")
+        before.update(files_in(folder))
+
+    with pytest.raises(RetainError, match=f"lost its lock on {folder}"):
+        if moment == "verl's save":  # after which the state of step 1 would be rotated out, as it has no weights
+            (folder / "global_step_2" / "actor").mkdir(parents=True)
+            run.run.save(2, lose_the_lease)
+        lose_the_lease()
+        if moment == "tokens":
+            monkeypatch.setattr(run_folder, "HELD_BYTES", 0)
+        if moment in ("tokens", "history"):
+            run.observe(ROWS, [1] * 2 * N)
+        elif moment == "save":
+            run.run.save(2, lambda: pytest.fail("verl was asked to save"))
+        else:
+            run.run.finish(2)
+    assert files_in(folder) == before and stored(folder / "global_step_1") == saved
+
+
+@pytest.mark.parametrize("sampling", [False, True], ids=["while the model loads", "during pre-init"])
+def test_a_launch_that_has_lost_its_lease_writes_nothing_more(protecting, tmp_path, sampling):
+    run = protecting()
+    before = {}
+
+    def lose_the_lease():
+        take_over(tmp_path / "run" / ".retain.lease")
+        before.update(files_in(tmp_path / "run"))
+
+    def generate(chunks, samples):
+        for rows in chunks:
+            lose_the_lease()
+            yield scored(rows, samples)
+
+    if not sampling:
+        lose_the_lease()
+    with pytest.raises(RetainError, match="lost its lock"):
+        run.run.begin(0, generate)
+    assert files_in(tmp_path / "run") == before

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+from filelock import SoftFileLease
+
 _HOLD = """
 import os, sys
 from pathlib import Path
@@ -28,3 +30,12 @@ def held_elsewhere(expression, path, setup=""):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout.readline() == b"\n"
         yield process
+
+
+def take_over(lease):
+    """Do to a lease what a process on another node does once the holder has been quiet: put its own in its place."""
+    theirs = lease.with_name("theirs")
+    with SoftFileLease(theirs):
+        claim = theirs.read_bytes()
+    lease.unlink()
+    lease.write_bytes(claim)

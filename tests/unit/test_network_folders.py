@@ -3,16 +3,18 @@
 import errno
 import fcntl
 import os
+import signal
 from itertools import count
 
 import pytest
 
 from retain_grpo import RetainError
+from retain_grpo.store.journal import Journal
 from retain_grpo.store.run_folder import check_run_folder, lock_run
 from retain_grpo.util import lock
 from retain_grpo.util.files import check_writable
 from support.kills import killed_at
-from support.locks import held_elsewhere
+from support.locks import held_elsewhere, take_over
 
 LEASE_SECONDS = 3
 # As under NFS's nolock: the other node's lock is granted there, and this node never hears of it.
@@ -49,6 +51,43 @@ def test_a_second_writer_is_refused_where_there_are_no_locks_at_all(tmp_path, mo
     monkeypatch.setattr(fcntl, "flock", failing_with(errno.ENOSYS))
     with held_elsewhere("lock_run(path)", tmp_path, setup=OTHER_NODE), pytest.raises(RetainError, match="node-2"):
         lock_run(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_holder_that_was_suspended_and_replaced_is_told_as_soon_as_it_wakes(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", LEASE_SECONDS)
+    checks = """
+import atexit
+@atexit.register
+def check():
+    try:
+        held.check()
+    except Exception as error:
+        print(error, flush=True)
+"""
+    with held_elsewhere("lock_run(path)", tmp_path, setup=OTHER_NODE + checks) as first:
+        first.send_signal(signal.SIGSTOP)
+        try:
+            second = lock_run(tmp_path)
+        finally:
+            first.send_signal(signal.SIGCONT)
+        assert f"lost its lock on {tmp_path}" in first.communicate()[0].decode()
+    second.check()
+    second.release()
+
+
+def test_a_journal_that_has_lost_its_lease_keeps_its_records_and_takes_no_more(tmp_path):
+    journal = Journal(tmp_path / "work.jsonl", "work", 1, {})
+    journal.append([{"done": 1}])
+    os.link(tmp_path / ".work.jsonl.lease", tmp_path / "backup")  # as `cp -al` does, which costs no lease
+    journal.append([{"done": 2}])
+    take_over(tmp_path / ".work.jsonl.lease")
+    with pytest.raises(RetainError, match=f"lost its lock on {journal.path}"):
+        journal.append([{"done": 3}])
+    with pytest.raises(RetainError, match="lost its lock"):
+        journal.rewrite(lambda _: {"done": 0})
+    journal.close()
+    assert list(journal) == [{"done": 1}, {"done": 2}] and (tmp_path / ".work.jsonl.lease").exists()
 
 
 def test_a_kill_at_any_file_operation_of_the_lock_keeps_nobody_out(tmp_path, monkeypatch):

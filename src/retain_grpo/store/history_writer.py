@@ -2,7 +2,7 @@
 
 import shlex
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,8 +46,10 @@ class History:
     which stores `segments`.
     """
 
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, check_lock: Callable[[], None] = lambda: None) -> None:
+        """`check_lock` raises if the folder is no longer this run's to write to."""
         self.segments: list[str] = []
+        self._check_lock = check_lock
         self._folder = run_dir / history.FOLDER
         self._buffers: dict[str, list[pa.Table]] = {history.SEGMENTS: [], history.SLIP_SEGMENTS: []}
         self._listed = 0  # how many of the segments the folder's list names
@@ -83,6 +85,7 @@ class History:
 
     def flush(self, step: int) -> None:
         """Write the rows since the last flush as new segments. After an OSError it can be called again."""
+        self._check_lock()
         for pattern, buffer in self._buffers.items():
             if buffer:
                 # The count orders the segments of one step. Its letter puts them after any of an earlier release.
@@ -111,6 +114,7 @@ class History:
 
         `earlier_run` is the folder that the memory came from. With `continues`, this history is that run's, resumed.
         """
+        self._check_lock()
         origin = self._folder if earlier_run is None else earlier_run / history.FOLDER
         earlier = history.prompt_rows(origin / history.PROMPTS_FILE) if earlier_run else []
         self.segments = list(segments)

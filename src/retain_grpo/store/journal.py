@@ -45,6 +45,7 @@ class Journal:
 
     def append(self, records: Iterable[Record]) -> None:
         """Add records, which are on the disk when this returns. After an OSError, open the journal anew."""
+        self._lock.check()
         lines = b"".join(map(_line, records))
         try:
             with self.path.open("ab") as stream:
@@ -99,6 +100,7 @@ class Journal:
         with self.path.open("rb") as old, atomic_writer(self.path) as new:
             new.write(old.readline())
             new.writelines(lines)
+            self._lock.check()  # last, since the lines may take long to make
 
     def _parse(self, line: bytes) -> Record | None:
         """A line's record, or None if the line is torn or damaged."""

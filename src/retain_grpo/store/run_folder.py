@@ -97,13 +97,24 @@ class CheckpointWriter:
     Between saves it moves the tokens of `kept` to the run's pool. The caller must hold `lock_run`.
     """
 
-    def __init__(self, run_dir: Path, kept: KeptResponses, rotates: bool, resumed: Path | None = None) -> None:
-        """`rotates` says whether verl removes old weights, and `resumed` is the checkpoint that it loaded."""
+    def __init__(
+        self,
+        run_dir: Path,
+        kept: KeptResponses,
+        rotates: bool,
+        resumed: Path | None = None,
+        check_lock: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`rotates` says whether verl removes old weights, and `resumed` is the checkpoint that it loaded.
+
+        `check_lock` raises if the folder is no longer this run's to write to.
+        """
         self.tokens = RunTokens.of(kept, run_dir / checkpoint.POOL_FOLDER)
         self._run_dir = run_dir
         self._kept = kept
         self._rotates = rotates
         self._resumed = resumed
+        self._check_lock = check_lock
         self._sweeper = Sweeper(run_dir, self.tokens.pool)
         self._latest: _Save | None = None
 
@@ -111,6 +122,7 @@ class CheckpointWriter:
         """Move new tokens out of memory, if enough have gathered. Call it between any two batches."""
         if self._kept.held_bytes < HELD_BYTES:
             return
+        self._check_lock()
         try:
             self.tokens.write_out()
         except OSError as error:  # such as a full disk, which the user has until the next save to clear
@@ -123,11 +135,14 @@ class CheckpointWriter:
 
         Ours is whole before verl begins, since verl's marker and its checkpoint callback both vouch for the folder.
         """
+        self._check_lock()
         if self._may_have_waste():
             self._sweep(spared=None)
         _move_marker_off(self._run_dir, step, to=self._previous_step())
         saved = self._save_our_part(step, bank, state)
+        self._check_lock()
         save_verls_part()
+        self._check_lock()
         self._latest = saved
         if self._rotates:
             with _freeing_space():
@@ -137,6 +152,7 @@ class CheckpointWriter:
 
     def finish(self) -> None:
         """Free the tokens that no checkpoint needs. Those of the steps since the last save are among them."""
+        self._check_lock()
         with _freeing_space():
             self._sweeper.sweep_all(spared=self._latest_links())
 

@@ -1,6 +1,6 @@
 """The memory in a training run. Both trainer adapters drive it, and it knows neither trainer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -17,6 +17,7 @@ from retain_grpo.store import checkpoint
 from retain_grpo.store.history_writer import History
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.resumed import settings_of
+from retain_grpo.training.config.run_data import DatasetRow
 from retain_grpo.training.config.skipping import ENGINES_WITHOUT_BALANCING, LOSS_WITHOUT_MASKED_ROWS
 from retain_grpo.training.config.verl_config import actor_dtype
 from retain_grpo.training.launch.pre_init import PreInit
@@ -72,7 +73,7 @@ class MemoryRun:
         self._storage = start.storage
         self._rounding = ROUNDING[actor_dtype(config)]
         self._end_token = tokenizer.eos_token_id
-        self._history = History(start.folder)
+        self._history = History(start.folder, start.storage.check_lock)
         self._observer = Observer(start.memory, start.judge, start.media, self._history, self.reporter)
         self._pre_init = PreInit(config, options, start, self._observer)
         self._dropped: list[Rollouts] = []
@@ -94,12 +95,18 @@ class MemoryRun:
 
     def begin(self, loaded_step: int, generate: Generate) -> None:
         """Open the history and run pre-init. Call it once verl has loaded the weights of step `loaded_step`."""
+
+        def generate_while_locked(chunks: Iterable[list[DatasetRow]], samples: int) -> Iterator[Rollouts]:
+            for rollouts in generate(chunks, samples):
+                self._storage.check_lock()  # the chunk is about to be journalled
+                yield rollouts
+
         start = self._start
         if loaded_step != start.origin.step:
             raise RetainError(f"verl resumed at step {loaded_step}, but the bank is from step {start.origin.step}.")
         start.begin_history(self._history)
         self.reporter.recall(self._history.written())
-        if self._pre_init.run(generate):
+        if self._pre_init.run(generate_while_locked):
             self.reporter.alerts.check_successes(self.memory)
         self._history.try_flush(loaded_step)
         self.reporter.count_protected(start.data.prompts)

@@ -21,6 +21,8 @@ class Lock:
     It has two parts. The kernel's lock refuses soon, but NFS with `nolock` or `local_lock` grants it on every node.
     The lease is a file that the holder keeps touching, which all nodes can see. filelock keeps both from passing to
     forked loader and grader workers, in which they would outlive us.
+
+    A holder that stays quiet for a whole lease, as a suspended one does, can be replaced. So `check` before writing.
     """
 
     def __init__(self, path: Path, guarded: Path, frees_space: bool = False) -> None:
@@ -32,17 +34,30 @@ class Lock:
         self._lease = SoftFileLease(
             path.with_suffix(".lease"), lease_duration=LEASE_SECONDS, thread_local=False, is_singleton=True
         )
+        self._guarded = guarded
         try:
             self._acquire(guarded, frees_space)
         except Timeout:
             self.release()
             message = f"{guarded} is in use by {self._holder()}. Wait for that to end, or write elsewhere."
             raise RetainError(message) from None
+        self._claim = self._read_claim()
 
     @classmethod
     def of_file(cls, path: Path) -> "Lock":
         """Lock `path` through a hidden file beside it."""
         return cls(path.with_name(f".{path.name}.lock"), path)
+
+    def check(self) -> None:
+        """Raise RetainError if the lease is no longer ours, or is no longer being renewed."""
+        # filelock's own thread takes two renewals to notice, and a holder that has just woken would write by then.
+        if self._lease.is_locked and (self._lease.compromise or self._read_claim() != self._claim):
+            raise RetainError(
+                f"This process has lost its lock on {self._guarded}, so it writes nothing more there. Another process "
+                f"may take over after {LEASE_SECONDS} seconds in which this one was suspended or could not reach the "
+                f"disk, or once {self._lease.lock_file} is deleted. What was saved is whole. If no other process is "
+                "at work there, run the same command again to go on from it."
+            )
 
     def release(self) -> None:
         self._lease.release(force=True)
@@ -89,6 +104,12 @@ class Lock:
     def _lease_touched(self) -> int | None:
         with suppress(FileNotFoundError):
             return Path(self._lease.lock_file).stat().st_mtime_ns
+        return None
+
+    def _read_claim(self) -> bytes | None:
+        """The lease's text, which is new each time that it is taken."""
+        with suppress(FileNotFoundError):
+            return Path(self._lease.lock_file).read_bytes()
         return None
 
     def _holder(self) -> str:

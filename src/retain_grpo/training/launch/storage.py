@@ -61,7 +61,7 @@ class RunStorage:
             check_storage(config, memory.settings)
             self._lock = lock_run(self._folder)
             # Until `go_on_from` it only takes tokens, such as those that come with a precomputed bank.
-            self._writer = CheckpointWriter(self._folder, memory.kept, rotates=False)
+            self._writer = CheckpointWriter(self._folder, memory.kept, rotates=False, check_lock=self.check_lock)
 
     def go_on_from(self, origin: Origin, data: RunData) -> None:
         """Check for room, and get ready to save. A run that keeps no responses hands on all that it found."""
@@ -72,7 +72,12 @@ class RunStorage:
             logger.info("This run replays nothing. It hands on %d kept responses as they are.", len(self._memory.kept))
         if self._lock is not None:
             check_room(self._config, settings, data, self._memory.kept, origin.earlier_run)
-            self._writer = CheckpointWriter(self._folder, self._memory.kept, rotates, origin.resumed)
+            self._writer = CheckpointWriter(self._folder, self._memory.kept, rotates, origin.resumed, self.check_lock)
+
+    def check_lock(self) -> None:
+        """Raise RetainError if the run has lost its lock, so that another may be writing to its folder."""
+        if self._lock is not None:
+            self._lock.check()
 
     def write_out(self) -> None:
         """Move new tokens from memory to the disk, if enough have gathered. Call it between any two batches."""
@@ -89,6 +94,7 @@ class RunStorage:
                 try:
                     responses[key] = kept[key]
                 except LostTokens:
+                    self.check_lock()
                     self._writer.tokens.recover()
         # A recovery may also drop a response that was read before it, if that one's file has gone since.
         return {key: response for key, response in responses.items() if key in kept}
