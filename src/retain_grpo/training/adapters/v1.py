@@ -69,6 +69,10 @@ class V1Adapter(_Trainer):
         self.train_dataloader: Any = self._retain.loader_for(self.train_dataloader)
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
+        if self._retain.media.in_use:
+            mend_positions_on(self.actor_rollout_wg)
+            if self.use_reference_policy:
+                mend_positions_on(self.ref_policy_wg)
         super().fit(*args, **kwargs)
         self._retain.finish(self.global_steps - 1)
 
@@ -78,10 +82,6 @@ class V1Adapter(_Trainer):
 
     def on_train_begin(self) -> None:
         fit_loss(self.config, self._retain_options.memory, self._retain.skipping, self.actor_rollout_wg)
-        if self._retain.media.in_use:
-            mend_positions_on(self.actor_rollout_wg)
-            if self.use_reference_policy:
-                mend_positions_on(self.ref_policy_wg)
         # Before verl's own, since the async trainers start to submit training prompts here.
         self._retain.begin(self.global_steps - 1, self._generate)
         super().on_train_begin()
