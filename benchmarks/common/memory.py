@@ -44,8 +44,9 @@ class TrainerMemory:
             self.core.protect(earlier.protected)
             problems = self._trainer.problems
             available = range(self._trainer.available)
-            answers = {key: Answer(problems.sources[key], problems.truth_of(key), key) for key in available}
-            self.core.find_guessable(answers)
+            self.core.find_guessable(
+                {key: Answer(problems.sources[key], problems.truth_of(key), key) for key in available}
+            )
         return new
 
     def protect_earlier_stage(self) -> None:

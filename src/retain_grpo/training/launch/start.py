@@ -138,8 +138,9 @@ def protect_earlier_stages(memory: PromptMemory, data: RunData, source_of: Sourc
 def find_guessable(memory: PromptMemory, data: RunData) -> None:
     """Apply `algorithm.keep_max_luck` to the training prompts, and say how many it affects."""
     prompts = data.training.table.prompts
-    answers = {key: Answer(each.data_source, each.truth_digest, each.question_digest) for key, each in prompts.items()}
-    memory.find_guessable(answers)
+    memory.find_guessable(
+        {key: Answer(each.data_source, each.truth_digest, each.question_digest) for key, each in prompts.items()}
+    )
     if memory.settings.keep_max_luck and prompts and not memory.guessable:
         logger.info("No answer is so common that it may be guessed, so algorithm.keep_max_luck holds nothing back.")
     if memory.guessable:
