@@ -13,10 +13,11 @@ the tests hold verl to them:
   its dispatch mesh `ref`; that the checkpoint callback runs inside `_save_checkpoint`.
 - V1's queue: row keys `<uid>_<session>_<output>`; the tags `status`, `is_padding`, `prompt_len`, `response_len` and
   `seq_len`; a row's token fields, `entropy` and `extra_fields.reward_extra_info`; that a dataset's columns reach its
-  rows; `SimpleStorage.total_storage_size`.
+  rows; `SimpleStorage.total_storage_size`; `transferqueue_utils._async_meta_to_realdata`, which we wrap on the workers.
 - `RayPPOTrainer`: `async_rollout_manager`, `use_rm`; that `fit` calls `compute_advantage` and
   `compute_rollout_correction_and_add_to_batch`, which we wrap while it runs.
-- The actor's workers: `_dispatch_info`; `update_actor` and its `mini_batch_size`; `compute_log_prob`; that ranks cut
+- The actor's workers: `_dispatch_info`; `workers`; `update_actor`, with its `mini_batch_size` and
+  `micro_batch_size_per_gpu`; `compute_log_prob`, with its `temperature`; that ranks cut
   consecutive mini-batches; that the loss's numerator reads `response_mask` and its denominator `loss_mask`;
   `set_loss_fn`, `ppo_loss` with its metrics `kl_loss` and `actor/entropy_loss`, `Metric.values`, `no_padding_2_padding`
   and `ActorConfig.global_batch_info`.
