@@ -1,6 +1,7 @@
 """`algorithm.protect_transcripts`, from a user's file to the rows that the actor would get."""
 
 import copy
+import hashlib
 import json
 import shutil
 from datetime import datetime
@@ -227,6 +228,13 @@ def test_a_chat_keeps_its_first_probabilities_whatever_else_changes(start, kept,
     assert kept(resumed) == kept(first) and "30 Sep 2026" in kept(resumed)[0]
     assert slips(resumed, 0.2) == pytest.approx([0.75] * 2)
     assert f"retain/protected/{'renamed' if 'file' in change else 'chat'}/slip" in resumed.run.reporter.metrics()
+
+
+def test_the_keys_that_checkpoints_store_follow_their_recipe(start):
+    outline = '[[["user", false, 1, 0, []], ["assistant", true, 2, 0, []]], {"enable_thinking": true}]'
+    digest = hashlib.sha256(f"{outline}xyz".encode()).hexdigest()[:16]
+    run = start([chat("x", "yz", enable_thinking=True, data_source="a|b")])
+    assert list(run.run.memory.kept) == [f"a/b|transcript|{digest}.0"]
 
 
 def test_a_reply_that_is_marked_later_is_let_go_whatever_its_file_is_called(start, kept):
