@@ -10,7 +10,7 @@ from benchmarks.common.memory import TrainerMemory
 from benchmarks.common.methods import Method, on_policy
 from benchmarks.common.recipe import Recipe
 from benchmarks.common.trainer import Trainer
-from retain_grpo.core.anchors import draw_anchors
+from retain_grpo.core.anchors import protected_rows
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.util.errors import RetainError
@@ -36,17 +36,18 @@ def _kl(trainer: Trainer, coefficient: float) -> None:
 
 
 def _rehearsal(trainer: Trainer, weight: float, row_share: float) -> None:
-    """The memory and the draw of anchors, but each token gets `weight` units, whether or not it has slipped."""
+    """The memory and the rows of anchors, but nothing is scored: a uniform draw, and `weight` units for each token."""
     recipe = trainer.recipe
     memory = TrainerMemory(trainer, PromptMemoryBank(recipe.n), replace(_PROTECTING, protect_row_share=row_share))
     memory.protect_earlier_stage()
+    core = memory.core
     advantage = weight * unit_of(grpo, recipe.n)
     problems = trainer.shuffled()
     while True:
         batch = trainer.roll_out(list(islice(problems, recipe.batch_prompts)))
         memory.observe(batch)
-        drawn = draw_anchors(memory.core, len(batch), trainer.problems.tokens(batch.problem, batch.responses))
-        responses = [memory.core.kept[key] for key in drawn]
+        drawn = core.protected.draw(protected_rows(core.settings, len(batch)), core.kept, core.anchor_rng)
+        responses = [core.kept[key] for key in drawn]
         added = memory.as_rows(responses, [np.full(len(each.response_ids), advantage) for each in responses])
         trainer.train(batch, grpo(batch.rewards, trainer.groups_of(batch)), added)
 

@@ -13,6 +13,9 @@ from retain_grpo.util.types import Floats, PromptKey
 ROUNDING = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 0.0}
 # Rounding moves the log-odds of likely and unlikely tokens alike. This covers what benchmarks.measure_rounding finds.
 _EPSILONS_OF_LOG_ODDS = 48
+# How well a stage is held follows the number of its responses that a step looks at, and hardly their share of the rows.
+# A few miss most of what is slipping, so a small batch scores this many, and trains on the worst.
+PROTECTED_SCORED = 128
 
 
 def slip(then: NDArray[np.float32], now: Floats, rounding: float = 0.0) -> Floats:
@@ -36,19 +39,26 @@ def anchor_advantages(settings: MemorySettings, unit: float, token_slip: Floats,
     return settings.anchor_strength * unit * (token_slip + settings.anchor_floor * floored)
 
 
+def protected_rows(settings: MemorySettings, rollouts: int) -> int:
+    """The most protected responses that a step of so many `rollouts` trains on."""
+    return math.ceil(settings.protect_row_share * rollouts)
+
+
 def draw_anchors(memory: PromptMemory, rollouts: int, tokens: int) -> list[PromptKey]:
-    """Draw the different prompts whose kept responses are anchored in a step of so many `rollouts` and `tokens`.
+    """Draw the different prompts whose kept responses may be anchored in a step of so many `rollouts` and `tokens`.
 
     Protected prompts come first, with their own share of the rows. The draw of the run's own favours those that have
-    fallen from their best mean. The list ends where its prompts and responses would exceed `anchor_token_share`.
+    fallen from their best mean. Further protected ones come last, to make up PROTECTED_SCORED. The list ends where its
+    prompts and responses would exceed `anchor_token_share`.
     """
     settings = memory.settings
     rng = memory.anchor_rng
-    protected = memory.protected.draw(math.ceil(settings.protect_row_share * rollouts), memory.kept, rng)
+    rows = protected_rows(settings, rollouts)
+    protected = memory.protected.draw(max(rows, PROTECTED_SCORED), memory.kept, rng)
     own = memory.kept.draws.draw(math.ceil(settings.own_row_share * rollouts), rng, settings.anchor_fall_gamma)
     room = settings.anchor_token_share * tokens
     drawn = []
-    for key in [*protected, *own]:
+    for key in [*protected[:rows], *own, *protected[rows:]]:
         room -= memory.kept.entry(key).shape.tokens
         if room < 0:
             break

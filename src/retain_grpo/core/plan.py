@@ -17,7 +17,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from retain_grpo.core.anchors import anchor_advantages, draw_anchors, slip
+from retain_grpo.core.anchors import anchor_advantages, draw_anchors, protected_rows, slip
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.memory import Observation, PromptMemory
 from retain_grpo.core.units import Units
@@ -40,7 +40,8 @@ class Chosen:
 
     observation: Observation
     rescued: dict[PromptKey, int]  # each with the position in `observation` of one rollout of its failed group
-    anchored: list[PromptKey]
+    anchored: list[PromptKey]  # all are scored, and so have their slip measured
+    protected_rows: int  # how many of the protected among those are trained on
     # No update has moved the policy since these were kept, so this step's pass gives their first log-probabilities.
     unscored: list[PromptKey]
 
@@ -93,7 +94,8 @@ def choose_replays(memory: PromptMemory, observation: Observation, size: BatchSi
     Call it after `memory.observe` and before the update.
     """
     anchored = draw_anchors(memory, size.rollouts, size.tokens) if memory.settings.anchor_strength else []
-    return Chosen(observation, _groups_to_rescue(memory, observation), anchored, memory.kept.unscored())
+    rows = protected_rows(memory.settings, size.rollouts)
+    return Chosen(observation, _groups_to_rescue(memory, observation), anchored, rows, memory.kept.unscored())
 
 
 def weigh_replays(
@@ -121,14 +123,20 @@ def weigh_replays(
         replays.append(Replay("rescue", key, responses[key], advantages, log_probs[key]))
 
     anchored = [key for key in chosen.anchored if key in responses]
+    token_slips = {}
     slips = {}
-    for key, unit in zip(anchored, units.of_anchors(anchored).tolist(), strict=True):
+    for key in anchored:
         response = responses[key]
         then = first_scores[key] if response.log_probs is None else response.log_probs
-        token_slip = slip(then, log_probs[key], rounding)
-        slips[key] = float(token_slip[response.policy_tokens].mean())
+        token_slips[key] = slip(then, log_probs[key], rounding)
+        slips[key] = float(token_slips[key][response.policy_tokens].mean())
+
+    trained = memory.protected.most_slipped(chosen.protected_rows, slips)
+    trained += [key for key in anchored if key not in memory.protected]
+    for key, unit in zip(trained, units.of_anchors(trained).tolist(), strict=True):
+        response = responses[key]
         floored = key not in memory.transcripts
-        advantages = anchor_advantages(settings, unit, token_slip, floored) * response.policy_tokens
+        advantages = anchor_advantages(settings, unit, token_slips[key], floored) * response.policy_tokens
         if advantages.any():
             replays.append(Replay("anchor", key, response, advantages, log_probs[key]))
     return StepPlan(replays, slips, first_scores)

@@ -13,6 +13,7 @@ from retain_grpo.core.anchors import ROUNDING, anchor_advantages, draw_anchors, 
 from retain_grpo.core.kept import KeptResponse
 from retain_grpo.core.memory import PromptMemory
 from retain_grpo.core.plan import BatchSize, StepPlan, choose_replays, weigh_replays
+from retain_grpo.core.protected import ProtectedPrompts
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.core.units import EmaUnits, GroupUnits
@@ -180,12 +181,23 @@ def protecting(sources, own=50, order=list, **settings):
     unsolved = {f"{source}{count}" for source, count in sources.items()}
     for key in [*range(own), *protected]:
         if key not in unsolved:
-            memory.kept.keep(key, KeptResponse.of([0], [0]))
+            memory.kept.keep(key, KeptResponse.of([0], [0], log_probs=[0.0]))
     return memory
 
 
+def plan_after_slipping(memory, rollouts, tokens=1000, slip_of=lambda _key: 0.5):
+    def score(responses):
+        return [np.log([1 - slip_of(response.key)]) for response in responses]
+
+    return plan_step(memory, observe(memory, {0: 0}), BatchSize(rollouts, tokens), GRPO, score)
+
+
+def by_source(keys):
+    return Counter(key[0] if isinstance(key, str) else "own" for key in keys)
+
+
 def anchored_by_source(memory, rollouts, tokens=1000):
-    return Counter(key[0] if isinstance(key, str) else "own" for key in draw_anchors(memory, rollouts, tokens))
+    return by_source(replay.key for replay in plan_after_slipping(memory, rollouts, tokens).replays)
 
 
 def test_protected_sources_share_rows_of_their_own_equally_and_pass_on_what_they_cannot_fill():
@@ -198,8 +210,42 @@ def test_protected_sources_share_rows_of_their_own_equally_and_pass_on_what_they
 
 def test_with_fewer_rows_than_sources_every_protected_prompt_still_gets_its_turn():
     memory = protecting({"a": 4, "b": 1})
-    drawn = Counter(key for _ in range(4000) for key in draw_anchors(memory, 16, 1000))
+    drawn = Counter(key for _ in range(4000) for key in draw_anchors(memory, 16, 2))
     assert drawn == pytest.approx({"a0": 500, "a1": 500, "a2": 500, "a3": 500, "b0": 2000}, abs=127)  # four deviations
+
+
+def test_each_source_spends_its_rows_on_what_has_slipped_most_however_much_the_others_have():
+    def slip_of(key):
+        return int(key[1:]) / (100 if key[0] == "a" else 10_000)
+
+    memory = protecting({"a": 60, "b": 60})
+    made = plan_after_slipping(memory, 64, slip_of=slip_of)
+    pushes = {replay.key: replay.advantages.item() for replay in made.replays}
+    assert pushes == pytest.approx({key: 1.6 * UNIT * slip_of(key) for key in ("a59", "a58", "b59", "b58")})
+    assert made.slips["a7"] == pytest.approx(0.07)  # what was not trained on is measured all the same
+
+
+@pytest.mark.parametrize(
+    ("rollouts", "tokens", "scored", "trained"), [(128, 9999, 128, 8), (128, 40, 20, 8), (4096, 9999, 256, 256)]
+)
+def test_a_step_scores_128_protected_responses_or_its_share_if_that_is_more(rollouts, tokens, scored, trained):
+    made = plan_after_slipping(protecting({"a": 1000}), rollouts, tokens)
+    assert (len(made.slips), made.count("anchor")) == (scored, trained)
+
+
+def test_the_protected_responses_that_are_only_scored_take_no_tokens_from_the_runs_own():
+    made = plan_after_slipping(protecting({"a": 200}, anchor_row_share=0.25), 64, tokens=50)
+    assert by_source(made.slips) == {"a": 9, "own": 16}
+    assert by_source(replay.key for replay in made.replays) == {"a": 4, "own": 16}
+
+
+def test_a_draw_takes_as_many_random_numbers_from_a_large_source_as_from_a_small_one():
+    def next_number_after_a_draw(prompts):
+        rng = np.random.default_rng(0)
+        assert len(set(ProtectedPrompts(dict.fromkeys(prompts, "a")).draw(128, prompts, rng))) == 128
+        return rng.random()
+
+    assert next_number_after_a_draw(range(200)) == next_number_after_a_draw(range(100_000))
 
 
 def test_the_draw_of_protected_prompts_does_not_depend_on_the_order_in_which_they_were_named():
