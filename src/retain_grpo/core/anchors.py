@@ -55,10 +55,12 @@ def draw_anchors(memory: PromptMemory, rollouts: int, tokens: int) -> list[Promp
     rng = memory.anchor_rng
     rows = protected_rows(settings, rollouts)
     protected = memory.protected.draw(max(rows, PROTECTED_SCORED), memory.kept, rng)
+    # Always pushing the worst transcripts would teach the model those that it never knew.
+    further = [key for key in protected[rows:] if key not in memory.transcripts]
     own = memory.kept.draws.draw(math.ceil(settings.own_row_share * rollouts), rng, settings.anchor_fall_gamma)
     room = settings.anchor_token_share * tokens
     drawn = []
-    for key in [*protected[:rows], *own, *protected[rows:]]:
+    for key in [*protected[:rows], *own, *further]:
         room -= memory.kept.entry(key).shape.tokens
         if room < 0:
             break

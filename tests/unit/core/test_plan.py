@@ -233,6 +233,14 @@ def test_a_step_scores_128_protected_responses_or_its_share_if_that_is_more(roll
     assert (len(made.slips), made.count("anchor")) == (scored, trained)
 
 
+def test_transcripts_get_their_part_of_the_rows_but_are_not_picked_for_their_slip():
+    memory = protecting({"a": 60, "t": 60})
+    memory.transcripts = {key for key in memory.protected if key[0] == "t"}
+    made = plan_after_slipping(memory, 64)
+    assert by_source(made.slips) == {"a": 60, "t": 2}
+    assert by_source(replay.key for replay in made.replays) == {"a": 2, "t": 2}
+
+
 def test_the_protected_responses_that_are_only_scored_take_no_tokens_from_the_runs_own():
     made = plan_after_slipping(protecting({"a": 200}, anchor_row_share=0.25), 64, tokens=50)
     assert by_source(made.slips) == {"a": 9, "own": 16}
