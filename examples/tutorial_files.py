@@ -9,9 +9,6 @@ from pathlib import Path
 from retain_grpo.demo import task
 
 folder = Path(sys.argv[1])
-task.write_prompts(folder / "sums.parquet", task.SUMS, data_source="sums")
-task.write_prompts(folder / "differences.parquet", task.DIFFERENCES, data_source="differences")
+task.write_both_tasks(folder)
 if not (folder / "model").exists():
-    tiny = task.half_taught_model()
-    tiny.teach([task.SUMS] * 40)
-    tiny.save(folder / "model")
+    task.half_taught_model(knows_sums=True).save(folder / "model")

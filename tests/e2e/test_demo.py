@@ -47,7 +47,7 @@ def test_the_demo_learns_across_ctrl_c_and_leaves_no_process(tmp_path):
     summary = json.loads((tmp_path / "my démo" / "summary.json").read_text())
     assert summary["steps"] == 16 and summary["pass_at_1_after"] - summary["pass_at_1_before"] > 0.2
     page = (tmp_path / "my démo" / "report.html").read_text()
-    assert 'my démo</td><td class="text">training</td><td>64</td>' in page and "<td>16</td>" in page
+    assert 'my démo</td><td class="text">training</td><td>128</td>' in page and "<td>16</td>" in page
 
 
 def test_a_mistyped_override_gives_a_short_error(cli, tiny_model, tmp_path):
@@ -97,9 +97,7 @@ def test_the_example_scripts_train_and_evaluate_through_the_overlay_alone(new_ru
 
 @pytest.fixture(scope="module")
 def first_stage():
-    tiny = task.half_taught_model()
-    tiny.teach([task.SUMS] * 40)
-    return tiny
+    return task.half_taught_model(knows_sums=True)
 
 
 def test_transcripts_alone_keep_the_sums(launcher, first_stage, tmp_path):
@@ -148,14 +146,14 @@ def read_the_page_and_export(path, selection, protected):
     with opened(path) as (page, faults):
         assert "pass rate of 'sums' in validation fell from" in page.locator(".verdict").first.text_content()
         assert "algorithm.protect_files=FILE" in page.locator(".advice").first.text_content()
-        change = f"64 of the 64, in validation, went from {protected.sums[0]:.0%} to {protected.sums[-1]:.0%}"
-        assert change in page.text_content(".protection")
+        change = f"in validation, went from {protected.sums[0]:.0%} to {protected.sums[-1]:.0%}"
+        assert f"64 other prompts of that source, {change}" in page.text_content(".protection")
         assert {"grpo: sums", "grpo: differences", "protected: sums"} < set(legend(page, "validation"))
 
         page.select_option("#versus", "here 1")
         page.click("#prompts td button")
         prompt, gold = page.locator("#prompt-texts pre").all_text_contents()
-        assert gold == dict(task.SUMS)[prompt]
+        assert gold == dict(task.HELD_OUT_SUMS)[prompt]
         assert page.locator("#prompt-runs h3").all_text_contents() == ["grpo", "protected"]
         assert page.locator("#prompt-runs pre").count() == 4
         page.keyboard.press("Escape")
@@ -165,7 +163,8 @@ def read_the_page_and_export(path, selection, protected):
         page.fill("#search", "3-")
         shown = column(page, 1)
         page.select_option("#run", "1")
-        assert sorted(column(page, 1)) == sorted(shown) == [f"3-{number}=" for number in range(8)]
+        matching = [prompt for prompt, _ in task.DIFFERENCES if "3-" in prompt]
+        assert sorted(column(page, 1)) == sorted(shown) == sorted(matching)
         export(page, selection)
         assert not faults
     return shown

@@ -1,5 +1,6 @@
 import pytest
 
+from retain_grpo.demo import task
 from retain_grpo.demo.command import given_values, prepare_command
 
 
@@ -17,3 +18,15 @@ from retain_grpo.demo.command import given_values, prepare_command
 def test_the_demo_takes_its_estimator_from_the_preset(tmp_path, flags, estimator):
     command = prepare_command(tmp_path, ["actor_rollout_ref.model.path=mine", *flags])
     assert given_values(command[3:])["algorithm.adv_estimator"] == estimator
+
+
+def test_the_model_is_taught_no_held_out_prompt_and_no_run_trains_on_one(monkeypatch):
+    seen = {prompt for prompt, _ in task.SUMS + task.DIFFERENCES}
+
+    def teach(_model, lessons):
+        seen.update(prompt for lesson in lessons for prompt, _ in lesson)
+
+    monkeypatch.setattr("retain_grpo.demo.tiny_model.TinyModel.teach", teach)
+    task.half_taught_model(knows_sums=True)
+    held_out = dict(task.HELD_OUT_SUMS + task.HELD_OUT_DIFFERENCES)
+    assert len(seen) > 256 and len(held_out) == 128 and seen.isdisjoint(held_out)

@@ -32,7 +32,7 @@ _SETTINGS = {
 
 @dataclass(frozen=True)
 class Curves:
-    """pass@1 on both tasks, at each validation of one run."""
+    """pass@1 on the held-out prompts of both tasks, at each validation of one run."""
 
     steps: list[int]
     sums: list[float]
@@ -40,8 +40,8 @@ class Curves:
 
 
 def data_files(folder: Path) -> list[Path]:
-    """The sums and the differences of the second stage in `folder`."""
-    return [folder / "sums.parquet", folder / "differences.parquet"]
+    """The sums and the differences of the second stage in `folder`, and then the held-out prompts of each."""
+    return [folder / f"{name}.parquet" for name in ("sums", "differences", "held_out_sums", "held_out_differences")]
 
 
 def run_second_stage(
@@ -51,10 +51,9 @@ def run_second_stage(
 
     `runs` has each one's own settings, by its name. The default is the demo's two.
     """
-    sums, differences = data_files(folder)
-    task.write_prompts(sums, task.SUMS, "sums")
-    task.write_prompts(differences, task.DIFFERENCES, "differences")
-    shared = {**_SETTINGS, MODEL_KEY: model, DATA_KEY: differences, "data.val_files": [sums, differences]}
+    task.write_both_tasks(folder)
+    sums, differences, *held_out = data_files(folder)
+    shared = {**_SETTINGS, MODEL_KEY: model, DATA_KEY: differences, "data.val_files": held_out}
     runs = runs or {PLAIN: {}, PROTECTED: {"algorithm.protect_files": sums}}
     return {name: _train(launcher, folder / name, shared, own) for name, own in runs.items()}
 
@@ -71,8 +70,8 @@ def _train(launcher: QuickLauncher, folder: Path, shared: dict[str, Any], own: d
     steps = sorted(validation.steps())
     return Curves(
         steps=steps,
-        sums=[validation.pass_at_1(step, dict(task.SUMS)) for step in steps],
-        differences=[validation.pass_at_1(step, dict(task.DIFFERENCES)) for step in steps],
+        sums=[validation.pass_at_1(step, dict(task.HELD_OUT_SUMS)) for step in steps],
+        differences=[validation.pass_at_1(step, dict(task.HELD_OUT_DIFFERENCES)) for step in steps],
     )
 
 
@@ -82,7 +81,7 @@ def draw(runs: dict[str, Curves], path: Path) -> None:
     for name, label in ((PLAIN, "GRPO"), (PROTECTED, "GRPO with protect_files")):
         old.plot(runs[name].steps, runs[name].sums, "o-", label=label)
         new.plot(runs[name].steps, runs[name].differences, "o-")
-    old.set(title="Sums, learnt in stage 1", ylabel="pass@1", ylim=(0, 1.02))
+    old.set(title="Sums, learnt in stage 1", ylabel="held-out pass@1", ylim=(0, 1.02))
     new.set(title="Differences, trained in stage 2")
     for axes in (old, new):
         axes.set(xlabel="step of stage 2", xticks=runs[PLAIN].steps)

@@ -1,7 +1,7 @@
-"""The demo's tasks: sums and differences of two digits, learnt from a teacher who is right half the time."""
+"""The demo's tasks: sums and differences such as 57+2 and 57-2, and a tiny model that is unsure of the last digit."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,8 +10,15 @@ from retain_grpo.runs.data_files import write_rows
 if TYPE_CHECKING:
     from retain_grpo.demo.tiny_model import TinyModel
 
-SUMS = [(f"{a}+{b}=", str(a + b)) for a in range(8) for b in range(8)]
-DIFFERENCES = [(f"{a}-{b}=", str(abs(a - b))) for a in range(8) for b in range(8)]
+# None needs a carry. So even a tiny model learns the rule, and can answer prompts that it has never seen.
+_PAIRS = [(a, b) for a in range(10, 100) for b in range(5) if b <= a % 10 <= 9 - b]
+random.Random(0).shuffle(_PAIRS)
+_SUMS = [(f"{a}+{b}=", str(a + b)) for a, b in _PAIRS]
+_DIFFERENCES = [(f"{a}-{b}=", str(a - b)) for a, b in _PAIRS]
+HELD_OUT_SUMS, _TAUGHT_SUMS = _SUMS[:64], _SUMS[64:]
+HELD_OUT_DIFFERENCES, _TAUGHT_DIFFERENCES = _DIFFERENCES[:64], _DIFFERENCES[64:]
+SUMS = _TAUGHT_SUMS[:128]
+DIFFERENCES = _TAUGHT_DIFFERENCES[:128]
 # For a small pretrained model with a pass-through chat template: two worked products, then one to finish.
 PRODUCTS = [(f"2 * 3 = 6\n11 * 6 = 66\n{a} * {b} =", str(a * b)) for a in range(2, 16) for b in range(2, 16)]
 
@@ -30,16 +37,34 @@ def write_prompts(path: Path, examples: Iterable[tuple[str, str]], data_source: 
     write_rows(path, rows)
 
 
-def half_taught_model(width: int = 32) -> "TinyModel":
-    """A tiny model that gets about half of the sums and differences right."""
+def write_both_tasks(folder: Path) -> None:
+    """A file of sums and one of differences, and for each a file of held-out prompts under the same source."""
+    write_prompts(folder / "sums.parquet", SUMS, "sums")
+    write_prompts(folder / "differences.parquet", DIFFERENCES, "differences")
+    write_prompts(folder / "held_out_sums.parquet", HELD_OUT_SUMS, "sums")
+    write_prompts(folder / "held_out_differences.parquet", HELD_OUT_DIFFERENCES, "differences")
+
+
+def half_taught_model(width: int = 32, knows_sums: bool = False) -> "TinyModel":
+    """A tiny model that gets about half of the differences right, and half of the sums unless it `knows_sums`.
+
+    It learns both rules, and then goes to a teacher who often guesses the last digit. It sees no held-out prompt.
+    """
     from retain_grpo.demo.tiny_model import TinyModel
 
     rng = random.Random(0)
+
+    def lessons(count: int, guessed_signs: str) -> Iterator[list[tuple[str, str]]]:
+        for _ in range(count):
+            lesson = []
+            for prompt, answer in rng.sample(_TAUGHT_SUMS + _TAUGHT_DIFFERENCES, 64):
+                guesses = prompt[2] in guessed_signs and rng.random() >= 0.5
+                lesson.append((prompt, answer[0] + str(rng.randrange(10)) if guesses else answer))
+            yield lesson
+
     tiny = TinyModel(seed=0, width=width)
-
-    def lesson() -> list[tuple[str, str]]:
-        examples = rng.sample(SUMS + DIFFERENCES, 64)
-        return [(prompt, answer if rng.random() < 0.5 else str(rng.randrange(15))) for prompt, answer in examples]
-
-    tiny.teach(lesson() for _ in range(900))
+    tiny.teach(lessons(700, guessed_signs=""))
+    tiny.teach(lessons(200, guessed_signs="+-"))
+    if knows_sums:
+        tiny.teach(lessons(100, guessed_signs="-"))
     return tiny
