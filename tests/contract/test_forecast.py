@@ -159,7 +159,8 @@ def test_a_fall_in_validation_is_offered_protection_unless_the_command_has_it(do
     write_dumps(tmp_path / "validation", {f"sum{number}": [4, number % 2] for number in range(20)}, validation=True)
     options = doctor("", "--run", tmp_path)["options"]
     assert options["take"] == ["protection", "retain_grpo"]
-    assert options["rows"]["protection"]["step_cost_against_stock"] == pytest.approx(1 + 0.54 / 16, abs=1e-3)
+    cost = 1 + (0.54 * 16 + 0.17 * (128 - 16)) / 256  # 128 are scored, and 16 of them trained on
+    assert options["rows"]["protection"]["step_cost_against_stock"] == pytest.approx(cost, abs=1e-3)
     assert doctor(f"algorithm.protect_files={old}", "--run", tmp_path)["options"]["take"] == ["retain_grpo"]
 
 

@@ -16,7 +16,7 @@ from retain_grpo.util.errors import RetainError
 # Why to take each, from benchmarks/README.md. The first that suits is advised, and with protection the next one too.
 _REASONS = {
     "protection": "held-out prompts fell in that run. If it did not train on their kind, put others like them in "
-    "FILE. On a small task, an earlier stage then lost 3 points in place of 20",
+    "FILE. On a small task, an earlier stage then lost less than a point in place of 20",
     "retain_grpo": "in pairs, on three small tasks, it was 5 to 6 held-out points ahead of GRPO at equal cost. That "
     "has not been measured at scale, so try a short run first",
     "anchors": "training prompts fell in that run. On small tasks, anchors made that rarer with chains of thought, "

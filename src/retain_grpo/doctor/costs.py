@@ -3,6 +3,7 @@
 import numpy as np
 from omegaconf import DictConfig
 
+from retain_grpo.core.anchors import PROTECTED_SCORED, protected_rows
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.costs import FORWARD_COST, GENERATION_COST, UPDATE_COST
 from retain_grpo.core.predictor import retain_advantages
@@ -29,14 +30,18 @@ def step_cost(config: DictConfig, options: Options, record: PromptSet, report: F
     known_share = _trained_share(options, skipping.thinning, record, report) if may_save else 1.0
     trained = 1.0 if known_share is None else known_share
     n = config.actor_rollout_ref.rollout.n
-    replayed = most_replayed_rows(config, options, carries) / (config.data.train_batch_size * n)
-    newly_kept = 1 / n if options.memory.own_row_share else 0.0  # anchors score each prompt's new success once
+    rollouts = config.data.train_batch_size * n
+    replayed = most_replayed_rows(config, options, carries) / rollouts
+    settings = options.memory
+    scored = 1 / n if settings.own_row_share else 0.0  # anchors score each prompt's new success once
+    if settings.protect_files or (carries and settings.anchor_strength):
+        scored += max(PROTECTED_SCORED - protected_rows(settings, rollouts), 0) / rollouts
 
     has_old_pass = not value_of(config, "algorithm.rollout_correction.bypass_mode")
     has_reference = bool(config.algorithm.use_kl_in_reward or config.actor_rollout_ref.actor.use_kl_loss)
     forward = FORWARD_COST * (has_old_pass + has_reference)
     actor = forward * (trained if skipping.in_forward_passes else 1) + UPDATE_COST * trained
-    actor += (FORWARD_COST + UPDATE_COST) * replayed + FORWARD_COST * newly_kept
+    actor += (FORWARD_COST + UPDATE_COST) * replayed + FORWARD_COST * scored
     return {
         "trained_share": round(trained, 3),
         "actor_cost_against_stock": round(actor / (forward + UPDATE_COST), 3),
