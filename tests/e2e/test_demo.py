@@ -109,7 +109,7 @@ def test_transcripts_alone_keep_most_of_the_held_out_sums(launcher, first_stage,
     pd.DataFrame({"messages": chats}).to_parquet(tmp_path / "sft.parquet")
     runs = {"chats": {"algorithm.protect_transcripts": tmp_path / "sft.parquet", "trainer.test_freq": 32}}
     (curves,) = second_stage.run_second_stage(launcher, tmp_path / "stage_2", tmp_path / "model", runs).values()
-    assert curves.sums[0] > 0.85 and curves.sums[-1] > curves.sums[0] - 0.2
+    assert curves.sums[0] > 0.85 and curves.sums[-1] > curves.sums[0] - 0.15
     assert curves.differences[-1] > curves.differences[0] + 0.1
     log = (tmp_path / "stage_2" / "chats" / "verl.log").read_text()
     assert "Protected 'sft': a slip of" in log and "Pre-init" not in log

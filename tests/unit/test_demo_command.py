@@ -30,3 +30,9 @@ def test_the_model_is_taught_no_held_out_prompt_and_no_run_trains_on_one(monkeyp
     task.half_taught_model(knows_sums=True)
     held_out = dict(task.HELD_OUT_SUMS + task.HELD_OUT_DIFFERENCES)
     assert len(seen) > 256 and len(held_out) == 128 and seen.isdisjoint(held_out)
+
+
+def test_a_folder_with_a_demo_of_other_sums_is_refused_before_any_training(cli, tmp_path):
+    task.write_prompts(tmp_path / "sums.parquet", [("1+1=", "2")])
+    status, _, said = cli("demo", "--output", tmp_path)
+    assert status == 2 and "a demo of other sums" in said and not (tmp_path / "model").exists()

@@ -9,13 +9,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet as pq
+
 from retain_grpo.core.success import SuccessRule
 from retain_grpo.cpu.launch import QuickLauncher, private_ray_environment, supervised
-from retain_grpo.demo import second_stage
+from retain_grpo.demo import second_stage, task
 from retain_grpo.demo.command import MODEL_KEY, given_values, prepare_command
 from retain_grpo.demo.progress import Progress
 from retain_grpo.demo.validation import Validation
 from retain_grpo.store import history
+from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import write_json
 
 FORMAT = "retain-grpo-demo-summary"
@@ -27,6 +30,8 @@ def run_demo(folder: Path, overrides: Sequence[str]) -> dict[str, Any]:
     started = time.time()
     folder = folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
+    if not overrides:
+        _check_task(folder / "sums.parquet")
     command = prepare_command(folder, overrides)
     print(f"VERL_PLATFORM=cpu {shlex.join(command)}\n", file=sys.stderr)
     print(f"Starting Ray and verl, which takes about a minute. Full log: {folder / 'verl.log'}", file=sys.stderr)
@@ -49,6 +54,12 @@ def run_demo(folder: Path, overrides: Sequence[str]) -> dict[str, Any]:
         write_report(runs, folder / "report.html", data)
         summary["report"] = folder / "report.html"
     return summary
+
+
+def _check_task(sums: Path) -> None:
+    """A model that learnt other sums would begin the second stage with nothing to forget."""
+    if sums.exists() and pq.read_metadata(sums).num_rows != len(task.SUMS):
+        raise RetainError(f"{sums.parent} holds a demo of other sums. Delete it, or choose another --output.")
 
 
 def _train(folder: Path, command: list[str], offline: bool) -> None:
