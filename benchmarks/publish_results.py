@@ -110,6 +110,8 @@ def _chain_tables(root: Path) -> dict[str, Table]:
     reported = {task: retention_arms(root, f"retention_{task}") for task in _CHAINS}
     current = {task: table_of(arms, arms[0], _OF_CHAINS) for task, arms in reported.items()}
     current["both_chains"] = across_tasks.mean_gains_table(reported)
+    luck = retention_arms(root, "luck_guessable_chain")
+    current["luck"] = table_of(luck, luck[0], [_HELD_OUT, _GAINS[0], retention.COST])
     current["kl"] = _stacked("Task", {task: _compared(retention_arms(root, f"kl_{task}"), _BRIEF) for task in _CHAINS})
     for name, method in (("idle_rows", "entropy"), ("resting", "anchor")):
         parts = {}

@@ -10,7 +10,7 @@ if [[ ! -f $record ]]; then
 fi
 
 # With --resume, the retention benchmark keeps the runs that benchmarks/results/ holds, and measures the missing and the stale ones.
-[[ ${1:-} == --resume ]] || rm -f benchmarks/results/{search,retention,presets,pairs,kl,variants}_*.json
+[[ ${1:-} == --resume ]] || rm -f benchmarks/results/{search,retention,presets,pairs,kl,variants,luck}_*.json
 
 retention() {
   local task=$1 name=$2
@@ -95,6 +95,7 @@ for task in chain guessable_chain; do
   retention "$task" variants --seeds {8..23} --methods entropy:idle_row_share=0.25
   retention "$task" variants --seeds {8..15} --methods anchor:review_max_interval=8
 done
+retention guessable_chain luck --brief --seeds {100..115} --lr 1e-3 2e-3 --methods anchor anchor:keep_max_luck=null
 python -m benchmarks training --task chain --methods grpo anchor --seeds {0..3} --output benchmarks/results/training_chain.json
 retention running_sums retention --seeds 0 1 2 --lr 3e-5 --methods grpo anchor
 for task in addition long_addition many_answers two_phase; do
