@@ -201,8 +201,11 @@ def test_the_methods_of_a_comparison_across_tasks_have_the_same_seeds():
 
 def test_every_committed_run_has_the_settings_that_ship():
     shipped = {method.name: method.settings for method in methods()}
-    results = [json.loads(path.read_text()) for path in ROOT.glob("benchmarks/results/*.json")]
-    runs = [run for each in results if each["benchmark"] == "retention" for run in each["runs"]]
+    results = {path.stem: json.loads(path.read_text()) for path in ROOT.glob("benchmarks/results/*.json")}
+    # One file sets the preset beside itself without its rule on luck.
+    with_and_without = [shipped["anchor"], {**shipped["anchor"], "keep_max_luck": None}]
+    assert all(run["settings"] in with_and_without for run in results.pop("luck_guessable_chain")["runs"])
+    runs = [run for each in results.values() if each["benchmark"] == "retention" for run in each["runs"]]
     assert "anchor" in {run["method"] for run in runs}
     of_variants = {"kl_loss_coef", "idle_row_share", "review_max_interval", "thin_below"}
     for run in runs:
