@@ -120,7 +120,7 @@ def _rows_of_columns(table: dict[str, Any]) -> list[Row] | None:
     if not all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
         return None
     # One chat message and a list of one answer make a row.
-    if any(isinstance(cell, dict) and cell.keys() & {"role", "from"} for column in columns for cell in column[:1]):
+    if any(map(_is_list_of_messages, columns)):
         return None
     return [dict(zip(table, cells, strict=True)) for cells in zip(*columns, strict=True)]
 
