@@ -15,6 +15,7 @@ from retain_grpo import RetainError
 from retain_grpo.training.step.actor_batch import BatchShape
 from retain_grpo.training.step.micro_batches import Cut
 from retain_grpo.training.step.protocol import RowSummary
+from support.chats import chat
 from support.launches import GRPO, OLD, N, numbered
 from support.paths import INPUTS, SAMPLES
 from support.scripted import write_rows
@@ -29,11 +30,6 @@ TEMPLATE = (
 DATED = "{{ strftime_now('%d %B %Y') }}\n" + TEMPLATE
 # As Qwen3's, it keeps the reasoning of the last turn alone.
 FORGETFUL = TEMPLATE.replace("message.content", "message.content if loop.last else message.content.split('#')[-1]")
-
-
-def chat(*texts, **columns):
-    turns = [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
-    return {"messages": turns, **columns}
 
 
 @pytest.fixture

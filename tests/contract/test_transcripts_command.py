@@ -12,17 +12,13 @@ import pytest
 
 from benchmarks.measure_chats import CHATS, Stretch, fault_in, tokenizer_with, verdicts
 from retain_grpo.chats.sample import sample_chats
+from support.chats import chat
 from support.paths import INPUTS
 
 FIELD = INPUTS / "chats"
 TEMPLATES = INPUTS / "chat_templates"
 WITH_TOOLS = FIELD / "string_tool_arguments.jinja"
 END = "<|im_end|>"
-
-
-def chat(*texts, **columns):
-    turns = [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
-    return {"messages": turns, **columns}
 
 
 def with_reply(**fields):
