@@ -17,7 +17,8 @@ from verl.utils.reward_score import default_compute_score
 from retain_grpo import PromptMemoryBank, RetainError, ema_advantages
 from retain_grpo.core.rewards import RewardScale
 from retain_grpo.data.keys import identify
-from retain_grpo.runs.run import RunFiles, read_runs
+from retain_grpo.runs.run import read_runs
+from retain_grpo.runs.run_files import RunFiles
 from retain_grpo.training.sampler import DegradationAwareSampler
 from retain_grpo.training.step.protocol import RowSummary
 from support.launches import ANCHORS, END, GRPO, OLD, REPLAY, N, numbered, rollouts_of

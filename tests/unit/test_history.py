@@ -9,7 +9,7 @@ import pytest
 
 from retain_grpo import RetainError
 from retain_grpo.data.keys import PromptIdentity
-from retain_grpo.runs.run import RunFiles
+from retain_grpo.runs.run_files import RunFiles
 from retain_grpo.store import history
 from retain_grpo.store.history_writer import History, PromptList
 from support.damage import each_damage

@@ -14,7 +14,8 @@ from retain_grpo.core.settings import MemorySettings
 from retain_grpo.core.success import SuccessRule
 from retain_grpo.data.keys import identify
 from retain_grpo.runs.evaluation_file import read_evaluation
-from retain_grpo.runs.run import RunFiles, read_runs
+from retain_grpo.runs.run import read_runs
+from retain_grpo.runs.run_files import RunFiles
 from retain_grpo.store import checkpoint, history
 from retain_grpo.store.catalogue import Catalogue
 from retain_grpo.store.journal import Journal

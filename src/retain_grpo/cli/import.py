@@ -40,7 +40,8 @@ def _run(args: argparse.Namespace) -> None:
     from retain_grpo.runs.data_files import DataFiles, write_rows
     from retain_grpo.runs.dumps import Judging
     from retain_grpo.runs.prompt_set import TRAINING
-    from retain_grpo.runs.run import RunFiles, read_runs
+    from retain_grpo.runs.run import read_runs
+    from retain_grpo.runs.run_files import RunFiles
 
     judging = Judging(success_rule(args), parse_reward_range(args.reward_range))
     files = RunFiles.find(args.folder, args.rollout_data_dir)

@@ -14,7 +14,7 @@ from retain_grpo.util.files import check_writable
 
 if TYPE_CHECKING:
     from retain_grpo.runs.export import Choice
-    from retain_grpo.runs.run import RunFiles
+    from retain_grpo.runs.run_files import RunFiles
 
 FORMAT = "retain-grpo-report"
 VERSION = 1
@@ -73,7 +73,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _find_runs(args: argparse.Namespace) -> list["RunFiles"]:
-    from retain_grpo.runs.run import RunFiles
+    from retain_grpo.runs.run_files import RunFiles
 
     folders = args.runs or args.rollout_data_dir or args.validation_data_dir
     if not folders:

@@ -10,7 +10,7 @@ from retain_grpo.doctor.commands import Command, read_commands
 from retain_grpo.doctor.files import examine_files
 from retain_grpo.doctor.findings import Findings
 from retain_grpo.doctor.installation import examine_installation
-from retain_grpo.runs.run import RunFiles
+from retain_grpo.runs.run_files import RunFiles
 from retain_grpo.util.errors import RetainError
 
 FORMAT = "retain-grpo-doctor"

@@ -9,7 +9,8 @@ from retain_grpo.report.summary import summarise
 from retain_grpo.report.verdict import Figures
 from retain_grpo.runs.dumps import Judging
 from retain_grpo.runs.findings import judge
-from retain_grpo.runs.run import RunFiles, read_runs
+from retain_grpo.runs.run import read_runs
+from retain_grpo.runs.run_files import RunFiles
 from retain_grpo.training.config.checks import filters_groups
 from retain_grpo.util.errors import RetainError
 

@@ -23,7 +23,8 @@ from retain_grpo.runs.evaluations import encodable
 from retain_grpo.runs.findings import Findings, judge
 from retain_grpo.runs.forgetting import FALSE_DISCOVERY_RATE
 from retain_grpo.runs.prompt_set import UNKNOWN_SOURCE
-from retain_grpo.runs.run import Run, RunFiles, read_runs
+from retain_grpo.runs.run import Run, read_runs
+from retain_grpo.runs.run_files import RunFiles
 from retain_grpo.util.files import write_text
 
 MAX_BYTES = 19_000_000

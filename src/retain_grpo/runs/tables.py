@@ -12,7 +12,8 @@ from retain_grpo.core.success import SuccessRule
 from retain_grpo.runs.data_files import DataFiles
 from retain_grpo.runs.dumps import Judging
 from retain_grpo.runs.findings import Findings, judge
-from retain_grpo.runs.run import RunFiles, read_runs
+from retain_grpo.runs.run import read_runs
+from retain_grpo.runs.run_files import RunFiles
 from retain_grpo.util.types import PathLike
 
 _OF_PROMPTS = [
