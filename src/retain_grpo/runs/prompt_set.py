@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
 
+from retain_grpo.tables.cells import Row
 from retain_grpo.util.types import Ints
 
 TRAINING = "training"
@@ -59,6 +60,21 @@ class PromptSet:
         """Each prompt's sum of a column of `visits`, from its visit `start` up to its visit `stop`. (prompts,)."""
         running = np.pad(self._columns[column].cumsum(), (1, 0))
         return running[self.first + stop] - running[self.first + start]
+
+
+class Log(Protocol):
+    """A trainer's own record of its rollouts, read into `prompts`. It knows them by their text, and not by our keys."""
+
+    prompts: PromptSet
+
+    def row_of(self, prompt: int) -> Row:
+        """What the log has of a prompt: its `input`, and any of `gts`, `data_source` and `index`.
+
+        `index` is there if the log gives a number in place of the text.
+        """
+
+    def notes(self) -> list[str]:
+        """Sentences on what a reader should know about the counts in `prompts`."""
 
 
 def by_prompt(rows: pd.DataFrame) -> pd.DataFrame:

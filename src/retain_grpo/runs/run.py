@@ -8,9 +8,9 @@ from typing import Any
 
 from retain_grpo.data.keys import PREVIEW_CHARACTERS, is_transcript
 from retain_grpo.runs.data_files import DataFiles
-from retain_grpo.runs.dumps import Dumps, Judging
+from retain_grpo.runs.dumps import Judging
 from retain_grpo.runs.evaluations import read_evaluations
-from retain_grpo.runs.prompt_set import TRAINING, PromptSet
+from retain_grpo.runs.prompt_set import TRAINING, Log, PromptSet
 from retain_grpo.runs.recorded import Recorded, read_recorded
 from retain_grpo.runs.run_files import RunFiles
 from retain_grpo.runs.twins import borrow_keys, borrow_responses, mark_protected
@@ -66,9 +66,9 @@ def _read_run(files: RunFiles, name: str, judging: Judging, data: DataFiles) -> 
     if recorded and judging != Judging():
         notes.append("The history holds the run's own verdicts. The flags for success apply only to verl's dumps.")
     dumped = None
-    for kind, folder in sorted(files.dumps.items()):
+    for kind in sorted(files.dumps):
         try:
-            dumps = Dumps(folder, kind, judging)
+            dumps = files.read_log(kind, judging)
         except RetainError as error:
             if not recorded:
                 raise
@@ -105,7 +105,7 @@ def _read_run(files: RunFiles, name: str, judging: Judging, data: DataFiles) -> 
     return Run(name, files, all_sets, recorded, dumped, evaluations, notes)
 
 
-def _identify(dumps: Dumps, data: DataFiles) -> None:
+def _identify(dumps: Log, data: DataFiles) -> None:
     """Give dumped prompts the keys and sources of their rows in the data."""
     table = dumps.prompts.prompts
     table["key"] = [data.match(dumps.row_of(prompt)) or key for prompt, key in table.key.items()]

@@ -8,8 +8,9 @@ from itertools import chain
 from pathlib import Path
 
 from retain_grpo.runs.dump_file import dump_files, read_dump
+from retain_grpo.runs.dumps import Dumps, Judging
 from retain_grpo.runs.evaluations import evaluation_files
-from retain_grpo.runs.prompt_set import TRAINING, VALIDATION
+from retain_grpo.runs.prompt_set import TRAINING, VALIDATION, Log
 from retain_grpo.runs.recorded import find_history
 from retain_grpo.store.checkpoint import STATE_FILE
 from retain_grpo.store.history import FOLDER as HISTORY_FOLDER
@@ -60,6 +61,10 @@ class RunFiles:
                 "(+preset=watch is enough) that has taken a step."
             )
         return files
+
+    def read_log(self, kind: str, judging: Judging) -> Log:
+        """Read `dumps[kind]`. Raises RetainError if it holds no rollout."""
+        return Dumps(self.dumps[kind], kind, judging)
 
     def inner_runs(self) -> list[Path]:
         """The folders, up to two levels down, that hold a history or dumps of their own, as a later stage's may."""
