@@ -24,7 +24,7 @@ def add_to(commands: Any) -> None:
     parser = commands.add_parser("report", help="one HTML page of what runs learned and forgot")
     add = parser.add_argument
     add("runs", nargs="*", type=Path, metavar="RUN_DIR", help="a folder of verl's dumps, or trainer.default_local_dir")
-    add("--output", type=Path, default=Path("report.html"), metavar="FILE")
+    add("--output", type=Path, metavar="FILE", help="the page (default: report.html, or none beside an export)")
     add("--json", action="store_true", help="print the page's figures")
     for name in ("rollout_data_dir", "validation_data_dir"):
         add(f"--{name}", nargs="+", type=Path, metavar="DIR", help=f"trainer.{name}, one for each run, if elsewhere")
@@ -33,13 +33,15 @@ def add_to(commands: Any) -> None:
     add("--export_forgotten", type=Path, metavar="FILE", help="write their rows in --data")
     add("--export", type=Path, metavar="FILE", help="write the rows in --data that the next two flags choose")
     add("--selection", type=Path, metavar="CSV", help="choose the prompts in a file that the page exported")
-    add("--pass_rate", nargs=2, type=float, metavar=("LO", "HI"), help="choose by the latest visit's, from 0 to 1")
+    add("--pass_rate", nargs=2, type=float, metavar=("LO", "HI"), help="choose by that of recent visits, 0 to 1")
     add_success_flags(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> None:
     from retain_grpo.report.page import write_page
+    from retain_grpo.report.summary import summarise
+    from retain_grpo.report.verdict import printed_lines
     from retain_grpo.runs.data_files import DataFiles
     from retain_grpo.runs.dumps import Judging
     from retain_grpo.runs.export import export
@@ -50,22 +52,23 @@ def _run(args: argparse.Namespace) -> None:
     judging = Judging(success_rule(args), parse_reward_range(args.reward_range))
     found = _find_runs(args)
     inputs = [*args.data, args.selection, *(path for run in found for path in run.paths())]
-    check_writable(args.output, inputs)
-    exports = _exports(args, [*inputs, args.output], len(found))
+    page = args.output or (None if args.export or args.export_forgotten else Path("report.html"))
+    if page:
+        check_writable(page, inputs)
+    exports = _exports(args, [*inputs, page], len(found))
     data = DataFiles(args.data, args.prompt_key)
 
     runs = read_runs(found, judging, data)
     findings = list(map(judge, runs))
-    figures = write_page(runs, findings, args.output)
+    figures = write_page(runs, findings, page) if page else list(map(summarise, runs, findings))
     for run in figures:
-        protection = [source["verdict"] for source in run.get("protected", [])]
-        for line in (*run["notes"], run["verdict"], *protection):
-            print(printable(f"{run['name']}: {line}"), file=sys.stderr)
-        for advice in run["advice"]:
-            for line in (f"  - {advice['text']}", *([f"      {advice['flags']}"] if advice["flags"] else [])):
-                print(printable(line), file=sys.stderr)
-    summary = {"format": FORMAT, "version": VERSION, "false_discovery_rate": FALSE_DISCOVERY_RATE, "runs": figures}
-    print(json.dumps(summary, allow_nan=False) if args.json else args.output)
+        for line in printed_lines(run):
+            print(printable(line), file=sys.stderr)
+    if args.json:
+        summary = {"format": FORMAT, "version": VERSION, "false_discovery_rate": FALSE_DISCOVERY_RATE, "runs": figures}
+        print(json.dumps(summary, allow_nan=False))
+    elif page:
+        print(page)
 
     for path, choice in exports.items():
         for line in export(findings, choice, data, path):
@@ -84,7 +87,7 @@ def _find_runs(args: argparse.Namespace) -> list["RunFiles"]:
     return list(map(RunFiles.find, folders, *named))
 
 
-def _exports(args: argparse.Namespace, taken: list[Path], runs: int) -> dict[Path, "Choice"]:
+def _exports(args: argparse.Namespace, taken: list[Path | None], runs: int) -> dict[Path, "Choice"]:
     """Each file to export, with its choice of prompts. None of them may be among the `taken` files."""
     from retain_grpo.runs.export import Choice, selected_keys
 

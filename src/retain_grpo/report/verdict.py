@@ -27,6 +27,17 @@ def verdict_of(main: Figures, others: list[Figures]) -> str:
     return " ".join([*sentences, *(f"{_finding(each)}." for each in others if each["no_verdict"])])
 
 
+def printed_lines(run: Figures) -> list[str]:
+    """What a command prints of a run's summary."""
+    protection = [source["verdict"] for source in run.get("protected", [])]
+    lines = [f"{run['name']}: {line}" for line in (*run["notes"], run["verdict"], *protection)]
+    for advice in run["advice"]:
+        lines.append(f"  - {advice['text']}")
+        if advice["flags"]:
+            lines.append(f"      {advice['flags']}")
+    return lines
+
+
 def surely_fallen(figures: Figures) -> int:
     """The fewest prompts that fell in a set or a source: the low end of the interval, or those that can be named."""
     return max((figures["estimated_fallen_interval"] or [0])[0], figures["forgotten"])
