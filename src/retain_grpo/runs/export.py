@@ -22,7 +22,7 @@ class Choice:
 
     forgotten: bool = False
     keys: frozenset[str] | None = None
-    pass_rate: tuple[float, float] | None = None  # the least and the most, at the latest visit
+    pass_rate: tuple[float, float] | None = None  # the least and the most, over the recent visits
 
 
 def selected_keys(path: Path) -> frozenset[str]:
@@ -54,9 +54,9 @@ def export(runs: Sequence[list[Findings]], choice: Choice, data: DataFiles, path
         table = table[table.key.isin(choice.keys) | table.own_key.isin(choice.keys)]
     if choice.pass_rate:
         candidates = data.texts.keys() if choice.keys is None else set(table.key)
-        if unknown := len(candidates - set(table.key[table.last_pass_rate.notna()])):
+        if unknown := len(candidates - set(table.key[table.recent_pass_rate.notna()])):
             left_out.append(f"Left out {unknown:,} prompts of --data that have no pass rate in training.")
-        table = table[table.last_pass_rate.between(*choice.pass_rate)]
+        table = table[table.recent_pass_rate.between(*choice.pass_rate)]
     if choice.forgotten:
         table = table[table.forgotten]
 
