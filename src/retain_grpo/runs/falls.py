@@ -5,7 +5,7 @@ number of visits alone. Its most telling one gets Fisher's exact test, the p-val
 (Bonferroni), and Benjamini-Hochberg then runs over the prompts. So a prompt's lucky best visit proves nothing.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -21,6 +21,7 @@ SHAPES = ("late", "gradual", "sudden")
 # Log-likelihood ratios of a rise, about one-sided p-values of 0.025 and 0.005. They only ever strike comparisons out.
 _HINT_OF_RECOVERY = 1.9
 _RECOVERY = 3.3
+_STEEP = 6  # the same of a fall, less the log of its charge: 7 of 8 and then none, in four visits
 _CELLS_AT_ONCE = 200_000
 _PLACES_OF_A_FALL = 40
 
@@ -94,11 +95,11 @@ class _Search:
         self._counts = np.zeros((4, prompts), dtype=np.int64)  # rollouts and right of high, then of low
         self._charge = np.full(prompts, np.inf)
 
-    def add(self, block: _Block, tried: Comparisons, admits: Callable[[_Block, Comparisons], Bools]) -> None:
-        high = block.sample(tried.high)
+    def add(self, block: _Block, tried: Comparisons, high: Sample, admitted: Bools) -> None:
+        """Test each low window against the rollouts in `high`. That and `admitted` are (prompts, comparisons)."""
         low = block.sample(tried.low)
         evidence = _evidence_of_fall(high, low)
-        merit = np.where((evidence > 0) & admits(block, tried), evidence - np.log(tried.charge), -np.inf)
+        merit = np.where((evidence > 0) & admitted, evidence - np.log(tried.charge), -np.inf)
         rows = np.flatnonzero(np.isfinite(merit.max(axis=1)))
         best = merit.argmax(axis=1)[rows]
         prompts = block.prompts[rows]
@@ -127,9 +128,11 @@ def search_falls(visits: pd.DataFrame, prompts: int) -> Falls:
     least_late_p = np.ones(prompts)
     for block in _blocks(first, length, count, successes):
         least_p[block.prompts], least_late_p[block.prompts] = _least_p_values(block)
-        endings.add(block, _endings(block.visits), _stays_low)
+        tried = _endings(block.visits)
+        endings.add(block, tried, block.sample(tried.high), _stays_low(block, tried))
         if block.visits > 2:
-            dips.add(block, _dips(block.visits), _comes_back)
+            tried = _dips(block.visits)
+            dips.add(block, tried, _around_dip(block, tried), _comes_back(block, tried))
 
     # Fisher's test holds given a prompt's total, so those that were always right or always wrong need not be charged.
     right = np.bincount(prompt, successes, prompts)
@@ -200,7 +203,7 @@ def _endings(visits: int) -> Comparisons:
 
 @lru_cache(maxsize=4)
 def _dips(visits: int) -> Comparisons:
-    """Windows that end before the last visit, against the visits that led up to them."""
+    """Windows that end before the last visit, each with some visits that led up to it."""
     edges: set[tuple[int, int, int, int]] = set()
     for length in _lengths(visits - 2):
         for start in range(visits - 1 - length, 0, -max(1, length // 2)):
@@ -223,6 +226,18 @@ def _stays_low(block: _Block, tried: Comparisons) -> Bools:
     rises = _evidence_of_fall(block.until_end(starts[later]), block.sample(Window(starts[earlier], starts[later])))
     steady = [(rises[:, earlier == start] < _HINT_OF_RECOVERY).all(axis=1) for start in range(len(starts))]
     return np.stack(steady, axis=1)[:, which]
+
+
+def _around_dip(block: _Block, tried: Comparisons) -> Sample:
+    """What a dip is tested against: its high window and, where the fall from that is steep, all visits after it.
+
+    An early dip has too few visits before it to stand out among many prompts. But against the later visits, any
+    unlucky visit just before a prompt was learnt would pass for a dip.
+    """
+    high = block.sample(tried.high)
+    after = block.until_end(tried.low.stop)
+    is_steep = _evidence_of_fall(high, block.sample(tried.low)) - np.log(tried.charge) >= _STEEP
+    return Sample(high.rollouts + is_steep * after.rollouts, high.right + is_steep * after.right)
 
 
 def _comes_back(block: _Block, tried: Comparisons) -> Bools:
