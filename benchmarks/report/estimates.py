@@ -13,6 +13,7 @@ import pandas as pd
 
 from retain_grpo.core.mixture import FALL
 from retain_grpo.report.estimate import Estimates
+from retain_grpo.runs.findings import Findings
 from retain_grpo.runs.prompt_set import TRAINING, PromptSet, by_prompt, prompt_table
 from retain_grpo.util.table import Table
 
@@ -82,7 +83,7 @@ def compared(visits: pd.DataFrame, prompts: int) -> dict[str, Any]:
     """The report's figures beside the true ones. `visits` is in order of step, and has each visit's true `rate`."""
     visits = by_prompt(visits)
     table = prompt_table(map(str, range(prompts)), [""] * prompts)
-    figures = Estimates(PromptSet(TRAINING, table, visits, str)).of_set
+    figures = Estimates(Findings.of(PromptSet(TRAINING, table, visits, str))).of_set
     by_visit = visits.groupby("prompt").rate
     before = (by_visit.transform("size") - 1) // 2 if figures["estimated_since"] == "middle" else 0
     drops = visits[by_visit.cumcount() == before].set_index("prompt").rate - by_visit.last()

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.launches import N
-from support.reports import write_dump, write_dumps, write_history
+from support.reports import write_dump, write_dumps
 from support.scripted import row, write_rows
 
 ACTOR = "actor_rollout_ref.actor"
@@ -147,12 +147,10 @@ def test_under_filter_groups_neither_skipping_nor_retain_grpo_is_offered(doctor,
     assert doctor(f"{FILTER} {SKIPPING}", "--run", dumps)["forecast"]["step_cost_against_stock"] == 1
 
 
-@pytest.mark.parametrize("write", [write_dumps, write_history])
-@pytest.mark.parametrize("forgot", [False, True])
-def test_anchors_are_offered_only_to_a_run_that_forgot(doctor, tmp_path, write, forgot):
-    write(tmp_path / "earlier", FALLING if forgot else STEADY)
+def test_no_replay_is_offered_for_the_falls_of_single_prompts(doctor, tmp_path):
+    write_dumps(tmp_path / "earlier", FALLING)
     options = doctor(f"{FILTER} +preset=watch", "--run", tmp_path / "earlier")["options"]
-    assert (list(options["rows"])[1:], options["take"]) == (["anchors"] * forgot, ["anchors"] * forgot)
+    assert (list(options["rows"]), options["take"]) == (["as given"], [])
 
 
 def test_a_fall_in_validation_is_offered_protection_unless_the_command_has_it(doctor, dumps, old, tmp_path):
@@ -165,11 +163,13 @@ def test_a_fall_in_validation_is_offered_protection_unless_the_command_has_it(do
 
 
 def test_an_option_that_a_launch_would_refuse_is_not_offered(doctor, tmp_path):
-    write_dumps(tmp_path / "earlier", FALLING)
+    write_dumps(tmp_path / "earlier" / "rollouts", STEADY)
+    fallen = {f"sum{number}": [4, number % 2] for number in range(20)}
+    write_dumps(tmp_path / "earlier" / "validation", fallen, validation=True)
     routes = "actor_rollout_ref.rollout.enable_rollout_routing_replay=true"
     options = doctor(routes, "--run", tmp_path / "earlier")["options"]
     assert list(options["rows"]) == ["as given", "retain_grpo"]  # and skipping would stay off
-    assert "leaves out anchors, which a launch would refuse: actor_rollout_ref.rollout.enable" in options["advice"][-1]
+    assert "leaves out protection, which a launch would refuse: actor_rollout_ref" in options["advice"][-1]
 
 
 def test_the_advice_and_one_table_follow_the_answer(cli, command, dumps):

@@ -54,8 +54,8 @@ def test_the_ties_of_retain_grpo_are_no_waste_and_no_reason_to_drop_prompts(laun
     if saved:
         run.run.save(4, lambda: None)
     (figures,) = report(tmp_path / "run")
-    assert not any("went to groups" in each["text"] for each in figures["advice"])
-    assert not saved or (figures["waste"], figures["no_signal_share"]) == (None, None)
+    assert not any("skip_zero" in each["flags"] for each in figures["advice"])
+    assert (figures["waste"], figures["no_signal_share"]) == (None, None)
 
 
 def test_a_padded_batch_counts_only_the_tokens_of_its_responses():
@@ -96,11 +96,14 @@ def test_a_launch_takes_the_flags_of_each_advice_and_they_turn_the_memory_on(con
     """Each setting that the advice's source names, with its blank filled in."""
     source = f"{inspect.getsource(advice)} {advice._EIGHT_SAMPLES}"
     flags = re.findall(r'[" ]((?:\+preset|algorithm|data|trainer|actor_rollout_ref)[\w.]*=[^" ]+)', source)
-    blanks = {"HALF_OF_YOURS": "1e-6", "MORE": "4096", "{share:g}": "0.125"}
+    blanks = {
+        "HALF_OF_YOURS": "1e-6",
+        "MORE": "4096",
+    }
     blanks["FILE"] = str(write_rows(tmp_path / "old.parquet", numbered(1)))
     for blank, value in blanks.items():
         flags = [flag.replace(blank, value) for flag in flags]
-    assert len(set(flags)) >= 14
+    assert len(set(flags)) >= 10
     base = ["algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=8"]
     checked_options(configure(*base, *set(flags)), v1=True)
     skipping = configure(*base, "algorithm.skip_zero_advantage=auto")

@@ -144,7 +144,7 @@ def test_protected_sums_survive_a_second_stage_that_ruins_them_under_grpo(launch
 def read_the_page_and_export(path, selection, protected):
     """Walk the demo's page as its reader would. Returns the prompts that the table showed when it was exported."""
     with opened(path) as (page, faults):
-        assert "pass rate of 'sums' in validation fell from" in page.locator(".verdict").first.text_content()
+        assert "'sums' fell from" in page.locator(".verdict").first.text_content()
         assert "algorithm.protect_files=FILE" in page.locator(".advice").first.text_content()
         change = f"in validation, went from {protected.sums[0]:.0%} to {protected.sums[-1]:.0%}"
         assert f"64 other prompts of that source, {change}" in page.text_content(".protection")

@@ -24,10 +24,10 @@ def test_the_advice_on_a_stock_run_saves_four_fifths_of_what_it_forgot_on_held_o
     said = output_of(["bash", "-c", script], {"PATH": path}, tmp_path, time_limit=1800)
     _, _, report, protected, compared = said.split("NEXT BLOCK")
 
-    assert "pass rate of 'sums' in validation fell" in report
+    assert re.search(r"^stock: 'sums' fell from", report, re.MULTILINE)
     assert "algorithm.protect_files=FILE" in report and "algorithm.skip_zero_advantage=auto" in report
     assert "Replay added" in protected and "Skipping left" in protected
-    stock = re.search(r"'sums' in validation fell from (\d+)% to (\d+)%", report)
+    stock = re.search(r"'sums' fell from (\d+)% to (\d+)% in validation", report)
     kept = re.search(r"'sums' .*: 64 other prompts of that source, in validation, went from (\d+)% to (\d+)%", compared)
     stock_loss, protected_loss = (int(rates[1]) - int(rates[2]) for rates in (stock, kept))
     assert int(kept[1]) >= 85 and stock_loss >= 20

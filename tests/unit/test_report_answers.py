@@ -8,7 +8,7 @@ import pytest
 
 import retain_grpo
 from retain_grpo.report import listing, page
-from retain_grpo.report.advice import _on_protection, advice_for
+from retain_grpo.report.advice import _on_protection
 from support.paths import SAMPLES
 from support.reports import RIGHT, ROWS, data_in, data_row, rendered, rollout, write_dump, write_dumps, write_history
 from support.scripted import write_rows
@@ -41,35 +41,22 @@ def test_partial_falls_that_no_prompt_shows_are_estimated_by_source(report, tmp_
     assert (run["points_lost"], run["points_gained"]) == pytest.approx((45 / 2, 50 / 2), abs=2.5)
     by_source = {source["source"]: source["estimated_fallen"] for source in run["sources"]}
     assert by_source == pytest.approx({"old": 300, "new": 0}, abs=30)
-    assert run["verdict"].startswith(f"About {run['estimated_fallen']} of 600 training prompts")
-    assert f"{low} to {high}" in run["verdict"] and flags_of(run) == ["+preset=anchor"]
-
-
-@pytest.mark.parametrize(
-    ("settings", "advised"),
-    [
-        ({"anchor_weight": 3}, False),
-        ({"anchor_weight": 3, "protect_files": "old.parquet"}, True),
-        ({"anchor_row_share": 0.25, "protect_files": "old.parquet"}, False),
-    ],
-)
-def test_anchors_are_advised_only_to_a_run_that_does_not_replay_its_own_prompts(report, tmp_path, settings, advised):
-    write_history(tmp_path / "run", drawn(alike("fell", 200, [0.9, 0.45]) | alike("rose", 200, [0.3, 0.8])))
-    (run,) = report(tmp_path / "run")
-    assert ("+preset=anchor" in [advice.flags for advice in advice_for(run, [], settings)]) == advised
+    assert run["verdict"].startswith("'old' fell from ")
+    count = f"{run['estimated_fallen']} of 600 prompts were forgotten (95% interval: {low} to {high})"
+    assert any(count in sentence for sentence in run["details"])
 
 
 def test_what_was_learnt_and_lost_again_is_counted_from_the_middle(report, tmp_path):
     write_history(tmp_path / "run", drawn(alike("a", 200, [0.3, 0.85, 0.85, 0.35])))
     (run,) = report(tmp_path / "run")
-    assert run["estimated_fallen"] > 170 and "since their middle visit" in run["verdict"]
+    assert run["estimated_fallen"] > 170 and run["estimated_since"] == "middle"
 
 
 def test_a_steady_run_needs_nothing(report, tmp_path):
     write_history(tmp_path / "run", drawn(alike("a", 2000, [0.5] * 3)))
     (run,) = report(tmp_path / "run")
     assert run["estimated_fallen"] < 20 and run["estimated_fallen_interval"][0] == 0 and not run["alarming"]
-    assert run["advice"] == [{"text": "Nothing in this run calls for a change.", "flags": ""}]
+    assert run["verdict"].startswith("Nothing was forgotten: the pass rate went from ") and run["advice"] == []
 
 
 def test_one_rollout_a_visit_gives_only_an_interval_and_no_all_clear(report, tmp_path):
@@ -87,10 +74,9 @@ def test_waste_is_counted_in_the_characters_of_dumps_and_leads_to_advice(report,
         write_dump(tmp_path / "run", step, rows)
     (run,) = report(tmp_path / "run")
     assert run["waste"] == {"unit": "characters", "total": 400, "always_right": 120, "never_right": 200}
-    skip, rest, drop = run["advice"][-3:]
-    assert skip["text"].startswith("80% of the characters") and "skip_zero_advantage" in skip["flags"]
-    assert rest["text"].startswith("30% ") and "review_max_interval" in rest["flags"]
-    assert drop["text"].startswith("50% ") and "--pass_rate" in drop["flags"]
+    skip = run["advice"][-1]
+    assert skip["text"].endswith("80% of the characters.") and "skip_zero_advantage" in skip["flags"]
+    assert not any("review" in flags or "--pass_rate" in flags for flags in flags_of(run))
     printed = cli("report", tmp_path / "run", "--output", tmp_path / "report.html")[2]
     assert all(skip[part] in shown for part in skip for shown in (printed, (tmp_path / "report.html").read_text()))
 
@@ -114,7 +100,7 @@ def protected_run(folder, validation=None, slip=0.02):
             alike("old", 30, [8, 2]),
             "fell",
             "fell: 30 of the 40, in validation, went from 100% to 25%",
-            "protect_row_share",
+            "data.train_files",
         ),
         ({"old 1": [8, 8], "old 2": [8, 2], "old 3": [4, 8]}, "unclear", "may or may not", "data.val_files"),
         (alike("told", 40, [8, 8]), "not sampled again", "40 held-out prompts have no known source", "--data"),
@@ -157,25 +143,26 @@ def test_only_other_prompts_that_were_kept_need_no_further_check(report, tmp_pat
     validation = {f"unseen {number}": [8, right] for number, right in enumerate(later)}
     data = write_rows(tmp_path / "val.parquet", [data_row(text, "old") for text in validation])
     (run,) = report(protected_run(tmp_path / "run", validation), "--data", data)
-    assert any("Nothing shows that protection held for 'old'" in each["text"] for each in run["advice"]) == advised
+    assert any("To see whether 'old' was kept" in each["text"] for each in run["advice"]) == advised
 
 
 def test_transcripts_with_a_low_slip_do_not_pass_for_kept():
     chats = {"source": "chat", "prompts": 9, "transcripts": 9, "slip": 0.01, "outcome": "not sampled again"}
-    (advice,) = _on_protection([chats | {"check": None, "unknown_held_out": 0}], {})
-    assert "held for 'chat'" in advice.text and "a reward function can score" in advice.text
+    (advice,) = _on_protection([chats | {"check": None, "unknown_held_out": 0}])
+    assert "whether 'chat' was kept" in advice.text and "a reward function can score" in advice.text
 
 
 def test_a_high_slip_is_called_so(report, tmp_path):
     (run,) = report(protected_run(tmp_path / "run", slip=0.3))
-    assert "slip is high: 0.30" in run["protected"][0]["verdict"] and "protect_row_share" in flags_of(run)[0]
+    assert "slip is high: 0.30" in run["protected"][0]["verdict"]
+    assert run["verdict"] == "Nothing shows whether protection held for 'old'."
 
 
 def test_a_source_that_training_lacks_is_worth_protecting(report, tmp_path):
     write_dumps(tmp_path / "run" / "rollouts", {"new": [4, 4]})
     write_dumps(tmp_path / "run" / "val", alike("old", 20, [8, 2]), validation=True)
     (run,) = report(tmp_path / "run")
-    assert "lost 75 points in validation" in run["advice"][0]["text"] and "protect_files" in flags_of(run)[0]
+    assert "fell from 100% to 25% in validation" in run["verdict"] and "protect_files" in flags_of(run)[0]
 
 
 def test_runs_inside_a_runs_folder_are_named_unless_they_are_given(report, tmp_path):
@@ -199,8 +186,8 @@ def test_a_prompt_that_eval_cut_off_is_not_forgotten(report, tmp_path):
         (tmp_path / "run" / f"step_{step}.json").write_text(json.dumps(evaluation))
     (run,) = report(tmp_path / "run")
     assert sorted(each["text"] for each in run["forgotten_prompts"]) == ["mostly wrong", "wrong"]
-    assert run["cut_off"] == 1 and "1 in eval may have fallen only by being cut off" in run["verdict"]
-    assert "--max_tokens" in flags_of(run)[-1]
+    assert run["cut_off"] == 1 and "1 of 3 eval prompts fell as responses were cut off" in run["details"][0]
+    assert "--max_tokens" in flags_of(run)[0]
 
 
 def test_overlong_responses_are_no_fall_of_the_set(report, tmp_path):
@@ -209,6 +196,7 @@ def test_overlong_responses_are_no_fall_of_the_set(report, tmp_path):
         write_dump(tmp_path / "run", step, [rollout(text, step, score, overlong=not score) for text, score in scores])
     (run,) = report(tmp_path / "run")
     assert [run[name] for name in ("forgotten", "cut_off", "estimated_fallen", "estimated_cut_off")] == [0, 40, 0, 40]
+    assert run["verdict"] == "The pass rate fell from 100% to 0% in training, as responses were cut off."
     assert flags_of(run)[0] == "data.max_response_length=MORE"
 
 
@@ -235,11 +223,17 @@ def test_responses_fill_the_page_and_the_forgotten_are_cut_before_they_are_left_
     assert "responses are cut to 2,000 characters" in text and "The page is full" in text
 
 
-def test_export_by_pass_rate_goes_by_the_latest_visit(cli, tmp_path):
-    right = {"easy": [4, 8], "hopeless": [4, 0], "edge": [0, 1], "middling": [8, 4]}
+def test_export_by_pass_rate_pools_the_recent_visits(cli, tmp_path):
+    right = {
+        "easy": [0, 8, 8, 8, 7],
+        "solved long ago": [2, 0, 0, 0, 0],
+        "forgotten": [8, 8, 8, 8, 0],
+        "edge": [0, 1, 2, 1, 0],
+        "middling": [8, 4, 8, 4, 8],
+    }
     data = write_rows(tmp_path / "train.parquet", map(data_row, [*right, "never drawn", "held out"]))
     write_dumps(tmp_path / "run" / "rollouts", right)
-    write_dumps(tmp_path / "run" / "val", {"held out": [4, 4]}, validation=True)
+    write_dumps(tmp_path / "run" / "val", {"held out": [4] * 5}, validation=True)
     outputs = ["--export", tmp_path / "next.parquet", "--output", tmp_path / "report.html"]
     status, _, said = cli("report", tmp_path / "run", "--data", data, "--pass_rate", 0.125, 0.9, *outputs)
     assert status == 0 and "Left out 2 prompts of --data that have no pass rate" in said

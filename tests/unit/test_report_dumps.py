@@ -28,10 +28,11 @@ def test_figures(report, tmp_path):
     write_dumps(tmp_path / "run" / "rollouts", RIGHT)
     write_dumps(tmp_path / "run" / "elsewhere", {"held out": [8, 8, 0]}, validation=True)
     (run,) = report(tmp_path / "run")
-    assert (
-        run["verdict"] == "Forgot at least 2 of 5 training prompts (40.0%); 1 more fell and recovered. "
-        "It also forgot at least 1 of 1 validation prompt."
-    )
+    assert run["verdict"] == "1 of 1 validation prompt was forgotten."
+    assert run["details"] == [
+        "At least 2 of 5 training prompts were forgotten.",
+        "In training, at least 1 fell and recovered.",
+    ]
     assert [run[name] for name in ("forgotten", "recovered", "never_solved", "rollouts", "steps")] == [2, 1, 1, 240, 6]
     assert run["forgotten_by_shape"] == {"late": 1, "gradual": 0, "sudden": 1}
     assert [each["text"] for each in run["forgotten_prompts"]] == [rendered(FORMULA), rendered(SCRIPT)]
@@ -44,23 +45,22 @@ def test_figures(report, tmp_path):
 @pytest.mark.parametrize(
     ("right", "n", "said"),
     [
-        ([[7, 8, 7]], 8, "None of the 1 training prompt ended significantly below an earlier level."),
-        ([[1, 1, 0]], 1, "There are too few samples to tell for 1 of 1 training prompt."),
-        ([[1] * 20], 1, "1 in training had too few samples to show a fall at the very end."),
-        ([[8, 8, 0], [8, None, None]], 8, "(50.0%). 1 in training had too few samples to tell."),
-        ([[0, 0, 0]], 8, "so there is nothing to tell about forgetting."),
+        ([[7, 8, 7]], 8, "The samples are too few to rule out forgetting, and the pass rate went from 88% to 88%."),
+        ([[1, 1, 0]] * 2, 1, "too few to rule out forgetting, and the pass rate went from 100% to 0%."),
+        ([[8, None], [None, 4]], 8, "It is too early to tell: no prompt was sampled twice."),
+        ([[0, 0, 0]], 8, "No rollout counts as right, so nothing can be told."),
     ],
 )
 def test_the_verdict_says_what_it_could_not_tell(report, tmp_path, right, n, said):
     (run,) = report(write_dumps(tmp_path / "run", dict(enumerate(right)), n=n))
-    assert run["verdict"].endswith(said)
+    assert run["verdict"].endswith(said) and not run["alarming"]
 
 
 def test_a_broad_fall_is_named_though_no_one_prompt_shows_it(report, tmp_path):
     right = {f"prompt {number}": [2, 2, number % 2] for number in range(40)}
     (run,) = report(write_dumps(tmp_path / "run", right, validation=True, n=2))
     assert (run["forgotten"], run["pass_rate_fell"]) == (0, True)
-    assert run["verdict"].endswith("The pass rate in validation fell from 100% to 25%.")
+    assert run["verdict"] == "The pass rate fell from 100% to 25% in validation."
 
 
 def test_a_source_that_falls_is_named_when_another_hides_it(report, tmp_path):
@@ -68,7 +68,7 @@ def test_a_source_that_falls_is_named_when_another_hides_it(report, tmp_path):
     data = write_rows(tmp_path / "data.parquet", [data_row(text, text[:3]) for text in right])
     (run,) = report(write_dumps(tmp_path / "run", right, validation=True, n=2), "--data", data)
     assert not run["pass_rate_fell"]
-    assert run["verdict"].endswith("The pass rate of 'old' in validation fell from 100% to 0%.")
+    assert run["verdict"] == "'old' fell from 100% to 0% in validation."
 
 
 def test_steady_runs_are_told_of_no_broad_fall(report, tmp_path):
@@ -93,7 +93,7 @@ def test_padding_and_an_agents_later_outputs_are_not_rollouts(report, tmp_path):
     write_dump(tmp_path / "run", 1, [rollout(text, 1, 1, uid=uid) for uid, text in uids.items()])
     (run,) = report(tmp_path / "run")
     assert (run["prompts"], run["rollouts"]) == (1, 2)
-    assert "too few samples to tell" in run["verdict"] and "none was visited twice" in run["verdict"]
+    assert "no prompt was sampled twice" in run["verdict"]
 
 
 def test_a_prompt_is_its_input_and_ground_truth_wherever_its_rows_stand(report, tmp_path):

@@ -68,7 +68,7 @@ def test_a_format_penalty_is_not_forgetting(report, tmp_path):
     assert "<td>3</td><td></td><td>?</td>" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
     (run,) = report(INPUTS / "partial_credit_dump", "--success_threshold", 0.5)
-    assert run["verdict"].startswith("None of the 3") and run["last_pass_rate"] == 20 / 24
+    assert run["no_verdict"] is None and run["last_pass_rate"] == 20 / 24
 
 
 @pytest.mark.parametrize("flags", [["--success_threshold", 2], ["--reward_range", 0, 2]])
@@ -82,7 +82,7 @@ def test_a_format_reward_does_not_hide_collapses(report, tmp_path, flags):
 @pytest.mark.parametrize(("right", "wrong"), [(1, 0), (1, -1), (1, 0.1), (5, 0), (1.1, 0.1)])
 def test_scores_that_show_which_are_right_get_a_verdict(report, tmp_path, right, wrong):
     (run,) = report(write_scores(tmp_path / "run", {"sum": [[right] * 8, [right] * 8, [wrong] * 8]}))
-    assert run["verdict"].startswith("Forgot at least 1 of 1")
+    assert run["verdict"] == "1 of 1 training prompt was forgotten."
 
 
 def test_a_growing_length_penalty_is_no_broad_fall_and_exports_nothing(report, cli, tmp_path):
@@ -101,7 +101,7 @@ def test_a_penalty_that_verl_records_apart_leaves_no_doubt(report, tmp_path, own
     for step, penalty in enumerate([0, -0.1, -0.2], start=1):
         more = {"acc": own_score, "overlong": penalty < 0, "overlong_reward": penalty}
         write_dump(tmp_path / "run", step, [rollout("sum", step, 1 + penalty, **more)] * 8)
-    assert report(tmp_path / "run")[0]["verdict"].startswith("None of the 1")
+    assert report(tmp_path / "run")[0]["verdict"].endswith("the pass rate went from 100% to 100%.")
 
 
 def test_doubtful_validation_scores_leave_the_verdict_on_training(report, tmp_path):
@@ -109,7 +109,7 @@ def test_doubtful_validation_scores_leave_the_verdict_on_training(report, tmp_pa
     for step, score in enumerate([1, 1, 0.9], start=1):
         write_dump(tmp_path / "run" / "val", step, [rollout("a", step, score, reward=score, acc=score)] * 8)
     (run,) = report(tmp_path / "run")
-    assert run["verdict"].startswith("Forgot at least 2 of 5") and "No verdict on validation" in run["verdict"]
+    assert run["verdict"].startswith("At least 2 of 5") and "No verdict on validation" in run["details"][0]
     assert run["held_out"][0]["forgotten"] == 0
 
 
@@ -120,7 +120,7 @@ def test_pictures_that_share_a_text_get_no_verdict(report):
 
 
 @pytest.mark.parametrize("has_uids", [True, False])
-def test_a_few_pooled_prompts_are_named_in_the_verdict(report, tmp_path, has_uids):
+def test_a_few_pooled_prompts_are_named_in_a_note(report, tmp_path, has_uids):
     for step in (1, 2, 3):
         rows = []
         for group, text in enumerate(["dial", "a", "b", "c", "dial"]):
@@ -130,8 +130,7 @@ def test_a_few_pooled_prompts_are_named_in_the_verdict(report, tmp_path, has_uid
         write_dump(tmp_path / "run", step, rows)
     (run,) = report(tmp_path / "run")
     assert (run["forgotten"], run["pooled"]) == (2, 1)
-    assert "1 in training, and 1 of the forgotten, may be several prompts" in run["verdict"]
-    assert "+preset=watch" in run["verdict"]
+    assert any("+preset=watch" in note for note in run["notes"])
 
 
 def test_data_shows_pictures_that_share_a_text_and_never_a_step(report, tmp_path):
@@ -142,7 +141,7 @@ def test_data_shows_pictures_that_share_a_text_and_never_a_step(report, tmp_path
 
 
 def test_signal_is_judged_by_the_rewards(report, tmp_path):
-    groups = [[1, 1], [-1, -1], [1, 0.8], [-1, -1.3], [1, -1]]
+    groups = [[1, 1, 1], [-1, -1, -1], [1, 1, 0.8], [-1, -1, -1.3], [1, 1, -1]]
     folder = write_scores(tmp_path / "run", {f"sum {number}": [group] for number, group in enumerate(groups)})
     (run,) = report(folder, "--success_threshold", 0)
     assert run["no_signal_share"] == 2 / 5

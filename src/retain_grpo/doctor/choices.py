@@ -20,8 +20,6 @@ _REASONS = {
     "FILE. On a small task, an earlier stage then lost less than a point in place of 20",
     "retain_grpo": "in pairs, on three small tasks, it was 5 to 6 held-out points ahead of GRPO at equal cost. That "
     "has not been measured at scale, so try a short run first",
-    "anchors": "training prompts fell in that run. On small tasks, anchors made that rarer with chains of thought, "
-    "though often not with short answers, and their held-out gain was within the noise",
     "skipping": "it leaves out rows that have no advantage, so a step costs less and has the same gradient on average",
 }
 
@@ -42,7 +40,7 @@ def add_choices(found: Preview, command: Command, earlier: RunFiles) -> None:
     if filters_groups(config):
         remarks.append("Under filter_groups, skipping saves nothing, and retain_grpo is refused.")
 
-    given = step_cost(config, options, run.sets[0], report, found.carries_responses)
+    given = step_cost(config, options, run, report, found.carries_responses)
     found.sections.get("forecast", {}).update({name: given[name] for name in given if name.endswith("_stock")})
     rows = {"as given": {"flags": "", **given}}
     for name, flags in _candidates(found, report).items():
@@ -51,7 +49,7 @@ def add_choices(found: Preview, command: Command, earlier: RunFiles) -> None:
         if changed.config is None or changed.options is None:
             remarks.append(f"The table leaves out {name}, which a launch would refuse: {changed.errors[0]}")
             continue
-        cost = step_cost(changed.config, changed.options, run.sets[0], report, found.carries_responses)
+        cost = step_cost(changed.config, changed.options, run, report, found.carries_responses)
         if name != "skipping" or cost["trained_share"] < given["trained_share"]:
             rows[name] = {"flags": flags, **cost}
 
@@ -62,7 +60,7 @@ def add_choices(found: Preview, command: Command, earlier: RunFiles) -> None:
 
 
 def _candidates(found: Preview, report: Figures) -> dict[str, str]:
-    """The flags of each option to try. Replay is among them only where the report, having found a fall, advises it."""
+    """The flags of each option to try. Protection is among them only where the report advises it."""
     config, options = found.config, found.options
     assert config is not None and options is not None
     candidates = {"skipping": "algorithm.skip_zero_advantage=auto"}
@@ -72,9 +70,6 @@ def _candidates(found: Preview, report: Figures) -> dict[str, str]:
     elif options.estimator == "grpo" and config.actor_rollout_ref.rollout.n == 2:
         candidates["retain_grpo"] = "algorithm.adv_estimator=retain_grpo"
     advised = [advice["flags"] for advice in report["advice"]]
-    # On top of retain_grpo, anchors did not pay for their cost. Hydra takes one preset, so ours replaces any other.
-    if "+preset=anchor" in advised and not (options.memory.own_row_share or options.uses_retain):
-        candidates["anchors"] = "preset=anchor" if "preset" in found.sections else "+preset=anchor"
     if "algorithm.protect_files=FILE" in advised and not options.memory.protects:
         candidates["protection"] = "algorithm.protect_files=FILE"
     return candidates

@@ -9,8 +9,10 @@ from retain_grpo.core.costs import FORWARD_COST, GENERATION_COST, UPDATE_COST
 from retain_grpo.core.predictor import retain_advantages
 from retain_grpo.core.thinning import Thinning
 from retain_grpo.doctor.forecast import most_replayed_rows
+from retain_grpo.report.summary import waste_of
 from retain_grpo.report.verdict import Figures
 from retain_grpo.runs.prompt_set import TRAINING, PromptSet
+from retain_grpo.runs.run import Run
 from retain_grpo.training.config.checks import filters_groups
 from retain_grpo.training.config.options import Options
 from retain_grpo.training.config.skipping import Skipping
@@ -19,15 +21,14 @@ from retain_grpo.training.config.verl_config import value_of
 _NO_GRADIENT_FROM_TIES = ("grpo", "maxrl", "rloo")
 
 
-def step_cost(config: DictConfig, options: Options, record: PromptSet, report: Figures, carries: bool) -> Figures:
+def step_cost(config: DictConfig, options: Options, run: Run, report: Figures, carries: bool) -> Figures:
     """The cost of a step, and of the actor's part of it, as a ratio to stock verl's with as many rollouts.
 
-    `record` is an earlier run's first set of prompts, and `report` its summary. A run that `carries` older
-    responses protects them.
+    `run` is the earlier one, and `report` its summary. A command that `carries` older responses protects them.
     """
     skipping = Skipping.decide(config, options)
     may_save = skipping.in_update and not filters_groups(config)  # which leaves no tied group to skip
-    known_share = _trained_share(options, skipping.thinning, record, report) if may_save else 1.0
+    known_share = _trained_share(options, skipping.thinning, run, report) if may_save else 1.0
     trained = 1.0 if known_share is None else known_share
     n = config.actor_rollout_ref.rollout.n
     rollouts = config.data.train_batch_size * n
@@ -50,13 +51,14 @@ def step_cost(config: DictConfig, options: Options, record: PromptSet, report: F
     }
 
 
-def _trained_share(options: Options, thinning: Thinning, record: PromptSet, report: Figures) -> float | None:
+def _trained_share(options: Options, thinning: Thinning, run: Run, report: Figures) -> float | None:
     """The share of a batch that skipping leaves in the update. None if the record cannot tell."""
+    record = run.sets[0]
     if record.name != TRAINING or options.memory.schedules_prompts:
         return None
     if options.uses_retain:
         return None if record.doubt else _share_after_thinning(record, thinning)
-    waste = report["waste"]
+    waste = waste_of(run)  # which the report leaves out for pairs
     has_like_groups = report["group_size"] == options.bank.rollout_n
     if not (waste and has_like_groups and options.estimator in _NO_GRADIENT_FROM_TIES):
         return None

@@ -1,4 +1,4 @@
-"""How many prompts of a set fell by a quarter or more, and what its pass rate lost and gained, as JSON values."""
+"""How many prompts of a set were forgotten, and what its pass rate lost and gained, as JSON values."""
 
 from collections import Counter
 from typing import Any, ClassVar
@@ -7,16 +7,25 @@ import numpy as np
 
 from retain_grpo.core.mixture import FEWEST_PROMPTS, Counts, Mixture
 from retain_grpo.runs.fallen import fallen_interval
-from retain_grpo.runs.prompt_set import PromptSet
+from retain_grpo.runs.findings import Findings
 from retain_grpo.util.types import Ints
+
+FIRST = "first"
+MIDDLE = "middle"
+NEXT_TO_LAST = "next to last"
+
+
+def earlier_visit(since: str, visits: Ints) -> Ints:
+    """The place, among each prompt's `visits` (2 or more), of the one that its latest is compared with."""
+    return {FIRST: 0 * visits, MIDDLE: (visits - 1) // 2, NEXT_TO_LAST: visits - 2}[since]
 
 
 class Estimates:
     """The estimates for a set of prompts, `of_set`, and for any part of it.
 
     Each prompt's latest visit is compared with its first. That misses what was learnt and lost again, so the middle
-    visit takes the place of the first where even the low end of its interval is above the first's estimate. Neither
-    depends on a prompt's own rewards, so no lucky visit counts as a level from which it fell.
+    visit or the next to last takes the place of the first where even the low end of its interval is above the first's
+    estimate. None depends on a prompt's own rewards, so no lucky visit counts as a level from which it fell.
     """
 
     NONE: ClassVar[dict[str, Any]] = dict.fromkeys(
@@ -26,44 +35,64 @@ class Estimates:
         )
     )
 
-    def __init__(self, prompts: PromptSet) -> None:
-        self._prompts = prompts
-        self._since = "first"
+    def __init__(self, findings: Findings) -> None:
+        self._prompts = findings.stretches
+        self._named = findings.table.forgotten.to_numpy()
         self._known: dict[tuple[str, bytes], dict[str, Any]] = {}  # a set with one source is asked for twice
-        trained = np.flatnonzero(prompts.prompts.trained)
+        trained = np.flatnonzero(self._prompts.prompts.trained)
+        self._since = self._most_telling(self._revisited(trained))
         self.of_set = self.of(trained)
-        from_first = self.of_set["estimated_fallen"]
-        if from_first is None or prompts.length.max() < 3:
-            return
-        self._since = "middle"
-        counts = self._counts(self._revisited(trained), at_best=True)
-        may_be_more = Mixture.fit(counts).fallen_share * counts.prompts.sum() > from_first  # spares the interval
-        if may_be_more and counts.can_estimate and self.of(trained)["estimated_fallen_interval"][0] > from_first:
-            self.of_set = self.of(trained)
-        else:
-            self._since = "first"
 
     def of(self, members: Ints) -> dict[str, Any]:
         """The figures of some prompts. With few prompts all are None, and with few rollouts all but the interval."""
-        revisited = self._revisited(members)
+        figures = self._fitted(self._since, self._revisited(members))
+        if figures is self.NONE:
+            return figures
+        # Prompts that peaked at different times can be named, though no one earlier visit shows them all.
+        named = int(self._named[members].sum())
+        low, high = figures["estimated_fallen_interval"]
+        estimate = figures["estimated_fallen"]
+        unseen = max(0, named - (high if estimate is None else estimate))
+        return figures | {
+            "estimated_fallen": None if estimate is None else estimate + unseen,
+            "estimated_fallen_interval": [max(low, named), min(high + unseen, figures["estimated_among"])],
+        }
+
+    def _most_telling(self, revisited: Ints) -> str:
+        from_first = self._fitted(FIRST, revisited)["estimated_fallen"]
+        if from_first is None or self._prompts.length.max() < 3:
+            return FIRST
+
+        def fallen(since: str) -> float:
+            return len(revisited) * Mixture.fit(self._counts(since, revisited, at_best=True)).fallen_share
+
+        shown = {since: fallen(since) for since in (MIDDLE, NEXT_TO_LAST)}
+        since = max(shown, key=shown.__getitem__)
+        if shown[since] <= from_first:  # which spares the interval
+            return FIRST
+        later = self._fitted(since, revisited)
+        is_more = later["estimated_fallen"] is not None and later["estimated_fallen_interval"][0] > from_first
+        return since if is_more else FIRST
+
+    def _fitted(self, since: str, revisited: Ints) -> dict[str, Any]:
         if len(revisited) < FEWEST_PROMPTS or self._prompts.doubt:
             return self.NONE
-        name = (self._since, revisited.tobytes())
+        name = (since, revisited.tobytes())
         if name not in self._known:
-            self._known[name] = self._figures(revisited)
+            self._known[name] = self._fit(since, revisited)
         return self._known[name]
 
-    def _figures(self, revisited: Ints) -> dict[str, Any]:
-        counts = self._counts(revisited, at_best=True)
+    def _fit(self, since: str, revisited: Ints) -> dict[str, Any]:
+        counts = self._counts(since, revisited, at_best=True)
         fitted = Mixture.fit(counts)
         figures = self.NONE | {
             "estimated_among": len(revisited),
-            "estimated_since": self._since,
+            "estimated_since": since,
             "estimated_fallen_interval": list(fallen_interval(counts, fitted)),
         }
         if not counts.can_estimate:
             return figures
-        as_scored = Mixture.fit(self._counts(revisited, at_best=False))
+        as_scored = Mixture.fit(self._counts(since, revisited, at_best=False))
         return figures | {
             "estimated_fallen": round(len(revisited) * fitted.fallen_share),
             "estimated_cut_off": max(0, round(len(revisited) * (as_scored.fallen_share - fitted.fallen_share))),
@@ -74,13 +103,13 @@ class Estimates:
     def _revisited(self, members: Ints) -> Ints:
         return members[self._prompts.length[members] > 1]
 
-    def _counts(self, revisited: Ints, at_best: bool) -> Counts:
+    def _counts(self, since: str, revisited: Ints, at_best: bool) -> Counts:
         """The prompts' two visits. With `at_best`, the latest one's rollouts that were cut off count as right."""
         visits = self._prompts.visits
         first = self._prompts.first[revisited]
-        later_visits = self._prompts.length[revisited] - 1
-        before = visits.iloc[first + (later_visits // 2 if self._since == "middle" else 0)]
-        after = visits.iloc[first + later_visits]
+        length = self._prompts.length[revisited]
+        before = visits.iloc[first + earlier_visit(since, length)]
+        after = visits.iloc[first + length - 1]
         right_after = after.successes + (after.get("cut_off", 0) if at_best else 0)
         columns = (before["count"], before.successes, after["count"], right_after)
         return Counts.of(Counter(zip(*(column.tolist() for column in columns), strict=True)))

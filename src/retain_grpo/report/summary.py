@@ -2,13 +2,14 @@
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
+from retain_grpo.data.keys import is_transcript
 from retain_grpo.report import curves
 from retain_grpo.report.advice import advice_for
 from retain_grpo.report.estimate import Estimates
+from retain_grpo.report.means import mean_rates
 from retain_grpo.report.protection import protection_of
-from retain_grpo.report.verdict import Figures, is_alarming, verdict_of
+from retain_grpo.report.verdict import Figures, verdict_of
 from retain_grpo.runs.findings import Findings
 from retain_grpo.runs.forgetting import find_falls
 from retain_grpo.runs.prompt_set import TRAINING, PromptSet
@@ -18,32 +19,30 @@ from retain_grpo.runs.run import Run
 LISTED_SOURCES = 30  # of a set: those that the page's tables show, and that get an estimate
 _PASS_RATES = ["first_pass_rate", "last_pass_rate"]
 _QUOTED_CHARACTERS = 400
-# Strict, since every source of every set is tested, and a steady run should be told of no fall.
-_P_OF_A_MEAN_FALL = 0.001
-_FEWEST_FOR_A_MEAN = 10
 
 
 def summarise(run: Run, findings: list[Findings]) -> Figures:
     """A run's figures. Those of its first set stand at the top: of training, or else of whatever its files show."""
-    main, *others = map(_set_figures, findings)
+    sets = list(map(_set_figures, findings))
+    main = sets[0]
     files = {"history": run.files.history, **{f"{kind}_dumps": path for kind, path in run.files.dumps.items()}}
-    settings = run.recorded.settings if run.recorded else None
-    # In pairs most groups are tied by chance, and `retain_grpo` learns from them.
-    main["trains_on_ties"] = (settings or {}).get("adv_estimator") == "retain_grpo"
+    settings = run.recorded.settings if run.recorded else {}
+    # In pairs most groups are tied by chance, and `retain_grpo` learns from them. Only a checkpoint names it.
+    estimator = settings.get("adv_estimator")
+    main["trains_on_ties"] = estimator == "retain_grpo" if estimator else main.get("group_size") == 2
     if main["trains_on_ties"]:
         main |= {"waste": None, "no_signal_share": None}
     else:
-        main["waste"] = _waste(run)
+        main["waste"] = waste_of(run)
     if run.recorded:
         main["protected"] = protection_of(findings)
-    protection_failed = any(source["outcome"] == "fell" for source in main.get("protected", []))
+    verdict = verdict_of(sets)
     return {
         "name": run.name,
-        "verdict": verdict_of(main, others),
-        "alarming": protection_failed or any(map(is_alarming, (main, *others))),
-        "advice": [each._asdict() for each in advice_for(main, others, settings)],
+        **verdict,
+        "advice": [each._asdict() for each in advice_for(sets, verdict["finding"], settings)],
         **main,
-        "held_out": others,
+        "held_out": sets[1:],
         "evaluations": run.evaluations,
         "files": {kind: str(path) for kind, path in files.items() if path},
         "notes": run.notes,
@@ -56,9 +55,10 @@ def _set_figures(findings: Findings) -> Figures:
     seen = table[table.visits > 0].assign(set=prompts.name)
     # A protected prompt that is never trained on counts, but stays out of the set's pass rates.
     seen.loc[~seen.trained, [*_PASS_RATES, "change"]] = np.nan
-    (counts,) = _records(_counts(seen, ["set"]))
+    (counts,) = _records(_counts(findings, seen, ["set"]))
     forgotten = table[table.forgotten].sort_values("p_value", kind="stable")
-    estimates = Estimates(prompts)
+    estimates = Estimates(findings)
+    stage_starts = curves.stage_starts(prompts) if prompts.name == TRAINING else []
     figures = {
         **counts,
         **estimates.of_set,
@@ -67,33 +67,37 @@ def _set_figures(findings: Findings) -> Figures:
         "rollouts": int(prompts.visits["count"].sum()),
         "forgotten_by_shape": table["shape"].value_counts(sort=False).to_dict(),
         "too_few_samples_for_a_late_fall": int(seen.too_few_if_late.sum()),
-        "visited_once": int((table.visits == 1).sum()),
-        **_raw_falls(prompts),
-        "sources": _sources(findings, estimates),
+        "visited_once": int(((table.visits == 1) & table.trained).sum()),
+        **_raw_falls(findings.stretches),
+        "sources": _sources(findings, estimates, stage_starts),
         "forgotten_prompts": _quoted(prompts, forgotten[["key", "source", "shape", "before", "after", "p_value"]]),
         "curves": curves.curves_of(prompts, findings.recorded),
     }
     if prompts.name == TRAINING:
-        figures |= _training_figures(findings)
+        figures |= _training_figures(findings, stage_starts)
     if findings.recorded is not None:
         figures |= _memory_figures(findings.recorded)
     return figures
 
 
-def _sources(findings: Findings, estimates: Estimates) -> list[Figures]:
+def _sources(findings: Findings, estimates: Estimates, stage_starts: list[int]) -> list[Figures]:
     """The figures of each source, with the protected first and then the largest."""
     members = curves.source_groups(findings.prompts)
     by = ["source", "protected"]
-    counts = _counts(findings.table, by)
+    counts = _counts(findings, findings.table, by)
     # A latest rate of only some of a source's prompts would not compare with the first rate of all.
     counts.loc[findings.table.groupby(by).not_sampled_again.any(), "last_pass_rate"] = np.nan
     sources = _records(counts.loc[list(members)])
+    visits = findings.prompts.visits
+    in_last_stage = np.zeros(len(findings.table), dtype=bool)
+    in_last_stage[visits.prompt[visits.step >= max(stage_starts, default=1)]] = True
     for place, (source, prompts) in enumerate(zip(sources, members.values(), strict=True)):
+        source["in_last_stage"] = bool(in_last_stage[prompts].any())
         source |= estimates.of(prompts) if place < LISTED_SOURCES else estimates.NONE
     return sources
 
 
-def _waste(run: Run) -> Figures | None:
+def waste_of(run: Run) -> Figures | None:
     """What training spent on groups with equal rewards, in the finest unit that the files show. None if they do not."""
     shown = [
         each for each in (run.sets[0], run.dumped) if each and each.name == TRAINING and "equal_rewards" in each.visits
@@ -118,15 +122,11 @@ def _is_trained_group(prompts: PromptSet) -> pd.Series:
     return prompts.prompts.trained.to_numpy()[visits.prompt] & curves.groups_of(visits) & (visits.step > 0)
 
 
-def _counts(table: pd.DataFrame, by: list[str]) -> pd.DataFrame:
-    """The numbers of prompts and the mean pass rates of a table of findings, with a row for each value of `by`."""
-    groups = table.groupby(by)
+def _counts(findings: Findings, rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    """The numbers of prompts and the mean pass rates of some `rows` of `findings.table`, for each value of `by`."""
+    groups = rows.groupby(by)
     counts = groups[["forgotten", "recovered", "cut_off", "too_few_samples", "never_solved"]].sum()
-    # Student's paired test of first against latest visits. It sees a broad fall that no one prompt can show.
-    revisited = groups.change.count()
-    is_significant = -groups.change.mean() > stats.t.isf(_P_OF_A_MEAN_FALL, revisited - 1) * groups.change.sem()
-    fell = is_significant & (revisited >= _FEWEST_FOR_A_MEAN)
-    return counts.assign(prompts=groups.size(), **groups[_PASS_RATES].mean(), pass_rate_fell=fell)
+    return counts.assign(prompts=groups.size()).join(mean_rates(findings, rows, by))
 
 
 def _raw_falls(prompts: PromptSet) -> Figures:
@@ -141,18 +141,17 @@ def _raw_falls(prompts: PromptSet) -> Figures:
     return {"raw_fell": raw.raw, "raw_fell_by_noise": round(raw.raw_by_noise, 1)}
 
 
-def _training_figures(findings: Findings) -> Figures:
+def _training_figures(findings: Findings, stage_starts: list[int]) -> Figures:
     prompts = findings.prompts
     visits = prompts.visits
-    stage_starts = curves.stage_starts(prompts)
     unseen = 0
     if stage_starts:
         spans = visits.groupby("prompt").step.agg(["first", "last"])
+        spans = spans[findings.table.trained[spans.index]]
         unseen = int(((spans["first"] < stage_starts[-1]) & (spans["last"] <= stage_starts[-1])).sum())
     groups = _is_trained_group(prompts)
     return {
         "pooled": int(findings.table.pooled.sum()),
-        "pooled_and_forgotten": int((findings.table.pooled & findings.table.forgotten).sum()),
         "stage_starts": stage_starts,
         "unseen_in_last_stage": unseen,
         "group_size": float(visits["count"][groups].median()) if groups.any() else None,
@@ -162,14 +161,13 @@ def _training_figures(findings: Findings) -> Figures:
 
 def _memory_figures(recorded: Recorded) -> Figures:
     table = recorded.prompts.prompts
-    by_prompt = recorded.bank.groupby("prompt").mastered
-    mastered = by_prompt.last()
+    # The page is made to be shared, and a transcript may be private.
+    unanchored = table[table.unanchored & ~table.key.map(is_transcript)]
     return {
-        "mastered": int(mastered.sum()),
-        "lost_mastery": int((by_prompt.any() & ~mastered).sum()),
+        "mastered": int(recorded.bank.groupby("prompt").mastered.last().sum()),
         "rollouts_saved": int(recorded.rests.rollouts.sum()),
         "slip": float(table.slip.mean()) if table.slip.notna().any() else None,
-        "protected_never_solved": _quoted(recorded.prompts, table.loc[table.unanchored, ["key", "source"]]),
+        "protected_never_solved": _quoted(recorded.prompts, unanchored[["key", "source"]]),
     }
 
 

@@ -26,14 +26,19 @@ class Choice:
 
 
 def selected_keys(path: Path) -> frozenset[str]:
-    """The keys in a CSV file that the page saved, or in any table with a `key` column."""
+    """The keys in a CSV file that the page saved, or in any table with a `key` column.
+
+    A row that was sampled outside training has that place before its key, so that no training prompt answers to it.
+    """
     keys = set()
     for place, row in read_rows(path, lambda names: "key" in names):
         if not row.get("key"):
             raise RetainError(f"{place} has no `key`. Give the file that the page's export button saved.")
-        keys.add(str(row["key"]))
-    # The page puts an apostrophe before a cell that a spreadsheet would take for a formula.
-    return frozenset(key.removeprefix("'") for key in keys)
+        # The page puts an apostrophe before a cell that a spreadsheet would take for a formula.
+        key = str(row["key"]).removeprefix("'")
+        sampled_in = row.get("sampled_in") or TRAINING
+        keys.add(key if sampled_in == TRAINING else f"{sampled_in}: {key}")
+    return frozenset(keys)
 
 
 def export(runs: Sequence[list[Findings]], choice: Choice, data: DataFiles, path: Path) -> list[str]:
