@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from benchmarks.report.falls import training_set
 from retain_grpo.core.mixture import FALL
-from retain_grpo.report.estimate import Estimates
+from retain_grpo.report.estimate import Estimates, earlier_visit
 from retain_grpo.runs.findings import Findings
-from retain_grpo.runs.prompt_set import TRAINING, PromptSet, by_prompt, prompt_table
+from retain_grpo.runs.stretches import in_stretches
 from retain_grpo.util.table import Table
 
 SEEDS = range(1000, 1020)
@@ -68,27 +69,39 @@ SIMULATIONS = (
 
 
 def simulated(simulation: Simulation, seeds: Sequence[int] = SEEDS) -> dict[str, Any]:
-    """The comparison of each seed's run."""
+    """The comparison of each seed's run, and of the same run in pairs."""
+    runs = {seed: simulation.visits(seed) for seed in seeds}
     name = "Others learn" if simulation.learn else "Others are steady"
     return {
         "run": name + ", uneven visits" * simulation.uneven,
         "prompts": simulation.prompts,
         "epochs": simulation.epochs,
         "rollouts": simulation.rollouts,
-        "seeds": [compared(simulation.visits(seed), simulation.prompts) for seed in seeds],
+        "seeds": [compared(visits, simulation.prompts) for visits in runs.values()],
+        "in_pairs": [compared(visits, simulation.prompts, in_pairs(visits, seed)) for seed, visits in runs.items()],
     }
 
 
-def compared(visits: pd.DataFrame, prompts: int) -> dict[str, Any]:
-    """The report's figures beside the true ones. `visits` is in order of step, and has each visit's true `rate`."""
-    visits = by_prompt(visits)
-    table = prompt_table(map(str, range(prompts)), [""] * prompts)
-    figures = Estimates(Findings.of(PromptSet(TRAINING, table, visits, str))).of_set
-    by_visit = visits.groupby("prompt").rate
-    before = (by_visit.transform("size") - 1) // 2 if figures["estimated_since"] == "middle" else 0
-    drops = visits[by_visit.cumcount() == before].set_index("prompt").rate - by_visit.last()
-    drops = drops[by_visit.size() > 1]
-    return figures | {"fallen": int((drops >= FALL).sum()), "true_points_lost": 100 * drops.clip(lower=0).mean()}
+def compared(visits: pd.DataFrame, prompts: int, shown: pd.DataFrame | None = None) -> dict[str, Any]:
+    """The report's figures beside the true ones. `visits` is in order of step, and has each visit's true `rate`.
+
+    The report reads `shown`, if the same rollouts are given to it in another form.
+    """
+    figures = Estimates(Findings.of(training_set(visits if shown is None else shown, prompts))).of_set
+    truth = in_stretches(training_set(visits.assign(successes=visits.rate * visits["count"]), prompts))
+    rates = (truth.visits.successes / truth.visits["count"]).to_numpy()
+    first = truth.first[truth.length > 1]
+    length = truth.length[truth.length > 1]
+    drops = rates[first + earlier_visit(figures["estimated_since"], length)] - rates[first + length - 1]
+    return figures | {"fallen": int((drops >= FALL).sum()), "true_points_lost": 100 * drops.clip(min=0).mean()}
+
+
+def in_pairs(visits: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """Each prompt's rollouts, drawn again at the same true rates, two to a visit. `visits` is ordered by prompt."""
+    rollouts = visits.loc[visits.index.repeat(visits["count"]), ["prompt", "rate"]].reset_index(drop=True)
+    rollouts["right"] = np.random.default_rng([seed, 2]).random(len(rollouts)) < rollouts.rate
+    rollouts["step"] = rollouts.groupby("prompt").cumcount() // 2
+    return rollouts.groupby(["prompt", "step"]).right.agg(count="size", successes="sum").reset_index()
 
 
 def estimates_table(measured: list[dict[str, Any]]) -> Table:
@@ -106,24 +119,24 @@ def estimates_table(measured: list[dict[str, Any]]) -> Table:
     ]
     rows = []
     for row in measured:
-        seeds = pd.DataFrame(row["seeds"])
-        low, high = np.array(seeds.estimated_fallen_interval.tolist()).T
-        errors = (seeds.estimated_fallen / seeds.fallen - 1) if seeds.fallen.all() else None
-        rows.append(
-            [
-                row["run"],
-                f"{row['prompts']:,}",
-                str(row["epochs"]),
-                str(row["rollouts"]),
-                _span(seeds.fallen, ","),
-                _span(seeds.estimated_fallen, ","),
-                "" if errors is None else _span(errors, "+.0%"),
-                f"{low.mean():,.0f} to {high.mean():,.0f}",
-                f"{seeds.fallen.between(low, high).sum()} of {len(seeds)}",
-                f"{seeds.points_lost.mean():.1f}, {seeds.true_points_lost.mean():.1f}",
-            ]
-        )
+        run = [row["run"], f"{row['prompts']:,}", str(row["epochs"]), str(row["rollouts"])]
+        rows.append([*run, *_cells(row["seeds"])])
+        if "in_pairs" in row:
+            rows.append(["The same, in pairs", "", "", "2", *_cells(row["in_pairs"])])
     return Table(header, rows)
+
+
+def _cells(comparisons: list[dict[str, Any]]) -> list[str]:
+    seeds = pd.DataFrame(comparisons)
+    low, high = np.array(seeds.estimated_fallen_interval.tolist()).T
+    return [
+        _span(seeds.fallen, ","),
+        _span(seeds.estimated_fallen, ","),
+        _span(seeds.estimated_fallen / seeds.fallen - 1, "+.0%") if seeds.fallen.all() else "",
+        f"{low.mean():,.0f} to {high.mean():,.0f}",
+        f"{seeds.fallen.between(low, high).sum()} of {len(seeds)}",
+        f"{seeds.points_lost.mean():.1f}, {seeds.true_points_lost.mean():.1f}",
+    ]
 
 
 def _span(values: pd.Series, style: str) -> str:

@@ -7,28 +7,36 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from retain_grpo.runs.falls import search_falls
-from retain_grpo.runs.forgetting import find_falls
-from retain_grpo.util.types import Bools, Ints
+from retain_grpo.runs.findings import Findings
+from retain_grpo.runs.prompt_set import TRAINING, PromptSet, by_prompt, prompt_table
+from retain_grpo.util.types import Ints
 
 SEEDS = range(5)
 
 
 @dataclass(frozen=True)
 class Scenario:
-    """`changed` of the prompts follow `rates`, one for each epoch. The others keep a rate drawn from 0 to 1."""
+    """`changed` of the prompts follow `rates`, one for each epoch.
+
+    The others keep a rate drawn from 0 to 1. If they are `learnt`, each jumps from that to 1 at a random epoch.
+    """
 
     name: str
     rates: Sequence[float]
     changed: int = 500
     prompts: int = 20_000
     rollouts: int = 8
+    learnt: bool = False
 
-    def sample(self, seed: int) -> Ints:
-        """Successes, (prompts, epochs), with the changed prompts first."""
+    def sample(self, seed: int, in_pairs: bool = False) -> Ints:
+        """Successes, (prompts, visits), with the changed prompts first. An epoch is one visit, or several pairs."""
         rng = np.random.default_rng(seed)
         rates = np.repeat(rng.random((self.prompts, 1)), len(self.rates), axis=1)
+        if self.learnt:
+            rates[np.arange(len(self.rates)) >= rng.integers(1, len(self.rates), (self.prompts, 1))] = 1
         rates[: self.changed] = self.rates
+        if in_pairs:
+            return rng.binomial(2, rates.repeat(self.rollouts // 2, axis=1))
         return rng.binomial(self.rollouts, rates)
 
     @property
@@ -37,6 +45,7 @@ class Scenario:
 
 
 _COLLAPSE = [0.95] * 5 + [0.0]
+_EARLY_DIP = [0.97, 0.0, 0.97, 0.97]
 SCENARIOS = (
     Scenario("Nothing changes", [0.0] * 6, changed=0),
     Scenario("Nothing changes", [0.0] * 20, changed=0),
@@ -49,32 +58,40 @@ SCENARIOS = (
     Scenario("From 0.95 evenly down to 0.2", np.linspace(0.95, 0.2, 20).tolist()),
     Scenario("0.9, then 0.45 from halfway", [0.9] * 10 + [0.45] * 10),
     Scenario("0.95, 0 for two epochs, 0.95", [0.95, 0.95, 0.95, 0.0, 0.0, 0.95]),
+    Scenario("0.97, but 0 in the second epoch", _EARLY_DIP, changed=20),
+    Scenario("The same, as the others jump to 1", _EARLY_DIP, changed=20, learnt=True),
     Scenario("0.9, 0.3 for four epochs, 0.9", [0.9] * 12 + [0.3] * 4 + [0.9] * 4),
 )
 
 
 def as_visits(successes: Ints, rollouts: int) -> pd.DataFrame:
-    """From (prompts, visits) to the form that `search_falls` takes."""
+    """From (prompts, visits) to the form that `PromptSet.visits` has."""
     prompt = np.repeat(np.arange(len(successes)), successes.shape[1])
-    return pd.DataFrame({"prompt": prompt, "count": rollouts, "successes": successes.ravel()})
+    step = np.tile(np.arange(successes.shape[1]), len(successes))
+    return pd.DataFrame({"prompt": prompt, "step": step, "count": rollouts, "successes": successes.ravel()})
+
+
+def training_set(visits: pd.DataFrame, prompts: int) -> PromptSet:
+    """Some `visits`, in order of step, as the report reads them."""
+    table = prompt_table(map(str, range(prompts)), [""] * prompts)
+    return PromptSet(TRAINING, table, by_prompt(visits), str)
 
 
 def measure(scenario: Scenario, seeds: Sequence[int] = SEEDS) -> dict[str, Any]:
     """Means over the seeds. A verdict is false unless it is the changed prompts' true one."""
     changed = np.arange(scenario.prompts) < scenario.changed
+
+    def found_and_false(successes: Ints, rollouts: int) -> tuple[int, int]:
+        table = Findings.of(training_set(as_visits(successes, rollouts), scenario.prompts)).table
+        right, wrong = (table.forgotten, table.recovered) if scenario.ends_lower else (table.recovered, table.forgotten)
+        return (right & changed).sum(), (right & ~changed).sum() + wrong.sum()
+
     counts = []
     for seed in seeds:
-        successes = scenario.sample(seed)
-        falls = search_falls(as_visits(successes, scenario.rollouts), scenario.prompts)
-        right, wrong = (falls.forgotten, falls.recovered) if scenario.ends_lower else (falls.recovered, falls.forgotten)
-        counts.append(
-            {
-                "found": (right & changed).sum(),
-                "false": (right & ~changed).sum() + wrong.sum(),
-                "too_few_samples_for_a_late_fall": falls.too_few_if_late.sum(),
-                "flagged_by_pooling": (_last_three_against_the_rest(successes, scenario.rollouts) & changed).sum(),
-            }
-        )
+        in_groups = found_and_false(scenario.sample(seed), scenario.rollouts)
+        in_pairs = found_and_false(scenario.sample(seed, in_pairs=True), 2)
+        counts.append((*in_groups, *in_pairs))
+    means = pd.DataFrame(counts, columns=["found", "false", "found_in_pairs", "false_in_pairs"]).mean()
     return {
         "scenario": scenario.name,
         "epochs": len(scenario.rates),
@@ -83,12 +100,5 @@ def measure(scenario: Scenario, seeds: Sequence[int] = SEEDS) -> dict[str, Any]:
         "changed": scenario.changed,
         "truth": "forgotten" if scenario.ends_lower else "recovered" if scenario.changed else None,
         "seeds": list(seeds),
-        **pd.DataFrame(counts).mean().to_dict(),
+        **means.to_dict(),
     }
-
-
-def _last_three_against_the_rest(successes: Ints, rollouts: int) -> Bools:
-    """The plain alternative: one fixed comparison for each prompt."""
-    before, after = np.split(successes, [-3], axis=1)
-    n_before, n_after = (np.full(len(part), rollouts * part.shape[1]) for part in (before, after))
-    return find_falls(n_before, before.sum(axis=1), n_after, after.sum(axis=1)).significant

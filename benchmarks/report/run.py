@@ -68,14 +68,18 @@ def fingerprint() -> float:
     """Of the falls that the report finds and estimates in small simulated runs."""
     halved = report_falls.Scenario("small", [0.9] * 10 + [0.45] * 10, changed=200, prompts=1000)
     falls = report_falls.measure(halved, seeds=[0])
+    dip = report_falls.Scenario("small", [0.9, 0.1, 0.9, 0.9], changed=100, prompts=1000)
+    dips = report_falls.measure(dip, seeds=[0])
     simulation = estimates.Simulation(epochs=4, rollouts=8, fallen=100, learn=True, prompts=1000)
     (figures,) = estimates.simulated(simulation, seeds=[0])["seeds"]
     published = ("estimated_fallen", "estimated_fallen_interval", "points_lost")
-    return fingerprint_of(falls["found"], falls["false"], falls["flagged_by_pooling"], *map(figures.get, published))
+    return fingerprint_of(
+        falls["found"], falls["false"], falls["found_in_pairs"], dips["found"], *map(figures.get, published)
+    )
 
 
 def falls_table(measured: list[dict[str, Any]]) -> Table:
-    header = ["True pass rate", "Epochs", "n", "Prompts", "Truth", "Found", "False verdicts", "Flagged by pooling"]
+    header = ["True pass rate", "Epochs", "n", "Prompts", "Truth", "Found", "In pairs", "False verdicts"]
     rows = [
         [
             row["scenario"],
@@ -84,8 +88,8 @@ def falls_table(measured: list[dict[str, Any]]) -> Table:
             f"{row['changed']:,} of {row['prompts']:,}",
             row["truth"] or "",
             f"{row['found'] / row['changed']:.1%}" if row["changed"] else "",
-            f"{row['false']:.1f}",
-            f"{row['flagged_by_pooling'] / row['changed']:.1%}" if row["changed"] else "",
+            f"{row['found_in_pairs'] / row['changed']:.1%}" if row["changed"] else "",
+            f"{row['false']:.1f}, {row['false_in_pairs']:.1f}",
         ]
         for row in measured
     ]

@@ -11,6 +11,7 @@ import pytest
 import torch
 from verl import DataProto
 
+from retain_grpo import load_run
 from retain_grpo.data.keys import identify
 from retain_grpo.data.prompts import KEY_COLUMN
 from retain_grpo.report import advice
@@ -69,12 +70,12 @@ def test_a_padded_batch_counts_only_the_tokens_of_its_responses():
     assert read_rollouts(batch, "scores").response_tokens.tolist() == [1, 2]
 
 
-def test_a_history_that_began_in_an_earlier_version_is_still_one_table(report, tmp_path):
+def test_a_history_that_began_in_an_earlier_version_is_still_one_table(tmp_path):
     folder = shutil.copytree(SAMPLES / "v2" / "run" / "prompt_history", tmp_path / "run" / "prompt_history")
     (later,) = (SAMPLES / "v3" / "prompt_history").glob("through_step_*")
     shutil.copy(later, folder / "through_step_000000002_n0000002_0.parquet")
     assert len(pd.read_parquet(folder)) == 4 + 2
-    assert report(tmp_path / "run")[0]["waste"]["total"] == 7 + 13
+    assert load_run(tmp_path / "run").visits.tokens.sum() == 7 + 13
 
 
 def test_the_estimate_is_logged_as_the_report_gives_it_and_survives_a_resume(launch, report, tmp_path):

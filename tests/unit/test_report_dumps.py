@@ -46,7 +46,7 @@ def test_figures(report, tmp_path):
     ("right", "n", "said"),
     [
         ([[7, 8, 7]], 8, "The samples are too few to rule out forgetting, and the pass rate went from 88% to 88%."),
-        ([[1, 1, 0]] * 2, 1, "too few to rule out forgetting, and the pass rate went from 100% to 0%."),
+        ([[1, 0]] * 2, 1, "too few to rule out forgetting, and the pass rate went from 100% to 0%."),
         ([[8, None], [None, 4]], 8, "It is too early to tell: no prompt was sampled twice."),
         ([[0, 0, 0]], 8, "No rollout counts as right, so nothing can be told."),
     ],
