@@ -13,6 +13,7 @@ from retain_grpo.util.types import Ints
 FIRST = "first"
 MIDDLE = "middle"
 NEXT_TO_LAST = "next to last"
+_MOSTLY_NAMED = 2 / 3
 
 
 def earlier_visit(since: str, visits: Ints) -> Ints:
@@ -48,15 +49,16 @@ class Estimates:
         figures = self._fitted(self._since, self._revisited(members))
         if figures is self.NONE:
             return figures
-        # Prompts that peaked at different times can be named, though no one earlier visit shows them all.
         named = int(self._named[members].sum())
         low, high = figures["estimated_fallen_interval"]
         estimate = figures["estimated_fallen"]
-        unseen = max(0, named - (high if estimate is None else estimate))
-        return figures | {
-            "estimated_fallen": None if estimate is None else estimate + unseen,
-            "estimated_fallen_interval": [max(low, named), min(high + unseen, figures["estimated_among"])],
-        }
+        # Prompts that peaked at different times can be named, though no one earlier visit shows them all.
+        high += max(0, named - (high if estimate is None else estimate))
+        # Noise can only add to a fit of none, so one a little above the named prompts is no sign of others.
+        if estimate is not None and named >= max(low, _MOSTLY_NAMED * estimate):
+            estimate = named
+        interval = [max(low, named), min(high, figures["estimated_among"])]
+        return figures | {"estimated_fallen": estimate, "estimated_fallen_interval": interval}
 
     def _most_telling(self, revisited: Ints) -> str:
         from_first = self._fitted(FIRST, revisited)["estimated_fallen"]
