@@ -89,3 +89,17 @@ def write_history(folder, right, rows=None, protected=(), slips=None, intervals=
 def data_in(path):
     """What a page holds of each run."""
     return json.loads(re.search(r'id="data">(.*?)</script>', path.read_text(encoding="utf-8"), re.DOTALL)[1])
+
+
+def drawn(rates, n=8, seed=0):
+    """For `write_dumps`: successes at the true `rates`, which has a list for each text. None stays None."""
+    rng = np.random.default_rng(seed)
+    return {text: [None if rate is None else rng.binomial(n, rate) for rate in each] for text, each in rates.items()}
+
+
+def alike(name, prompts, right):
+    return {f"{name} {number}": right for number in range(prompts)}
+
+
+def flags_of(run):
+    return [advice["flags"] for advice in run["advice"]]

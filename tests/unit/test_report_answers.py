@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
@@ -10,22 +9,21 @@ import retain_grpo
 from retain_grpo.report import listing, page
 from retain_grpo.report.advice import _on_protection
 from support.paths import SAMPLES
-from support.reports import RIGHT, ROWS, data_in, data_row, rendered, rollout, write_dump, write_dumps, write_history
+from support.reports import (
+    RIGHT,
+    ROWS,
+    alike,
+    data_in,
+    data_row,
+    drawn,
+    flags_of,
+    rendered,
+    rollout,
+    write_dump,
+    write_dumps,
+    write_history,
+)
 from support.scripted import write_rows
-
-
-def drawn(rates, n=8, seed=0):
-    """For `write_dumps`: successes at the true `rates`, which has a list for each text. None stays None."""
-    rng = np.random.default_rng(seed)
-    return {text: [None if rate is None else rng.binomial(n, rate) for rate in each] for text, each in rates.items()}
-
-
-def alike(name, prompts, right):
-    return {f"{name} {number}": right for number in range(prompts)}
-
-
-def flags_of(run):
-    return [advice["flags"] for advice in run["advice"]]
 
 
 def test_partial_falls_that_no_prompt_shows_are_estimated_by_source(report, tmp_path):
