@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tabulate import tabulate
 
 from benchmarks.baseline import baseline_table
 from benchmarks.common.arms import Arm, Column, arms_of, gain_in, mean_of, table_of
+from benchmarks.common.recipe import DEFAULT_N
 from benchmarks.common.results import Record, read_results
 from benchmarks.gradients import gradients_table
 from benchmarks.measure_transcripts import transcripts_table
@@ -101,9 +103,24 @@ def _pairs_tables(root: Path) -> dict[str, Table]:
         "pairs_thinning": across_tasks.equal_cost_table(of_tasks("pairs_thinning", _MANY_PROMPTS), _OURS),
         "pairs_replay": across_tasks.gains_by_task_table(of_tasks("pairs_replay")),
         "training_path": _compared(through_verl, [_HELD_OUT, _GAINS[0], _ON_TRAINING]),
+        "grpo_rates": _rates_table(root),
         "record": record_table(_read(root, "record", "record")),
         "gradients": gradients_table(_read(root, "gradients", "gradients")["pools"]),
     }
+
+
+def _rates_table(root: Path) -> Table:
+    """GRPO's held-out accuracy in the searches, at the best learning rate and at twice that."""
+    rows = []
+    for name in _SEARCHES:
+        runs = _read(root, f"search_{name}", "retention")["runs"]
+        accuracies: dict[float, list[float]] = defaultdict(list)
+        for run in runs:
+            if (run["method"], run["n"]) == ("grpo", DEFAULT_N):
+                accuracies[run["lr"]].append(run["heldout_pass_at_1"])
+        best = max(accuracies, key=lambda rate: float(np.mean(accuracies[rate])))
+        rows.append([name, f"{best:g}", *(f"{100 * np.mean(accuracies[rate]):.1f}" for rate in (best, 2 * best))])
+    return Table(["Search", "Best rate", "Held out there", "At twice that rate"], rows)
 
 
 def _chain_tables(root: Path) -> dict[str, Table]:
