@@ -84,6 +84,15 @@ def test_a_mean_that_rose_and_fell_back_is_a_fall_even_with_one_greedy_sample(re
     assert run["verdict"] == "The pass rate fell from a peak of 70% to 30% in validation."
 
 
+def test_a_drop_that_may_be_noise_is_not_called_nothing(report, tmp_path):
+    write_dumps(tmp_path / "run" / "rollouts", alike("learnt", 500, [2, 6]))
+    held_out = alike("lost", 6, [1, 0]) | alike("won", 2, [0, 1]) | alike("kept", 32, [1, 1])
+    write_dumps(tmp_path / "run" / "validation", held_out, validation=True, n=1)
+    (run,) = report(tmp_path / "run")
+    assert run["verdict"] == "The pass rate went from 95% to 85% in validation, which may be a fall or noise."
+    assert "val_kwargs.n=8" in flags_of(run)[0] and not run["alarming"]
+
+
 def test_the_highest_of_many_steady_visits_is_no_peak(report, tmp_path):
     folders = [tmp_path / f"run_{seed}" for seed in range(10)]
     for seed, folder in enumerate(folders):

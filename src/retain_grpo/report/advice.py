@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from retain_grpo.report.verdict import (
+    FEW_POINTS,
     FEW_PROMPTS,
     Figures,
     fallen_by_cuts,
@@ -19,8 +20,6 @@ from retain_grpo.report.verdict import (
 from retain_grpo.runs.prompt_set import TRAINING, UNKNOWN_SOURCE, VALIDATION
 
 MOST_PIECES = 3
-# Below these, a change is not worth a new run.
-_FEW_POINTS = 5
 _LITTLE_WASTE = 0.2
 _LOWER_RATE = "actor_rollout_ref.actor.optim.lr=HALF_OF_YOURS"
 _VALIDATE = "trainer.test_freq=20 trainer.validation_data_dir=DIR"
@@ -65,7 +64,7 @@ def _on_mean_falls(sets: list[Figures]) -> list[Advice]:
         sources = [each for each in figures["sources"] if each["pass_rate_fell"] and not each["protected"]]
         for part in sources or [figures] * figures["pass_rate_fell"]:
             is_protected = any(part.get("source") == each["source"] for each in protected)
-            if not is_protected and points_lost(part) >= _FEW_POINTS:
+            if not is_protected and points_lost(part) >= FEW_POINTS:
                 falls.append((points_lost(part), _on_fall(part, figures["set"], main)))
     return [piece for _, piece in sorted(falls, reverse=True)]
 

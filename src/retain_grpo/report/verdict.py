@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from retain_grpo.core.mixture import FALL
+from retain_grpo.core.mixture import FALL, FEWEST_PROMPTS
 from retain_grpo.runs.prompt_set import TRAINING, UNKNOWN_SOURCE
 
 FEW_PROMPTS = 0.01  # the share of a set below which its forgotten prompts are next to nothing
 _MOST_WHEN_NOTHING = 0.05  # the largest share that the interval may allow, for a set to have forgotten nothing
-_MANY_UNSEEN = 0.1
+FEW_POINTS = 5  # of a mean pass rate
+_MUCH_OF_A_SET = 0.1
 _QUOTED_SOURCE = 60
 _DETAILED_FINDINGS = 6
 # A fall ranks above these, by the share of a pass rate that it cost.
@@ -107,8 +108,7 @@ def _mean_falls(figures: Figures, apart_from: set[str]) -> Iterator[Finding]:
         source = part.get("source")
         if source in apart_from:
             continue
-        subject = "The pass rate" if source in (None, UNKNOWN_SOURCE) else source_name(part)
-        sentence = f"{subject} fell {_span(part)} in {figures['set']}{', as responses were cut off' * by_cuts}."
+        sentence = f"{_subject(part)} fell {_span(part)} in {figures['set']}{', as responses were cut off' * by_cuts}."
         kind = "cut_off" if by_cuts else "mean_fell"
         yield Finding(kind, figures["set"], source, _FELL + points_lost(part) / 100, sentence)
 
@@ -123,8 +123,17 @@ def _unknowns(sets: list[Figures]) -> Iterator[Finding]:
             sentence = f"Nothing shows whether protection held for {source_name(source)}."
             where = source["check"]["sampled_in"] if source["check"] else main["set"]
             yield Finding("too_few", where, source["source"], _UNTOLD, sentence)
+    protected = {source["source"] for source in main.get("protected", [])}
+    for each in sets:
+        for source in each["sources"]:
+            # Among many small sources, some mean is always lower by chance.
+            is_large = source["revisited"] >= max(FEWEST_PROMPTS, _MUCH_OF_A_SET * each["revisited"])
+            is_open = not source["pass_rate_fell"] and source["source"] not in protected
+            if is_large and is_open and points_lost(source) >= FEW_POINTS:
+                sentence = f"{_subject(source)} went {_span(source)} in {each['set']}, which may be a fall or noise."
+                yield Finding("too_few", each["set"], source["source"], _UNTOLD + points_lost(source) / 100, sentence)
     unseen = main.get("unseen_in_last_stage", 0)
-    if unseen >= _MANY_UNSEEN * main["prompts"] and not any(each["revisited"] for each in sets[1:]):
+    if unseen >= _MUCH_OF_A_SET * main["prompts"] and not any(each["revisited"] for each in sets[1:]):
         sentence = f"Nothing shows whether what was trained before step {main['stage_starts'][-1]:,} was kept."
         yield Finding("too_few", main["set"], None, _UNTOLD, sentence)
 
@@ -172,9 +181,12 @@ def _remarks(figures: Figures) -> Iterator[str]:
     kind = figures["set"]
     if figures["estimated_fallen_interval"] and figures["never_solved"] < figures["prompts"]:
         low, high = figures["estimated_fallen_interval"]
-        if low or figures["estimated_fallen"] is not None:
-            count = f"{_count(figures)} of {_judged(figures):,} prompts {_were(figures)} forgotten"
-            yield f"In {kind}, {count} (95% interval: {low:,} to {high:,})."
+        interval = f"(95% interval: {low:,} to {high:,})"
+        if low:
+            yield f"In {kind}, {_count(figures)} of {_judged(figures):,} prompts {_were(figures)} forgotten {interval}."
+        elif figures["estimated_fallen"] is not None:
+            estimate = f"The estimate is {figures['estimated_fallen']:,} of {_judged(figures):,}"
+            yield f"In {kind}, no prompt is shown to have been forgotten. {estimate} {interval}."
         else:
             yield f"In {kind}, a visit has too few rollouts to count the forgotten prompts."
     elif figures["forgotten"] and figures["forgotten"] < FEW_PROMPTS * _judged(figures):
@@ -187,6 +199,10 @@ def _remarks(figures: Figures) -> Iterator[str]:
         yield f"In {kind}, {unseen:,} prompts were not sampled after step {figures['stage_starts'][-1]:,}."
     elif figures["revisited"] and figures["visited_once"]:
         yield f"In {kind}, the figures leave out the {figures['visited_once']:,} that had only one visit."
+
+
+def _subject(part: Figures) -> str:
+    return "The pass rate" if part.get("source", UNKNOWN_SOURCE) == UNKNOWN_SOURCE else source_name(part)
 
 
 def _no_verdict(figures: Figures) -> str:
