@@ -143,3 +143,34 @@ def test_a_saved_record_of_the_wrong_shape_is_refused_with_its_line(grade):
     assert "line 2: the field 'responses' is not valid" in grade([header, record | {"responses": "7777"}])[1]
     del record["tokens"]
     assert "line 2: the field 'tokens' is not valid" in grade([header, record])[1]
+
+
+def test_an_answer_in_words_is_no_guess_though_digits_come_before_it(grade):
+    right, shown = grade("word_answer_guessed.jsonl")
+    assert right == [1, 1] and "Guessed: 0.0%" in shown and "warning" not in shown
+
+
+@pytest.mark.parametrize(
+    ("gold", "stated", "right", "guessed"),
+    [
+        ("No", "Yes", 0, 0),
+        (r"\text{Paris}", "Paris", 1, 0),
+        ("red and blue", "red and green", 0, 0),
+        (["five", "5"], "five", 1, 0),
+        (["B", "Paris"], "London", 0, 0),
+        ("B", "option B", 1, 0),
+        (["B", "37"], "option C", 0, 0),
+        ("37", "right", 1, 100),
+        (["B", "37"], "right", 1, 100),
+    ],
+)
+def test_the_prose_is_searched_only_where_the_stated_words_settle_nothing(grade, gold, stated, right, guessed):
+    found, shown = grade([{"question": "Which?", "answer": gold, "response": f"Take 37. The answer is {stated}."}])
+    assert found == [right] and f"Guessed: {guessed}.0%" in shown
+
+
+def test_an_answer_in_words_votes_for_its_words(grade, tmp_path):
+    responses = [f"It has {sides} sides. The answer is {word}." for sides, word in ((3, "Yes"), (4, "No"), (5, "No"))]
+    grade([{"question": "Is it round?", "answer": "No", "responses": responses}], "--k", 3)
+    (dataset,) = json.loads((tmp_path / "graded.json").read_text())["datasets"].values()
+    assert dataset["majority_at_k"]["maj@3"] == 1

@@ -78,6 +78,7 @@ class Answer:
     text: str
     value: str
     is_guess: bool = False  # the response marks no answer, and this one was picked from its prose
+    states_words: bool = False  # `text` follows "the answer is", and only `value` is the guess
     after_box: str = ""  # what the last line states, where a box came earlier. It may name the box's option
 
 
@@ -102,8 +103,9 @@ def find_answer(response: str) -> Answer | None:
         # "Let me check that the answer is right" states nothing, so the whole response is searched after all.
         if phrase is not None and _OPENS_WITH_A_WORD.match(f"{phrase} "):
             value = _math_in_prose(phrase)
-            guess = None if value else _math_in_prose(visible)
-            return Answer(phrase, value or guess or phrase, is_guess=guess is not None)
+            if value is None and (guess := _math_in_prose(visible)):
+                return Answer(phrase, guess, is_guess=True, states_words=True)
+            return Answer(phrase, value or phrase)
         text = phrase or _bare_answer(visible)
     if text is None:
         value = _math_in_prose(visible)

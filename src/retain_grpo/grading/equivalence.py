@@ -71,6 +71,23 @@ def matches(gold: str, answer: Answer) -> bool:
     return _same_value(_unlabelled(gold_value), _unlabelled(_tidy(with_currency_in_words(answer.value))))
 
 
+def without_needless_guess(answer: Answer, golds: list[str]) -> Answer:
+    """`answer`, less the mathematics that was guessed for it, where the words that it states settle the matter.
+
+    "The answer is No" is an answer if the gold answer is a word. "The answer is right" is none if it is a number.
+    """
+    if not answer.states_words:
+        return answer
+    stated = Answer(answer.text, answer.text)
+    tidied = list(map(_tidy, golds))
+    unlettered = [gold for gold in tidied if _option_letter(gold) is None]
+    picks_an_option = unlettered != tidied and _stated_letter(_tidy(answer.text)) is not None
+    wants_words = bool(unlettered) and all(map(_is_list_of_words, unlettered))
+    if picks_an_option or wants_words or any(matches(gold, stated) for gold in golds):
+        return stated
+    return answer
+
+
 def is_text_only(gold: str) -> bool:
     """Whether `gold` is neither mathematics that parses nor a few words, so that only its own spelling matches it."""
     gold = _tidy(with_currency_in_words(gold))
@@ -152,6 +169,10 @@ def _is_word(gold: str) -> bool:
     if not _WORDS.fullmatch(plain) or not _SEVERAL_LETTERS.search(plain) or re.search(r"\b(?:and|or)\b", plain):
         return False
     return plain != gold or plain in ("no", "on") or not re.fullmatch("[a-z]{2}", plain)
+
+
+def _is_list_of_words(gold: str) -> bool:
+    return all(map(_is_word, re.split(r",? (?:and|or) |, ", gold)))
 
 
 def _letters(text: str) -> str:

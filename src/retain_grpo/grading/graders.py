@@ -142,12 +142,14 @@ def _reward_function(source: str, name: str) -> Callable[..., Any]:
 
 
 def _verify_math(response: str, ground_truth: Any) -> Grade:
-    from retain_grpo.grading.equivalence import is_text_only, matches, vote_for  # this imports sympy
+    # Not at the top, since it imports sympy.
+    from retain_grpo.grading.equivalence import is_text_only, matches, vote_for, without_needless_guess
 
     golds = accepted_answers(ground_truth)
     gold_is_text = all(map(is_text_only, golds))
     answer = find_answer(response)
     if answer is None:
         return Grade(0.0, None, gold_is_text=gold_is_text, is_guess=False)
+    answer = without_needless_guess(answer, golds)
     right = any(matches(gold, answer) for gold in golds)
     return Grade(float(right), vote_for(answer)[:_LONGEST_VOTE], gold_is_text=gold_is_text, is_guess=answer.is_guess)

@@ -21,7 +21,7 @@ from retain_grpo.util.errors import RetainError
 
 TIMEOUT = "timeout"
 # Raise this when a change to the grading can change a score. Stored results name the rules that made them.
-RULES_VERSION = 3
+RULES_VERSION = 4
 
 
 def _load(grader: Grader) -> None:
