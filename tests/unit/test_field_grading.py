@@ -174,3 +174,22 @@ def test_an_answer_in_words_votes_for_its_words(grade, tmp_path):
     grade([{"question": "Is it round?", "answer": "No", "responses": responses}], "--k", 3)
     (dataset,) = json.loads((tmp_path / "graded.json").read_text())["datasets"].values()
     assert dataset["majority_at_k"]["maj@3"] == 1
+
+
+def test_a_gold_answer_may_be_a_closing_bracket(grade):
+    assert grade("brace_gold.jsonl")[0] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("}", ["<answer>}</answer>", r"So \boxed{\}}.", "Answer: }"], ["<answer>{</answer>", "Answer: } }"]),
+        ("{", ["<answer> { </answer>", r"So \boxed{\{}."], ["<answer>{}</answer>", r"So \boxed{\}}."]),
+        ("] }", ["<answer>] }</answer>", r"So \boxed{]\}}."], ["Answer: } ]", r"So \boxed{]}."]),
+        ("{}", ["Answer: {}", r"So \boxed{\{\}}."], ["Answer: }"]),
+        ("?", ["The answer is ?"], ["The answer is !"]),
+    ],
+)
+def test_a_gold_answer_of_marks_alone_passes_the_check_and_only_its_own_responses(grade, gold, right, wrong):
+    rows = [{"question": text, "answer": gold, "response": text} for text in right + wrong]
+    assert grade(rows)[0] == [1] * len(right) + [0] * len(wrong)

@@ -209,8 +209,11 @@ def _joins(gap: str) -> bool:
 
 
 def _tag_content(visible: str) -> str | None:
-    contents = [content.strip() for content in _TAGGED.findall(visible) if not _BLANK.fullmatch(content)]
-    return contents[-1] if contents else None
+    for content in reversed(_TAGGED.findall(visible)):
+        # Braces that pair up only group, as in a placeholder. A lone one is an answer.
+        if not _BLANK.fullmatch(content) or content.count("{") != content.count("}"):
+            return content.strip()
+    return None
 
 
 def _following(marker: re.Pattern[str], text: str) -> str | None:

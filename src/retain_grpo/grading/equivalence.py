@@ -120,7 +120,8 @@ def _tidy(text: str) -> str:
 def _spelling(text: str) -> str:
     """`text` for comparing letter by letter. A space matters only between digits: 2 1/2 is not 21/2."""
     unwrapped = re.sub(r"^\\text(?:bf|rm|it)?\{([^{}]*)\}$", r"\1", text)
-    return re.sub(r"(?<!\d) | (?!\d)", "", unwrapped)
+    unescaped = re.sub(r"\\([{}])", r"\1", unwrapped)  # a box can hold a lone brace in no other way
+    return re.sub(r"(?<!\d) | (?!\d)", "", unescaped)
 
 
 def _unstyled(text: str) -> str:

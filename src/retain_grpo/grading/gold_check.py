@@ -12,6 +12,8 @@ from retain_grpo.util.progress import progress
 
 # Many reward functions also ask for reasoning in tags.
 _FORMS = (*ANSWER_FORMS, "<think>So.</think>\n<answer>{}</answer>", "<think>So.</think>\n\\boxed{{{}}}")
+# A box cannot hold a gold answer whose braces do not balance. A box or a tag that holds only `?` or `{}` is empty.
+_OUR_FORMS = ("\\boxed{{{}}}", "<answer>{}</answer>", "Answer: {}")
 _MOST_CANDIDATES = 4
 _EXAMPLES = 3
 _CHECKED_AT_ONCE = 512
@@ -73,5 +75,4 @@ def _attempts(pool: GradingPool, problem: Problem) -> list[str]:
         golds = accepted_answers(problem.ground_truth)
     except RetainError:  # grading will give this error as the reason
         return [""]
-    # A box cannot hold a gold answer whose braces do not balance.
-    return [form.format(gold) for form in ("\\boxed{{{}}}", "<answer>{}</answer>") for gold in golds]
+    return [form.format(gold) for form in _OUR_FORMS for gold in golds]
