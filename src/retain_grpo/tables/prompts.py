@@ -8,17 +8,12 @@ from typing import Any
 from retain_grpo.tables.cells import Row, column_name
 from retain_grpo.tables.choices import Options
 from retain_grpo.tables.columns import TEMPLATE_PART, ColumnSettings, first_column, found_columns, is_empty
+from retain_grpo.tables.speakers import ROLES
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.literals import structure_in
 
 # A question cannot be answered without these. They stand before it, in this order.
 _CONTEXT_COLUMNS = ("instruction", "passage", "paragraph", "article", "context", "body")
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
-}
 
 
 @dataclass(frozen=True)
@@ -63,9 +58,9 @@ def _messages_in(cell: Any) -> list[dict[str, Any]]:
 
 def chat_role(speaker: Any) -> str:
     """A turn's role, from ShareGPT's names too. A chat template would drop a turn of an unknown one in silence."""
-    if column_name(speaker) not in _ROLES:
-        raise RetainError(f"a turn is from {str(speaker)[:60]!r}, which is none of {', '.join(_ROLES)}.")
-    return _ROLES[column_name(speaker)]
+    if column_name(speaker) not in ROLES:
+        raise RetainError(f"a turn is from {str(speaker)[:60]!r}, which is none of {', '.join(ROLES)}.")
+    return ROLES[column_name(speaker)]
 
 
 def _with_context(row: Row, column: str) -> Prompt:
