@@ -106,3 +106,37 @@ def test_compare_reads_the_results_of_mempos_script(cli):
     _, output, _ = cli("compare", INPUTS / "mempo_results.before.json", INPUTS / "mempo_results.after.json", "--json")
     change = json.loads(output)["datasets"]["math500"]
     assert (change["n_problems"], change["forgotten"], change["learned"]) == (6, 2, 0)
+
+
+def conversation(*texts, speakers=("assistant", "tool", "assistant"), fields=("role", "content")):
+    return [dict(zip(fields, turn, strict=True)) for turn in zip(speakers, texts, strict=True)]
+
+
+def test_a_completion_with_tool_calls_is_one_response(counts):
+    assert counts("completion_turns.jsonl") == [(2, 2), (2, 1)]
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        (conversation(WRONG, WRONG, RIGHT), (1, 1)),
+        (conversation(RIGHT, RIGHT, WRONG), (1, 0)),
+        (conversation(None, RIGHT, speakers=("assistant", "tool")), (1, 0)),
+        (conversation(RIGHT, "Well done.", speakers=("assistant", "user")), (1, 1)),
+        (conversation("3+4?", RIGHT, speakers=("human", "gpt"), fields=("from", "value")), (1, 1)),
+        (json.dumps(conversation("", "7", RIGHT)), (1, 1)),
+        ([conversation("", "7", RIGHT), conversation(WRONG, speakers=["assistant"])], (2, 1)),
+        (conversation(RIGHT, WRONG, RIGHT, speakers=["assistant"] * 3), (3, 2)),
+    ],
+)
+def test_of_a_conversation_only_the_assistants_last_turn_is_graded(counts, cell, expected):
+    assert counts([SUM | {"completion": cell}]) == [expected]
+
+
+def test_no_path_makes_samples_of_a_conversations_turns(grade, counts):
+    rows = [SUM | {"chat": conversation("", RIGHT, WRONG)}]
+    assert "It has: question, answer, chat." in grade(rows)[1]
+    right, error = grade(rows, "--response_column", "chat.content")
+    assert right is None and "line 1: a path takes `content` from every turn" in error
+    for path in ("chat", "chat.-1.content"):
+        assert counts(rows, "--response_column", path) == [(1, 0)]

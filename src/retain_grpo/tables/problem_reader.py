@@ -71,7 +71,9 @@ class ProblemReader:
 
     def rows(self) -> Iterator[tuple[str, Row]]:
         for place, row in plain_rows(read_rows(self._path, self._settings.is_header)):
-            yield place, with_paths(row, self._settings.paths)
+            with errors_at(place):
+                whole_row = with_paths(row, self._settings.paths)
+            yield place, whole_row
 
     def warn(self) -> None:
         """Tell the user what the rows left unused or unclear. Call this once, after the last row."""
