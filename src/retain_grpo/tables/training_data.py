@@ -57,6 +57,8 @@ def _changes_in_datasets(path: Path) -> bool:
 
 def _through_datasets(path: Path, rows: list[tuple[str, Row]], columns: Columns) -> Iterator[tuple[str, Row]]:
     """`rows`, with the values that `datasets` reads from their file. They stay as they are if it sees other rows."""
+    if not rows:  # `datasets` fails on a file of no bytes, and the caller names a file with no rows
+        return
     import datasets
     from datasets.exceptions import DatasetsError
 
