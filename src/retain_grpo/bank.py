@@ -1,5 +1,7 @@
 """The public `retain_grpo.PromptMemoryBank`: the core's bank, joined to its file format."""
 
+from pathlib import Path
+
 from retain_grpo.core import bank
 from retain_grpo.util.files import read_json
 from retain_grpo.util.types import PathLike
@@ -17,11 +19,16 @@ class PromptMemoryBank(bank.PromptMemoryBank):
         """Write the bank as versioned JSON. If that fails, any earlier file stays whole."""
         from retain_grpo.store import bank_file
 
-        bank_file.write(path, self)
+        bank_file.write(Path(path).expanduser(), self)
 
     @classmethod
     def load(cls, path: PathLike) -> "PromptMemoryBank":
-        """Read a whole bank, or raise RetainError naming the file."""
-        from retain_grpo.store import bank_file
+        """Read a whole bank, or raise RetainError naming the file.
 
-        return bank_file.parse(cls, read_json(path), path)
+        `path` is a bank file, the folder that `retain-grpo import` wrote, a checkpoint or a run's folder. Of a run,
+        it reads the bank that a restart would take.
+        """
+        from retain_grpo.store import bank_file, edits
+
+        file = edits.find_bank(Path(path))
+        return bank_file.parse(cls, read_json(file), file)

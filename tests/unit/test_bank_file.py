@@ -164,3 +164,10 @@ def test_the_package_imports_with_numpy_alone():
     script = "import sys, numpy; before = set(sys.modules); import retain_grpo; print(*set(sys.modules) - before)"
     imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names <= {"retain_grpo", "numpy"}
+
+
+def test_save_and_load_agree_on_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    PromptMemoryBank(rollout_n=3).save("~/bank.json")
+    assert (tmp_path / "bank.json").is_file() and PromptMemoryBank.load("~/bank.json").settings.rollout_n == 3

@@ -31,3 +31,10 @@ def test_help_loads_no_heavy_library(arguments):
     modules = modules_loaded_by(*arguments)
     assert "retain_grpo.cli.eval" in modules
     assert modules.isdisjoint({"torch", "verl", "transformers", "pandas", "pyarrow", "math_verify", "pebble"})
+
+
+def test_importing_the_package_loads_numpy_alone():
+    code = "import sys, numpy; at_start = set(sys.modules); import retain_grpo; print(*set(sys.modules) - at_start)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    packages = {name.partition(".")[0] for name in modules}
+    assert packages - sys.stdlib_module_names - {"numpy"} == {"retain_grpo"}

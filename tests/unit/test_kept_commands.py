@@ -7,7 +7,7 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 
-from retain_grpo import PromptMemoryBank, ema_advantages
+from retain_grpo import PromptMemoryBank, RetainError, ema_advantages
 from retain_grpo.core.kept import KeptResponse, KeptResponses
 from retain_grpo.data.keys import identify
 from retain_grpo.store import checkpoint, provenance, state_file
@@ -158,6 +158,15 @@ def test_a_released_checkpoint_is_listed_and_edited_and_still_stands_alone(cli, 
     assert keys_in(shutil.copytree(folder, tmp_path / "there" / folder.name).parent) == rest
     cli("kept", folder, "undo")
     assert (folder / checkpoint.STATE_FILE).read_bytes() == original
+
+
+def test_the_public_bank_loads_from_a_run_or_a_checkpoint(run):
+    assert PromptMemoryBank.load(run).step == 3
+    bank = PromptMemoryBank.load(str(run / "global_step_4"))
+    assert isinstance(bank, PromptMemoryBank) and bank.step == 4
+    assert list(map(bank.mean, KEYS)) == [1, 0.5, 0]
+    with pytest.raises(RetainError, match=f"{run.parent} is not a checkpoint"):
+        PromptMemoryBank.load(run.parent)
 
 
 def test_a_banks_summary(cli, run):

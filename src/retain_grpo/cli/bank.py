@@ -9,7 +9,9 @@ from retain_grpo.core.settings import whole_number
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser("bank", help="show a bank's summary, or the record of a prompt")
-    parser.add_argument("path", type=Path, metavar="PATH", help="a bank file, a checkpoint or a run's folder")
+    parser.add_argument(
+        "path", type=Path, metavar="PATH", help="a bank file, an import, a checkpoint or a run's folder"
+    )
     parser.add_argument("--key", nargs="+", action="extend", default=[], help="show these prompts")
     parser.add_argument("--search", metavar="TEXT", help="show the prompts whose key or text holds this")
     parser.add_argument("--limit", type=int, default=20, metavar="N", help="show at most N (default 20); 0 for all")

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.data.keys import source_of
 from retain_grpo.store import bank_file, checkpoint, history, state_file
-from retain_grpo.store.edits import find_checkpoint
+from retain_grpo.store.edits import find_bank
 from retain_grpo.util.console import printable
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.table import Table
@@ -29,9 +29,8 @@ class BankView:
 
     @classmethod
     def open(cls, path: Path) -> "BankView":
-        """Open the bank at `path`, which is a bank file, a checkpoint or a run's folder."""
-        path = path.expanduser().absolute()
-        file = find_checkpoint(path) / checkpoint.BANK_FILE if path.is_dir() else path
+        """Open the bank at `path`, which is a bank file, an import, a checkpoint or a run's folder."""
+        file = find_bank(path)
         return cls(file, bank_file.read(file))
 
     def summary(self) -> Iterator[str]:

@@ -35,6 +35,12 @@ def find_checkpoint(path: Path) -> Path:
     raise RetainError(f"{path} is not a checkpoint of a run with a memory, and holds none.")
 
 
+def find_bank(path: Path) -> Path:
+    """The bank file that a user means by `path`: that file, an import, or a folder that `find_checkpoint` takes."""
+    path = path.expanduser().absolute()
+    return find_checkpoint(path) / checkpoint.BANK_FILE if path.is_dir() else path
+
+
 def find_run(path: Path) -> Path:
     """The folder of the run that a user means by `path`, as in `find_checkpoint`. It need have no checkpoint left."""
     path = path.expanduser().resolve()
