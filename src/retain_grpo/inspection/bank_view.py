@@ -45,7 +45,7 @@ class BankView:
         rows = [self._row(source, keys) for source, keys in sorted(by_source.items())]
         if len(rows) > 1:
             rows.append(self._row("All", list(bank)))
-        header = ["Source", "Prompts", "Mean", "First mean", "Mastered", "Regressed", "Mean of 0", "Mean visits"]
+        header = ["Source", "Prompts", "Mean", "First mean", "Mastered", "Mean of 0", "Mean visits"]
         yield f"\n{Table(header, rows).as_markdown()}"
 
     def find(self, names: Sequence[str], search: str | None) -> list[PromptKey]:
@@ -87,7 +87,6 @@ class BankView:
             f"{entries.mean.mean():.3f}",
             f"{entries.initial_mean.mean():.3f}",
             f"{self.bank.are_mastered(entries).sum()}",
-            f"{entries.regressed.sum()}",
             f"{(entries.mean == 0).sum()}",
             f"{entries.visits.mean():.1f}",
         ]
