@@ -170,10 +170,10 @@ def test_the_prose_is_searched_only_where_the_stated_words_settle_nothing(grade,
 
 
 def test_an_answer_in_words_votes_for_its_words(grade, tmp_path):
-    responses = [f"It has {sides} sides. The answer is {word}." for sides, word in ((3, "Yes"), (4, "No"), (5, "No"))]
+    responses = [f"It has {sides} sides. The answer is {word}." for sides, word in ((3, "No"), (4, "Yes"), (5, "Yes"))]
     grade([{"question": "Is it round?", "answer": "No", "responses": responses}], "--k", 3)
     (dataset,) = json.loads((tmp_path / "graded.json").read_text())["datasets"].values()
-    assert dataset["majority_at_k"]["maj@3"] == 1
+    assert dataset["majority_at_k"]["maj@3"] == 0
 
 
 def test_a_gold_answer_may_be_a_closing_bracket(grade):

@@ -124,7 +124,7 @@ def test_a_completion_with_tool_calls_is_one_response(counts):
         (conversation(None, RIGHT, speakers=("assistant", "tool")), (1, 0)),
         (conversation(RIGHT, "Well done.", speakers=("assistant", "user")), (1, 1)),
         (conversation("3+4?", RIGHT, speakers=("human", "gpt"), fields=("from", "value")), (1, 1)),
-        (json.dumps(conversation("", "7", RIGHT)), (1, 1)),
+        (json.dumps(conversation("", RIGHT, "Answer: 8")), (1, 0)),
         ([conversation("", "7", RIGHT), conversation(WRONG, speakers=["assistant"])], (2, 1)),
         (conversation(RIGHT, WRONG, RIGHT, speakers=["assistant"] * 3), (3, 2)),
     ],
