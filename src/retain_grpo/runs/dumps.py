@@ -3,12 +3,11 @@
 Only counts and byte offsets stay in memory. Texts are fetched again for the prompts that a caller asks about.
 """
 
-import hashlib
 import math
 import weakref
-from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -28,6 +27,7 @@ from retain_grpo.runs.prompt_set import (
     gold_text,
     prompt_table,
 )
+from retain_grpo.runs.tally import NO_ROW, Omissions, key_of, latest_response
 from retain_grpo.tables.cells import Row
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.progress import progress
@@ -39,19 +39,18 @@ _VISIT_TYPE = np.dtype(
     [
         *((name, np.int32) for name in ("prompt", "step", "count", "successes", "cut_off", "characters")),
         ("reward", np.float32),
-        ("right_at", np.int64),  # the byte offset of a right rollout, not an overlong one if it can be, or _NO_ROW
+        ("right_at", np.int64),  # the byte offset of a right rollout, not an overlong one if it can be, or NO_ROW
         ("wrong_at", np.int64),
         ("equal_rewards", np.bool_),
         ("pooled", np.bool_),  # whether its uids name several groups
     ]
 )
-_NO_ROW = -1
 _LISTED_SCORES = 8
 
 
 @dataclass(frozen=True)
 class Judging:
-    """How a dumped rollout is told right from wrong."""
+    """How a logged rollout is told right from wrong."""
 
     rule: SuccessRule = field(default_factory=SuccessRule)
     reward_range: tuple[float, float] | None = None
@@ -60,6 +59,21 @@ class Judging:
     def has_default_threshold(self) -> bool:
         """Whether a score of 1 or more counts as right only because the user has said nothing."""
         return self.rule.success_threshold is None and self.reward_range is None
+
+    def doubt_about(self, scores: Collection[float]) -> str | None:
+        """Why a log's distinct `scores` do not show which rollouts are right. None if they do, or the user has said."""
+        return _doubt_about(sorted(scores)) if self.has_default_threshold else None
+
+    def notes_on(self, scores: Collection[float], any_right: bool, log: Path) -> list[str]:
+        """A sentence on a log whose distinct `scores` hardly suit the threshold, or else none."""
+        if not any_right and len(scores) > 1:
+            return [
+                f"Nothing in {log} counts as right: the best score is {max(scores):g}. "
+                "Set --success_key, --success_threshold or --reward_range."
+            ]
+        if self.has_default_threshold and max(scores, default=1) > 1:
+            return [f"Scores in {log} reach {max(scores):g}, and 1 or more counts as right."]
+        return []
 
 
 @dataclass(slots=True)
@@ -74,8 +88,8 @@ class _Visit:
     cut_off: int = 0
     characters: int = 0
     reward: float = 0.0
-    right_at: int = _NO_ROW
-    wrong_at: int = _NO_ROW
+    right_at: int = NO_ROW
+    wrong_at: int = NO_ROW
     equal_rewards: bool = True
 
     def record(self, prompt: int, step: int) -> tuple:
@@ -101,8 +115,7 @@ class Dumps:
         weakref.finalize(self, self._scratch.cleanup)
         self._numbers: dict[str, int] = {}
         self._sources: list[str] = []
-        self._left_out: Counter[str] = Counter()
-        self._first_left_out: dict[str, str] = {}
+        self._left_out = Omissions()
         self._scores: set[float] = set()  # of the rows that have no verdict, rounded so that they stay few
         self._has_verdicts = False
         self._names_groups = False
@@ -112,12 +125,12 @@ class Dumps:
         steps = progress(self._files, f"Reading {name} dumps", "step")
         visits = by_prompt(pd.DataFrame(np.concatenate([self._read_step(step) for step in steps]), copy=False))
         if visits.empty:
-            raise RetainError(" ".join([f"{folder} holds no rollout with a score.", *self._omissions()]))
+            raise RetainError(" ".join([f"{folder} holds no rollout with a score.", *self._left_out.sentences()]))
         table = prompt_table(list(self._numbers), self._sources)
-        self.prompts = PromptSet(name, table, visits, lambda prompt: self.row_of(prompt)["input"], self._find_response)
+        self.prompts = PromptSet(name, table, visits, lambda prompt: self.row_of(prompt)["input"])
+        self.prompts.find_response = partial(latest_response, self.prompts, self._response_at)
         self.prompts.gold_of = lambda prompt: gold_text(self.row_of(prompt).get("gts"))
-        if judging.has_default_threshold:
-            self.prompts.doubt = _doubt_about(sorted(self._scores))
+        self.prompts.doubt = judging.doubt_about(self._scores)
         if name == TRAINING:  # validation pools the same rows at every step, so its visits stay comparable
             self._mark_pooled()
 
@@ -128,19 +141,13 @@ class Dumps:
 
     def notes(self) -> list[str]:
         """Sentences on what a reader should know about the counts in `prompts`."""
-        notes = self._omissions()
+        notes = self._left_out.sentences()
         rule = self._judging.rule
         folder = self._folder
         visits = self.prompts.visits
         if rule.success_key not in (None, SuccessRule().success_key) and not self._has_verdicts:
             notes.append(f"No row in {folder} has a number under {rule.success_key!r}, so scores decide success.")
-        if not visits.successes.any() and len(self._scores) > 1:
-            notes.append(
-                f"Nothing in {folder} counts as right: the best score is {max(self._scores):g}. "
-                "Set --success_key, --success_threshold or --reward_range."
-            )
-        elif self._judging.has_default_threshold and max(self._scores, default=1) > 1:
-            notes.append(f"Scores in {folder} reach {max(self._scores):g}, and 1 or more counts as right.")
+        notes += self._judging.notes_on(self._scores, visits.successes.any(), folder)
         mixed = (visits.successes > 0) & (visits.successes < visits["count"])
         if self.prompts.name == TRAINING and len(visits) >= _GROUPS_THAT_SHOW_FILTERING and mixed.all():
             notes.append(
@@ -160,11 +167,6 @@ class Dumps:
                 "do. Dumps cannot tell them apart, so they were pooled. Train with +preset=watch, which can"
             )
 
-    def _omissions(self) -> list[str]:
-        return [
-            f"{what}: {count:,}. The first is {self._first_left_out[what]}." for what, count in self._left_out.items()
-        ]
-
     def _read_step(self, step: int) -> np.ndarray:
         """One dump's visits, as records of _VISIT_TYPE. A dump that gives none is named in the notes."""
         try:
@@ -172,7 +174,7 @@ class Dumps:
         except OSError as error:
             raise RetainError(f"Cannot read {self._files[step]}: {error}. Mend it, or move it away.") from None
         if not visits:
-            self._leave_out("Dumps left out because they hold no rollout that can be read", self._files[step])
+            self._left_out.add("Dumps left out because they hold no rollout that can be read", self._files[step])
         self._names_groups = self._names_groups or any(group_in(visit.first_uid) for visit in visits.values())
         return np.array([visit.record(prompt, step) for prompt, visit in visits.items()], dtype=_VISIT_TYPE)
 
@@ -180,7 +182,7 @@ class Dumps:
         path = self._files[step]
 
         def leave_out(reason: str, line: int) -> None:
-            self._leave_out(f"Lines left out because they {reason}", f"{path}, line {line}")
+            self._left_out.add(f"Lines left out because they {reason}", f"{path}, line {line}")
 
         visits: dict[int, _Visit] = {}
         success_key = self._judging.rule.success_key or ""
@@ -195,7 +197,7 @@ class Dumps:
             has_verdict = verdict is not None and not isinstance(verdict, (list, dict))
             if self._is_success(score, verdict, tuple(row)) if has_verdict else self._is_success(score):
                 visit.successes += 1
-                if visit.right_at == _NO_ROW or not row.get("overlong"):
+                if visit.right_at == NO_ROW or not row.get("overlong"):
                     visit.right_at = offset
             else:
                 visit.wrong_at = offset
@@ -211,15 +213,11 @@ class Dumps:
                 visit.equal_rewards = False
         return visits
 
-    def _leave_out(self, what: str, place: object) -> None:
-        self._left_out[what] += 1
-        self._first_left_out.setdefault(what, str(place))
-
     def _row_at(self, step: int, offset: int) -> Row:
         return row_at(unpacked(self._files[step], self._scratch.name), offset)
 
     def _number_of(self, row: Row) -> int:
-        key = hashlib.blake2b(f"{row['input']}\0{row.get('gts')}".encode(), digest_size=8).hexdigest()
+        key = key_of(row["input"], row.get("gts"))
         if key not in self._numbers:
             self._numbers[key] = len(self._numbers)
             self._sources.append(str(row.get("data_source") or UNKNOWN_SOURCE))
@@ -241,17 +239,9 @@ class Dumps:
             self._scores.add(float(f"{verdict if has_own_score else score:.6g}"))
         return rule.is_success(score, returned, (self._judging.reward_range or UNIT_RANGE)[1])
 
-    def _find_response(self, prompt: int, start: int, end: int, right: bool) -> Response | None:
-        steps = self.prompts.of_prompt(prompt, "step")
-        for wanted in (right, not right):
-            offsets = self.prompts.of_prompt(prompt, "right_at" if wanted else "wrong_at")
-            if len(found := np.flatnonzero((start <= steps) & (steps <= end) & (offsets != _NO_ROW))):
-                step = int(steps[found[-1]])
-                row = self._row_at(step, offsets[found[-1]])
-                return Response(
-                    step, wanted, float(row["score"]), str(row.get("output", "")), bool(row.get("overlong"))
-                )
-        return None
+    def _response_at(self, step: int, offset: int, right: bool) -> Response:
+        row = self._row_at(step, offset)
+        return Response(step, right, float(row["score"]), str(row.get("output", "")), bool(row.get("overlong")))
 
 
 def _doubt_about(scores: list[float]) -> str | None:
