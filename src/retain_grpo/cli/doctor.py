@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from retain_grpo.cli.flags import add_table_flags, table_columns
 from retain_grpo.util.console import printable
 from retain_grpo.util.table import Table
 
@@ -18,7 +19,8 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--train_file", nargs="+", action="extend", type=Path, default=[])
     parser.add_argument("--bank", type=Path)
     parser.add_argument("--prompt_key", help="as data.prompt_key (default: the command's, or prompt)")
-    parser.add_argument("--run", dest="earlier_run", type=Path, metavar="DIR", help="a past run, to choose options by")
+    parser.add_argument("--run", dest="earlier_run", type=Path, metavar="RUN", help="a past run, to choose options by")
+    add_table_flags(parser)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("command", nargs="*", help="after `--`: one or more main_ppo commands, which are not run")
     parser.set_defaults(run=_run)
@@ -27,7 +29,7 @@ def add_to(commands: Any) -> None:
 def _run(args: argparse.Namespace) -> int:
     from retain_grpo.doctor import examine
 
-    report = examine(args.train_file, args.bank, args.prompt_key, args.command, args.earlier_run)
+    report = examine(args.train_file, args.bank, args.prompt_key, args.command, args.earlier_run, table_columns(args))
     if args.json:
         print(json.dumps(report, indent=1))
     else:

@@ -16,6 +16,7 @@ from retain_grpo.util.validation import validated
 if TYPE_CHECKING:
     from retain_grpo.evaluation.rollouts import GenerationSettings
     from retain_grpo.grading.workers import GradingPool
+    from retain_grpo.runs.table_columns import TableColumns
     from retain_grpo.tables.columns import ColumnSettings
 
 
@@ -87,9 +88,29 @@ def column_settings(args: argparse.Namespace) -> "ColumnSettings":
     return ColumnSettings(**{field.name: getattr(args, field.name, None) for field in fields(ColumnSettings)})
 
 
+def add_table_flags(parser: argparse.ArgumentParser) -> None:
+    helps = {
+        "prompt": "a table's text, messages or extra_info.index, by a name or a path such as info.id (default: prompt)",
+        "step": "default: step, global_step, gen_step, or else the number in each file's name",
+        "successes": "default: successes. Where each row is one rollout, --success_key names its reward instead",
+        "count": "the rollouts that those are out of (default: count)",
+        "response": "default: response, completion or output",
+        "source": "default: data_source or source",
+        "answer": "the gold answer (default: ground_truth or gts)",
+    }
+    for role, text in helps.items():
+        parser.add_argument(f"--{role}_column", metavar="PATH", help=text)
+
+
+def table_columns(args: argparse.Namespace) -> "TableColumns":
+    from retain_grpo.runs.table_columns import TableColumns
+
+    return TableColumns(**{field.name: getattr(args, field.name) for field in fields(TableColumns)})
+
+
 def add_success_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--success_key", default="acc", metavar="NAME", help="the verdict in a returned dict (default acc), or null")
+    add("--success_key", default="acc", metavar="NAME", help="the verdict's key or column (default acc), or null")
     add("--success_threshold", type=float, metavar="SCORE", help="the least score that is right, where no verdict is")
     add("--reward_range", nargs=2, type=float, metavar=("LO", "HI"), help="the scores of a wrong and a right answer")
 

@@ -18,7 +18,8 @@ _DESCRIPTIONS = {
     "cut off, guessed and unanswered. The same command resumes.",
     "compare": "Show the change in pass@k between evaluations, and the problems that were learned or forgotten by more "
     "than sampling noise explains.",
-    "report": "Write one HTML page of what runs learned and forgot, from verl's dumps or from the memory's history.",
+    "report": "Write one HTML page of what runs learned and forgot, from verl's dumps, the memory's history, "
+    "or a table of rollouts, such as TRL's and ms-swift's logs of completions.",
     "import": "Make a memory from a finished run, even one that had none, so that the next run rests what it mastered.",
     "transcripts": "Show what algorithm.protect_transcripts would protect of some chats, under a model's chat "
     "template. It needs no GPU, and exits with 2 where a launch would refuse.",

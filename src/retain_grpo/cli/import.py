@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from retain_grpo.cli.flags import add_success_flags, success_rule
+from retain_grpo.cli.flags import add_success_flags, add_table_flags, success_rule, table_columns
 from retain_grpo.core.settings import parse_reward_range
 from retain_grpo.util.console import tell
 from retain_grpo.util.errors import RetainError
@@ -18,20 +18,25 @@ _WHAT_DUMPS_LOSE = (
     "<think>, and a right response that was cut off looks whole, unless DAPO marked it `overlong`. If the whole run "
     "used tools, their words count as the model's. Read a few before you protect them."
 )
+_WHAT_TABLES_LOSE = (
+    "Each response is as the table has it, with or without special tokens. A right one that was cut off looks whole, "
+    "and the words of tools count as the model's. Read a few before you protect them."
+)
 
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("import", help="make a memory from a finished run's dumps or history")
+    parser = commands.add_parser("import", help="make a memory from a finished run's dumps, history or table")
     add = parser.add_argument
-    add("folder", type=Path, metavar="RUN_DIR", help="a folder of verl's dumps, or trainer.default_local_dir")
+    add("folder", type=Path, metavar="RUN_DIR", help="verl's dumps, trainer.default_local_dir, or a table")
     add(
         "--data", nargs="+", type=Path, required=True, metavar="FILE", help="the verl files that the next run trains on"
     )
     add("--output", type=Path, required=True, metavar="DIR", help="a new folder, for algorithm.memory_bank_init_path")
-    add("--transcripts", type=Path, metavar="FILE", help="also write the dumps' right responses as chats, in parquet")
+    add("--transcripts", type=Path, metavar="FILE", help="also write the run's right responses as chats, in parquet")
     add("--rollout_data_dir", type=Path, metavar="DIR", help="trainer.rollout_data_dir, if it is elsewhere")
     add("--prompt_key", default="prompt", help="as data.prompt_key")
     add_success_flags(parser)
+    add_table_flags(parser)
     parser.set_defaults(run=_run)
 
 
@@ -44,7 +49,7 @@ def _run(args: argparse.Namespace) -> None:
     from retain_grpo.runs.run_files import RunFiles
 
     judging = Judging(success_rule(args), parse_reward_range(args.reward_range))
-    files = RunFiles.find(args.folder, args.rollout_data_dir)
+    files = RunFiles.find(args.folder, args.rollout_data_dir, columns=table_columns(args))
     _check_outputs(args, has_dumps=TRAINING in files.dumps)
     if TRAINING in files.dumps or files.history:  # validation plays no part, and its notes would only confuse
         files = replace(files, dumps={kind: folder for kind, folder in files.dumps.items() if kind == TRAINING})
@@ -54,6 +59,8 @@ def _run(args: argparse.Namespace) -> None:
         tell(note)
     prompts = training_set(run)
     if args.transcripts and prompts.find_response is None:
+        if files.table:
+            raise RetainError("--transcripts needs a row for each rollout, with its response. See --response_column.")
         raise RetainError("--transcripts needs the dumps of training, and those cannot be read.")
 
     imported = import_memory(prompts, data)
@@ -71,7 +78,8 @@ def _run(args: argparse.Namespace) -> None:
     tell(f"To rest those from step 1, start from that run's last weights, with:\n  {shlex.join(flags)}")
     if args.transcripts:
         write_rows(args.transcripts, chats)
-        tell(f"Wrote {len(chats):,} chats to {args.transcripts}, for algorithm.protect_transcripts. {_WHAT_DUMPS_LOSE}")
+        caution = _WHAT_TABLES_LOSE if files.table else _WHAT_DUMPS_LOSE
+        tell(f"Wrote {len(chats):,} chats to {args.transcripts}, for algorithm.protect_transcripts. {caution}")
         _tell_counts("solved prompts", unwritten)
     print(args.output)
 

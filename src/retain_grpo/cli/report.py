@@ -3,10 +3,11 @@
 import argparse
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from retain_grpo.cli.flags import add_success_flags, success_rule
+from retain_grpo.cli.flags import add_success_flags, add_table_flags, success_rule, table_columns
 from retain_grpo.core.settings import parse_reward_range
 from retain_grpo.util.console import printable
 from retain_grpo.util.errors import RetainError
@@ -23,7 +24,7 @@ VERSION = 1
 def add_to(commands: Any) -> None:
     parser = commands.add_parser("report", help="one HTML page of what runs learned and forgot")
     add = parser.add_argument
-    add("runs", nargs="*", type=Path, metavar="RUN_DIR", help="a folder of verl's dumps, or trainer.default_local_dir")
+    add("runs", nargs="*", type=Path, metavar="RUN_DIR", help="verl's dumps, trainer.default_local_dir, or a table")
     add("--output", type=Path, metavar="FILE", help="the page (default: report.html, or none beside an export)")
     add("--json", action="store_true", help="print the page's figures")
     for name in ("rollout_data_dir", "validation_data_dir"):
@@ -35,6 +36,7 @@ def add_to(commands: Any) -> None:
     add("--selection", type=Path, metavar="CSV", help="choose the prompts in a file that the page exported")
     add("--pass_rate", nargs=2, type=float, metavar=("LO", "HI"), help="choose by that of recent visits, 0 to 1")
     add_success_flags(parser)
+    add_table_flags(parser)
     parser.set_defaults(run=_run)
 
 
@@ -80,11 +82,11 @@ def _find_runs(args: argparse.Namespace) -> list["RunFiles"]:
 
     folders = args.runs or args.rollout_data_dir or args.validation_data_dir
     if not folders:
-        raise RetainError("Give a RUN_DIR: a folder of verl's dumps, or a run's trainer.default_local_dir.")
+        raise RetainError("Give a RUN_DIR: a folder of verl's dumps, a run's trainer.default_local_dir, or a table.")
     named = [given or [None] * len(folders) for given in (args.rollout_data_dir, args.validation_data_dir)]
     if any(len(given) != len(folders) for given in named):
         raise RetainError(f"Give --rollout_data_dir and --validation_data_dir one folder for each run: {len(folders)}.")
-    return list(map(RunFiles.find, folders, *named))
+    return list(map(partial(RunFiles.find, columns=table_columns(args)), folders, *named))
 
 
 def _exports(args: argparse.Namespace, taken: list[Path | None], runs: int) -> dict[Path, "Choice"]:

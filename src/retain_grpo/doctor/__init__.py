@@ -11,6 +11,7 @@ from retain_grpo.doctor.files import examine_files
 from retain_grpo.doctor.findings import Findings
 from retain_grpo.doctor.installation import examine_installation
 from retain_grpo.runs.run_files import RunFiles
+from retain_grpo.runs.table_columns import TableColumns
 from retain_grpo.util.errors import RetainError
 
 FORMAT = "retain-grpo-doctor"
@@ -23,18 +24,22 @@ def examine(
     prompt_key: str | None = None,
     command: Sequence[str] = (),
     run: Path | None = None,
+    columns: TableColumns | None = None,
 ) -> dict[str, Any]:
     """The report that `doctor --json` prints: its sections, and the lists `notes`, `warnings` and `errors`.
 
     `command` is the words of a main_ppo command, or one string of one command or several. The sections of several
     are listed under `commands`. `train_files` and `prompt_key` take the place of a command's own. `run` is the
-    folder of an earlier run, whose record the section `options` rests on.
+    folder or table of an earlier run, whose record the section `options` rests on. `columns` names a table's.
     """
     if run is not None and not command:
         raise RetainError("--run serves to choose options for a command. Give that after `--`.")
-    earlier = None if run is None else RunFiles.find(run)
+    if run is None and columns and columns.named():
+        raise RetainError(f"There is no table for {', '.join(columns.named())}. Give one as --run.")
+    earlier = None if run is None else RunFiles.find(run, columns=columns)
     commands = read_commands(command) if command else []
     overall = Findings()
+    overall.notes += earlier.doubts if earlier else []
     of_commands: list[Findings] = []
     # verl and its dependencies print warnings and progress bars as they load.
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):

@@ -7,11 +7,16 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+import pandas as pd
+
 from retain_grpo.runs.dump_file import dump_files, read_dump
 from retain_grpo.runs.dumps import Dumps, Judging
 from retain_grpo.runs.evaluations import evaluation_files
 from retain_grpo.runs.prompt_set import TRAINING, VALIDATION, Log
 from retain_grpo.runs.recorded import find_history
+from retain_grpo.runs.table_columns import TableColumns
+from retain_grpo.runs.table_files import FRAME, RunTable, find_table, is_table
+from retain_grpo.runs.table_log import TableLog
 from retain_grpo.store.checkpoint import STATE_FILE
 from retain_grpo.store.history import FOLDER as HISTORY_FOLDER
 from retain_grpo.store.history import copies_by_name
@@ -23,25 +28,40 @@ _FLAGS = {TRAINING: "--rollout_data_dir", VALIDATION: "--validation_data_dir"}
 
 @dataclass(frozen=True)
 class RunFiles:
-    """Where a run's files are: its history and its dumps, of which either may be missing."""
+    """Where a run's files are: its history and its dumps, of which either may be missing, or else its table."""
 
-    folder: Path
+    folder: Path  # or the file that is the table
     history: Path | None
-    dumps: dict[str, Path]  # under TRAINING and VALIDATION
-    doubts: list[str]  # about dumps and histories that were passed over
+    dumps: dict[str, Path]  # under TRAINING and VALIDATION. A table's path is under TRAINING
+    doubts: list[str]  # about files and flags that were passed over
+    table: RunTable | None = None
 
     @classmethod
-    def find(cls, folder: Path, rollouts: Path | None = None, validation: Path | None = None) -> "RunFiles":
-        """Find the files of the run in `folder`. Dumps that are not named are sought there and in its subfolders."""
+    def find(
+        cls,
+        folder: Path,
+        rollouts: Path | None = None,
+        validation: Path | None = None,
+        columns: TableColumns | None = None,
+    ) -> "RunFiles":
+        """Find the files of the run in `folder`. Dumps that are not named are sought there and in its subfolders.
+
+        A file is a table, and so may a folder be that has neither dumps nor a history. `columns` names a table's.
+        """
+        columns = columns or TableColumns()
         named = {kind: path for kind, path in ((TRAINING, rollouts), (VALIDATION, validation)) if path}
-        for path in (folder, *named.values()):
+        if not folder.exists():
+            raise RetainError(f"{folder} is not a folder or a file. Give a run's folder, verl's dumps, or a table.")
+        for path in named.values():
             if not path.is_dir():
-                raise RetainError(f"{path} is not a folder. Give a run's folder, or a folder of verl's dumps.")
+                raise RetainError(f"{path} is not a folder. Give a folder of verl's dumps.")
+        if rollouts and folder.is_file():
+            raise RetainError(f"{folder} and --rollout_data_dir each give the rollouts of training. Give one of them.")
         taken = [path.resolve() for path in named.values()]
-        places = (folder, *sorted(filter(Path.is_dir, folder.iterdir())))
+        places = (folder, *sorted(filter(Path.is_dir, folder.iterdir()))) if folder.is_dir() else ()
         found: dict[str, list[Path]] = defaultdict(list)
         for place in places:
-            if dump_files(place) and place.resolve() not in taken:
+            if _are_dumps(place, columns) and place.resolve() not in taken:
                 found[_kind_of(place)].append(place)
         doubts = [
             f"Both {alike[0]} and {alike[1]} look like {kind} dumps. If they are two runs, give each as a RUN_DIR. "
@@ -51,19 +71,34 @@ class RunFiles:
         ]
         sure = {kind: alike[0] for kind, alike in found.items() if len(alike) == 1}
         of_histories: list[str] = []
-        files = cls(folder, find_history(folder, of_histories), sure | named, [*doubts, *of_histories])
-        if doubts and not files.history:
+        history = find_history(folder, of_histories)
+        if doubts and not history:
             raise RetainError(doubts[0])
+        of_tables: list[str] = []
+        if not (history or found or rollouts) and (table := find_table(folder, columns, of_tables)):
+            return cls(folder, None, {TRAINING: folder} | named, of_tables, table)
+        if flags := ", ".join(columns.named()):
+            doubts.append(f"{folder} is not read as a table, so these do nothing there: {flags}.")
+        files = cls(folder, history, sure | named, [*doubts, *of_histories])
         if not (files.history or files.dumps or evaluation_files(folder)):
-            raise RetainError(
+            refusal = (
                 f"{folder} has no prompt history yet, and none of verl's dumps. Give the trainer.rollout_data_dir or "
                 "trainer.validation_data_dir of any run, or the trainer.default_local_dir of a run with a memory "
-                "(+preset=watch is enough) that has taken a step."
+                "(+preset=watch is enough) that has taken a step. Nor has it a table with a prompt and a step, whose "
+                "columns --prompt_column and --step_column can name."
             )
+            raise RetainError(" ".join([refusal, *of_tables]))
         return files
+
+    @classmethod
+    def of_frame(cls, frame: pd.DataFrame, columns: TableColumns) -> "RunFiles":
+        """A run whose table is in memory."""
+        return cls(FRAME, None, {TRAINING: FRAME}, [], RunTable(FRAME, columns, {FRAME: None}, frame))
 
     def read_log(self, kind: str, judging: Judging) -> Log:
         """Read `dumps[kind]`. Raises RetainError if it holds no rollout."""
+        if self.table and kind == TRAINING:
+            return TableLog(self.table, judging)
         return Dumps(self.dumps[kind], kind, judging)
 
     def inner_runs(self) -> list[Path]:
@@ -79,10 +114,18 @@ class RunFiles:
     def paths(self) -> list[Path]:
         """The files that reading the run opens, which no output may replace."""
         paths = [path for folder in self.dumps.values() for path in dump_files(folder).values()]
+        if self.table:
+            paths += self.table.files
         if self.history:
             paths += chain.from_iterable(copies_by_name([self.history]).values())
             paths += [*self.history.iterdir(), *self.history.parent.glob(f"*/{STATE_FILE}")]
         return paths + evaluation_files(self.folder)
+
+
+def _are_dumps(folder: Path, columns: TableColumns) -> bool:
+    """Whether a folder's files are verl's dumps. A table's files may have the same names, as AReaL's do."""
+    first = next(iter(dump_files(folder).values()), None)
+    return first is not None and not is_table(first, columns)
 
 
 def _holds_dumps(folder: Path) -> bool:

@@ -14,6 +14,7 @@ from retain_grpo.runs.dumps import Judging
 from retain_grpo.runs.findings import Findings, judge
 from retain_grpo.runs.run import read_runs
 from retain_grpo.runs.run_files import RunFiles
+from retain_grpo.runs.table_columns import TableColumns
 from retain_grpo.util.types import PathLike
 
 _OF_PROMPTS = [
@@ -36,22 +37,36 @@ class RunTables:
 
 
 def load_run(
-    path: PathLike,
+    path: PathLike | pd.DataFrame,
     data: PathLike | Sequence[PathLike] = (),
     *,
     prompt_key: str = "prompt",
     success_key: str | None = "acc",
     success_threshold: float | None = None,
     reward_range: tuple[float, float] | None = None,
+    prompt_column: str | None = None,
+    step_column: str | None = None,
+    successes_column: str | None = None,
+    count_column: str | None = None,
+    response_column: str | None = None,
+    source_column: str | None = None,
+    answer_column: str | None = None,
 ) -> RunTables:
-    """Read a run's folder, with verl's dumps or a history in it, into tables of its prompts and their visits.
+    """Read a run into tables of its prompts and their visits.
 
+    `path` is a folder with verl's dumps or a history in it, or a plain table: a file, a folder of them or a DataFrame.
     `data` names the run's verl files, whose columns are then joined to `prompts`. One whose name is taken gets the
     suffix `_data`. The other arguments are the flags of `retain-grpo report`. Raises RetainError for bad input.
     """
     files = DataFiles([Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data)), prompt_key)
     judging = Judging(SuccessRule(success_key, success_threshold), parse_reward_range(reward_range))
-    (run,) = read_runs([RunFiles.find(Path(path))], judging, files)
+    named = TableColumns(
+        prompt_column, step_column, successes_column, count_column, response_column, source_column, answer_column
+    )
+    found = (
+        RunFiles.of_frame(path, named) if isinstance(path, pd.DataFrame) else RunFiles.find(Path(path), columns=named)
+    )
+    (run,) = read_runs([found], judging, files)
     findings = judge(run)
     prompts = pd.concat(map(_prompts, findings), ignore_index=True)
     if rows := files.rows(set(prompts.key)):
