@@ -293,3 +293,20 @@ def test_verifiers_results_open_from_folders_named_for_their_steps(tmp_path):
         save(lines, tmp_path / f"step_{step}" / "results.jsonl")
         (tmp_path / f"step_{step}" / "metadata.json").write_text('{"env_id": "sums"}')
     assert visits_of(tmp_path, success_key="metrics.exact") == WHOLE
+
+
+def test_verifiers_traces_open_through_paths(tmp_path):
+    for step, rows in ROLLOUTS.groupby("step"):
+        tasks = [{"type": "Task", "data": {"prompt": text}} for text in rows.prompt]
+        traces = [[{"id": "x", "rewards": {"exact": {"score": each, "weight": 2}}}] for each in rows.reward]
+        save(pd.DataFrame({"task": tasks, "traces": traces}), tmp_path / f"step_{step}" / "traces.jsonl")
+    assert visits_of(tmp_path, prompt_column="task.data.prompt", success_key="traces.0.rewards.exact.score") == WHOLE
+
+
+def test_a_dataset_beside_the_results_of_eval_is_no_table(tmp_path):
+    shutil.copy(INPUTS / "other_trainer_logs/completions/completions_00001.parquet", tmp_path / "log.parquet")
+    save(ROLLOUTS[["prompt"]], tmp_path / "aime24.jsonl")
+    (tmp_path / "step_1.json").write_text('{"format": "retain-grpo-evaluation"}')
+    assert list(RunFiles.find(tmp_path).table.files) == [tmp_path / "log.parquet"]
+    (tmp_path / "log.parquet").unlink()
+    assert RunFiles.find(tmp_path).table is None
