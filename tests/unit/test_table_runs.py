@@ -263,9 +263,10 @@ def test_ms_swifts_lines_count_each_rollout_once(tmp_path):
 
 
 def test_a_group_is_idle_only_if_all_its_rewards_are_tied(report, tmp_path):
-    table = pd.DataFrame({"step": 1, "prompt": list("aabb"), "completion": "x", "acc": 1, "brevity": [1, 1, 1, 0]})
-    (run,) = report(save(table.assign(advantage=[0, 0, 1, -1]), tmp_path / "log.parquet"))
-    assert (run["waste"]["always_right"], run["waste"]["total"]) == (2, 4)
+    table = pd.DataFrame({"step": 1, "prompt": list("aaaabbbb"), "completion": "x", "acc": 1})
+    table = table.assign(brevity=[1, 1, 1, 1, 1, 1, 0, 0], advantage=[0, 0, 0, 0, 1, 1, -1, -1])
+    (run,) = report(save(table, tmp_path / "log.parquet"))
+    assert (run["waste"]["always_right"], run["waste"]["total"]) == (4, 8)
 
 
 def test_nemo_rls_files_open_through_paths(tmp_path):
