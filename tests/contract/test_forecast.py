@@ -134,6 +134,14 @@ def test_a_stock_command_is_told_to_take_pairs_and_a_single_visit_gets_no_replay
     assert (list(pairs["options"]["rows"]), pairs["options"]["take"]) == (["as given"], [])
 
 
+def test_a_table_serves_as_the_earlier_run(doctor, dumps, tmp_path):
+    rows = [json.loads(line) for line in (dumps / "1.jsonl").read_text().splitlines()]
+    table = write_rows(tmp_path / "log.parquet", [each | {"exact": each["score"], "score": None} for each in rows])
+    report = doctor(SKIPPING, "--run", table, "--prompt_column", "input", "--success_key", "exact")
+    assert report["forecast"]["actor_cost_against_stock"] == pytest.approx(0.75)
+    assert any("do nothing there" in note for note in doctor(SKIPPING, "--run", dumps, "--step_column", "it")["notes"])
+
+
 def test_grpo_in_pairs_is_offered_the_estimator_alone(doctor, dumps):
     rows = doctor(f"{ROLLOUTS}=2", "--run", dumps)["options"]["rows"]
     assert rows["retain_grpo"]["flags"] == "algorithm.adv_estimator=retain_grpo"

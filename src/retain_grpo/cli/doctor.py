@@ -5,7 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from retain_grpo.cli.flags import add_table_flags, table_columns
+from retain_grpo.cli.flags import add_success_flags, add_table_flags, success_rule, table_columns
+from retain_grpo.core.settings import parse_reward_range
 from retain_grpo.util.console import printable
 from retain_grpo.util.table import Table
 
@@ -20,6 +21,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--bank", type=Path)
     parser.add_argument("--prompt_key", help="as data.prompt_key (default: the command's, or prompt)")
     parser.add_argument("--run", dest="earlier_run", type=Path, metavar="RUN", help="a past run, to choose options by")
+    add_success_flags(parser)
     add_table_flags(parser)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("command", nargs="*", help="after `--`: one or more main_ppo commands, which are not run")
@@ -28,8 +30,11 @@ def add_to(commands: Any) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     from retain_grpo.doctor import examine
+    from retain_grpo.runs.dumps import Judging
 
-    report = examine(args.train_file, args.bank, args.prompt_key, args.command, args.earlier_run, table_columns(args))
+    judging = Judging(success_rule(args), parse_reward_range(args.reward_range))
+    of_the_run = (args.earlier_run, table_columns(args), None if judging == Judging() else judging)
+    report = examine(args.train_file, args.bank, args.prompt_key, args.command, *of_the_run)
     if args.json:
         print(json.dumps(report, indent=1))
     else:

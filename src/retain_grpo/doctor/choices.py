@@ -24,17 +24,18 @@ _REASONS = {
 }
 
 
-def add_choices(found: Preview, command: Command, earlier: RunFiles) -> None:
+def add_choices(found: Preview, command: Command, earlier: RunFiles, judging: Judging | None) -> None:
     """Add the section `options` to the dry run of `command`. It has a row for each, and says which to take."""
     config, options = found.config, found.options
     if config is None or options is None or found.errors:
         found.warnings.append("--run was not used, since the command has errors.")
         return
     try:
-        (run,) = read_runs([earlier], Judging(options.success, options.bank.reward_range))
+        (run,) = read_runs([earlier], judging or Judging(options.success, options.bank.reward_range))
     except RetainError as error:  # which would not stop training
         found.warnings.append(f"--run was not used. {error}")
         return
+    found.notes += run.notes
     report = summarise(run, judge(run))
     remarks = [f"The report on {earlier.folder} says: {report['verdict']}"]
     if filters_groups(config):
