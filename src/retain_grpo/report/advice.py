@@ -34,6 +34,10 @@ class Advice(NamedTuple):
     text: str
     flags: str
 
+    def for_any_trainer(self) -> "Advice":
+        """The same, for a run that may not be verl's."""
+        return self if self.flags.startswith("retain-grpo") else Advice(f"{self.text} In verl, add:", self.flags)
+
 
 def advice_for(sets: list[Figures], finding: Figures, settings: Mapping[str, Any]) -> list[Advice]:
     """At most `MOST_PIECES`, the most pressing first.

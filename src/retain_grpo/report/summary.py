@@ -37,10 +37,13 @@ def summarise(run: Run, findings: list[Findings]) -> Figures:
     if run.recorded:
         main["protected"] = protection_of(findings)
     verdict = verdict_of(sets)
+    advice = advice_for(sets, verdict["finding"], settings)
+    if run.files.table:
+        advice = [each.for_any_trainer() for each in advice]
     return {
         "name": run.name,
         **verdict,
-        "advice": [each._asdict() for each in advice_for(sets, verdict["finding"], settings)],
+        "advice": [each._asdict() for each in advice],
         **main,
         "held_out": sets[1:],
         "evaluations": run.evaluations,
