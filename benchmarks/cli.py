@@ -74,9 +74,14 @@ def _add_benchmarks(benchmarks: Any) -> None:
     add("--only", nargs="+", default=[], help="some of: storage, skipping, skipping_kl")
 
     add = benchmark("report", _report, "the falls that the report finds, and its cost (Linux)", needs_output=False)
-    add("--only", nargs="+", default=[], help="some of: falls, estimates, trained, history, dumps")
+    add(
+        "--only",
+        nargs="+",
+        default=[],
+        help="some of: falls, estimates, trained, history, history_in_pairs, dumps, table",
+    )
     add("--policies", type=Path, metavar="FOLDER", help="keep the pretrained policies of `trained`")
-    add("--prompts", type=int, default=200_000, help="of the large run, whose dumps take 8 GB in TMPDIR")
+    add("--prompts", type=int, default=200_000, help="of the large run, whose dumps take 2 GB in TMPDIR")
     add("--epochs", type=int, default=20)
 
 

@@ -4,7 +4,6 @@ A record is JSON that maps each prompt's name to its pass rate at each visit. Th
 measures the predictor, and not what training with it would gain.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,16 +11,20 @@ import numpy as np
 
 from benchmarks.common.results import Record
 from benchmarks.common.stamps import fingerprint_of
+from benchmarks.report.falls import as_visits
 from retain_grpo.core.bank import PromptMemoryBank
 from retain_grpo.core.costs import FORWARD_COST, UPDATE_COST
 from retain_grpo.core.groups import groups_of_counts, update_bank
-from retain_grpo.core.mixture import Counts, Mixture, Pair
 from retain_grpo.core.predictor import predicted_mean, retain_terms
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.core.schedule import PromptScheduler
 from retain_grpo.core.settings import MemorySettings
 from retain_grpo.core.thinning import THIN_BELOW, Thinning
-from retain_grpo.runs.fallen import fallen_interval
+from retain_grpo.report.summary import summarise
+from retain_grpo.runs.findings import judge
+from retain_grpo.runs.run import read_runs
+from retain_grpo.runs.run_files import RunFiles
+from retain_grpo.runs.table_columns import TableColumns
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import read_json
 from retain_grpo.util.table import Table
@@ -31,7 +34,7 @@ BENCHMARK = "record"
 _STEPS_IN_EPOCH = 10  # a record does not say which prompts shared a step, so they are dealt at random
 _EARLY = slice(1, 5)  # visits 2 to 5
 _LATE = slice(15, None)
-_POOLED_VISITS = 4  # at each end of the run, to look for falls
+_REPORTED_EPOCHS = (3, 10, None)
 _REVIEW_EPOCHS = 10
 _LONGEST_REST = 8
 
@@ -72,6 +75,7 @@ def run_record(successes: Ints, n: int) -> Record:
     least_noise = variance[1:].mean()
     in_groups = _replay(successes, n, group=n)
     in_pairs = _replay(successes, n, group=2)
+    is_unsolved = ~successes[: _REPORTED_EPOCHS[0]].any(axis=0)
     chance_of_mixed = (1 - foretold**n - (1 - foretold) ** n)[1:]
     return {
         "prompts": successes.shape[1],
@@ -79,7 +83,9 @@ def run_record(successes: Ints, n: int) -> Record:
         "n": n,
         "first_pass_rate": rates[0].mean(),
         "last_pass_rate": rates[-1].mean(),
-        **_falls(successes, n),
+        "reports": [_report(successes[:epochs], n) for epochs in _REPORTED_EPOCHS],
+        "unsolved_early": int(is_unsolved.sum()),
+        "solved_later": int(successes[:, is_unsolved].any(axis=0).sum()),
         "early_error": errors(_EARLY),
         "late_error": errors(_LATE),
         "noise_in_groups": in_groups["squared_error"] / least_noise,
@@ -97,7 +103,8 @@ def fingerprint() -> float:
     rng = np.random.default_rng(0)
     figures = run_record(rng.binomial(8, rng.beta(0.5, 0.5, 100), (20, 100)), 8)
     errors = [list(figures.pop(name).values()) for name in ("early_error", "late_error")]
-    return fingerprint_of(errors, *figures.values())
+    intervals = [report["estimated_fallen_interval"] for report in figures.pop("reports")]
+    return fingerprint_of(errors, intervals, *figures.values())
 
 
 def _predictions(successes: Ints, n: int) -> tuple[Floats, Floats]:
@@ -139,15 +146,13 @@ def _steps(right: Ints, n: int, group: int, rng: np.random.Generator) -> Iterato
             yield Rewards.of(prompts.repeat(group).tolist(), part[prompts].ravel())
 
 
-def _falls(successes: Ints, n: int) -> Record:
-    """The report's estimate of how many prompts fell, from their first visits to their last."""
-    rollouts = _POOLED_VISITS * n
-    first = successes[:_POOLED_VISITS].sum(axis=0).tolist()
-    last = successes[-_POOLED_VISITS:].sum(axis=0).tolist()
-    pairs = (Pair(rollouts, before, rollouts, after) for before, after in zip(first, last, strict=True))
-    counts = Counts.of(Counter(pairs))
-    fitted = Mixture.fit(counts)
-    return {"fallen": round(len(first) * fitted.fallen_share), "fallen_interval": fallen_interval(counts, fitted)}
+def _report(successes: Ints, n: int) -> Record:
+    """What `retain-grpo report` says of a table of these visits."""
+    table = as_visits(successes.T, n)
+    (run,) = read_runs([RunFiles.of_frame(table, TableColumns())])
+    summary = summarise(run, judge(run))
+    told = {name: summary[name] for name in ("verdict", "estimated_fallen", "estimated_fallen_interval")}
+    return {"epochs": len(successes), **told, "advice": [each["flags"] for each in summary["advice"]]}
 
 
 def _review(successes: Ints, n: int) -> Record:
@@ -165,10 +170,15 @@ def _review(successes: Ints, n: int) -> Record:
     return {"review_saves": rested.mean(), "review_misses": rested[is_mixed].mean()}
 
 
+def _report_row(report: Record) -> list[str]:
+    low, high = report["estimated_fallen_interval"] or ("?", "?")
+    count = f"The count is {report['estimated_fallen']} ({low} to {high})"
+    return [f"The report, after {report['epochs']} epochs", f"{report['verdict']} {count}"]
+
+
 def record_table(results: Record) -> Table:
     """A row for each question."""
     n = results["n"]
-    least, most = results["fallen_interval"]
     idle = results["idle_share"]
     passes = FORWARD_COST + UPDATE_COST
     trained = results["trained_share_in_pairs"]
@@ -180,7 +190,11 @@ def record_table(results: Record) -> Table:
 
     rows = [
         ["Mean pass rate, first and last visit", f"{results['first_pass_rate']:.2f}, {results['last_pass_rate']:.2f}"],
-        ["Prompts that fell", f"{results['fallen']} ({least} to {most}) of {results['prompts']:,}"],
+        *map(_report_row, results["reports"]),
+        [
+            f"Prompts unsolved after {_REPORTED_EPOCHS[0]} epochs, and solved later",
+            f"{results['unsolved_early']:,} of {results['prompts']:,}, {results['solved_later']:,}",
+        ],
         ["Squared error of a pass rate, visits 2 to 5", errors("early_error")],
         ["The same, from visit 16", errors("late_error")],
         [f"Noise of an advantage, in groups of {n}", f"{results['noise_in_groups']:.2f}, against {n / (n - 1):.2f}"],

@@ -6,13 +6,14 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from benchmarks.common.stamps import fingerprint_of, stamp
 from benchmarks.report import estimates
@@ -28,7 +29,9 @@ from retain_grpo.util.table import Table
 from retain_grpo.util.types import Ints
 
 BENCHMARK = "report"
-PARTS = ("falls", "estimates", "trained", "history", "dumps")
+# The large run has `prompts` prompts over these, so that each form takes about a minute to read.
+_SMALLER_BY = {"history": 1, "history_in_pairs": 4, "dumps": 4, "table": 10}
+PARTS = ("falls", "estimates", "trained", *_SMALLER_BY)
 _ROLLOUTS = 8
 _BATCH = 2_000
 
@@ -40,9 +43,8 @@ def run_report(only: Sequence[str], prompts: int, epochs: int, policies: Path | 
     """
     if not set(only) <= set(PARTS):
         raise RetainError(f"--only takes some of: {', '.join(PARTS)}.")
-    if prompts < 1 or epochs < 2:
-        raise RetainError("The large run needs --prompts of 1 or more, and --epochs of 2 or more.")
-    large = report_falls.Scenario("large", [0.95] * (epochs - 1) + [0.0], prompts // 100, prompts, _ROLLOUTS)
+    if prompts < 100 or epochs < 2:
+        raise RetainError("The large run needs --prompts of 100 or more, and --epochs of 2 or more.")
     results: dict[str, Any] = {"falls": [], "estimates": [], "costs": []}
     for part in only or PARTS:
         print(f"Measuring: {part}", file=sys.stderr)
@@ -56,7 +58,8 @@ def run_report(only: Sequence[str], prompts: int, epochs: int, policies: Path | 
             with tempfile.TemporaryDirectory() as scratch:
                 results["estimates"] += trained(policies or Path(scratch))
         else:
-            results["costs"].append(_cost(part, large))
+            size = prompts // _SMALLER_BY[part]
+            results["costs"].append(_cost(part, size, epochs) | {"tenth": _cost(part, size // 10, epochs)})
     for rows in results.values():
         for row in rows:
             row |= stamp(fingerprint())
@@ -97,26 +100,34 @@ def falls_table(measured: list[dict[str, Any]]) -> Table:
 
 
 def costs_table(measured: list[dict[str, Any]]) -> Table:
-    header = ["Read from", "Rollouts", "On disk", "Peak memory", "CPU time", "Page"]
+    header = ["Read from", "Rollouts", "On disk", "Peak memory", "CPU time", "Page", "Time and memory, over a tenth's"]
     rows = [
         [
-            row["source"],
+            row["source"].replace("_", " "),
             f"{row['rollouts']:,}",
             f"{row['input_bytes'] / 1e6:,.0f} MB",
             f"{row['peak_memory_bytes'] / 1e6:,.0f} MB",
             f"{row['cpu_seconds']:.0f} s",
             f"{row['page_bytes'] / 1e6:.1f} MB",
+            ", ".join(f"{row[cost] / row['tenth'][cost]:.1f}" for cost in ("cpu_seconds", "peak_memory_bytes")),
         ]
         for row in measured
     ]
     return Table(header, rows)
 
 
-def _cost(source: str, scenario: report_falls.Scenario) -> dict[str, Any]:
+def _cost(source: str, prompts: int, epochs: int) -> dict[str, Any]:
+    scenario = report_falls.Scenario("large", [0.95] * (epochs - 1) + [0.0], prompts // 100, prompts, _ROLLOUTS)
+    writers: dict[str, Callable[[Path, Ints], None]] = {
+        "history": partial(_write_history, n=_ROLLOUTS),
+        "history_in_pairs": partial(_write_history, n=2),
+        "dumps": _write_dumps,
+        "table": _write_table,
+    }
     with tempfile.TemporaryDirectory() as name:
         run = Path(name, "run")
         run.mkdir()
-        (_write_history if source == "history" else _write_dumps)(run, scenario.sample(seed=0))
+        writers[source](run, scenario.sample(seed=0, in_pairs=source.endswith("pairs")))
         report = Path(name, "report.html")
         # A fresh process, whose peak memory is the report's alone.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -157,18 +168,27 @@ def _steps(successes: Ints) -> Iterator[tuple[int, list[int], Ints]]:
             yield step, batch.tolist(), epoch[batch]
 
 
-def _write_history(run: Path, successes: Ints) -> None:
+def _write_history(run: Path, successes: Ints, n: int) -> None:
     keys = [f"source_{prompt % 4}|{prompt}|{prompt:016x}" for prompt in range(len(successes))]
     prompts = {key: PromptIdentity(key, key.partition("|")[0], each, _text(each)) for each, key in enumerate(keys)}
-    bank = PromptMemoryBank(_ROLLOUTS)
+    bank = PromptMemoryBank(n)
     history = History(run)
     history.begin(PromptList(prompts, prompts), [])
     for step, batch, right in _steps(successes):
-        rewards = (np.arange(_ROLLOUTS) < right[:, None]).ravel()
-        groups = update_bank(bank, Rewards.of([keys[prompt] for prompt in batch for _ in range(_ROLLOUTS)], rewards))
+        rewards = (np.arange(n) < right[:, None]).ravel()
+        groups = update_bank(bank, Rewards.of([keys[prompt] for prompt in batch for _ in range(n)], rewards))
         lengths = Lengths(np.full(len(rewards), 500), cut_off=~rewards & (np.arange(len(rewards)) % 20 == 0))
         history.record(step, groups, bank.are_mastered(groups.after), np.zeros(len(batch), dtype=np.int64), lengths)
         history.flush(step)
+
+
+def _write_table(run: Path, successes: Ints) -> None:
+    """A parquet file for each step, with a row for each rollout."""
+    for step, batch, right in _steps(successes):
+        rewards = (np.arange(_ROLLOUTS) < right[:, None]).ravel().astype(float)
+        texts = np.repeat(list(map(_text, batch)), _ROLLOUTS)
+        table = pd.DataFrame({"step": step, "prompt": texts, "response": "Adding them gives 7.", "reward": rewards})
+        table.to_parquet(run / f"{step}.parquet")
 
 
 def _write_dumps(run: Path, successes: Ints) -> None:

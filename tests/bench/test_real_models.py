@@ -20,7 +20,8 @@ def test_a_record_of_steady_prompts_gives_the_errors_of_theory():
     assert found["late_error"]["group_mean"] == pytest.approx(0.25 / 8, rel=0.02)
     assert found["late_error"]["retain_grpo"] == pytest.approx(of_fading_mean, abs=0.001)
     assert found["noise_in_pairs"] == pytest.approx(1 + of_fading_mean / 0.25, abs=0.01)
-    assert found["idle_share"] == pytest.approx(2 / 256, abs=0.002) and found["fallen_interval"][0] == 0
+    assert found["idle_share"] == pytest.approx(2 / 256, abs=0.002)
+    assert all(report["verdict"].startswith("Nothing was forgotten") for report in found["reports"])
 
 
 def test_a_record_shows_planted_falls_and_the_rests_of_solved_prompts():
@@ -28,7 +29,7 @@ def test_a_record_shows_planted_falls_and_the_rests_of_solved_prompts():
     successes[:, :50] = 8
     successes[12:, :10] = 0
     found = run_record(successes, 8)
-    assert found["fallen"] == 10
+    assert [report["estimated_fallen"] for report in found["reports"]] == [0, 0, 10]
     # In ten epochs, a solved prompt is visited in the first, the third and the seventh.
     assert (found["review_saves"], found["review_misses"]) == pytest.approx((0.5 * 0.7, 0))
 
