@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from retain_grpo.runs.run_files import RunFiles
 
 FORMAT = "retain-grpo-report"
-VERSION = 1
+VERSION = 2
 
 
 def add_to(commands: Any) -> None:

@@ -18,7 +18,7 @@ from retain_grpo.runs.table_columns import TableColumns
 from retain_grpo.util.types import PathLike
 
 _OF_PROMPTS = [
-    *("key", "source", "protected", "visits", "first_pass_rate", "last_pass_rate"),
+    *("key", "source", "protected", "visits", "first_pass_rate", "last_pass_rate", "recent_pass_rate"),
     *("forgotten", "recovered", "cut_off", "too_few_samples", "never_solved", "p_value", "slip"),
 ]
 _OF_VISITS = ["step", "count", "successes", "cut_off", "tokens", "characters"]
