@@ -1,6 +1,6 @@
 """The one form that histories, dumps and evaluations are read into: a table of prompts and a table of visits."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -14,6 +14,11 @@ TRAINING = "training"
 VALIDATION = "validation"
 UNKNOWN_SOURCE = "(unknown)"
 _GOLD_CHARACTERS = 300
+# How two visits of one step become one.
+_JOINED = {
+    **dict.fromkeys(("count", "successes", "reward", "cut_off", "tokens", "characters"), "sum"),
+    "equal_rewards": "all",
+}
 
 
 class Response(NamedTuple):
@@ -61,6 +66,34 @@ class PromptSet:
         running = np.pad(self._columns[column].cumsum(), (1, 0))
         return running[self.first + stop] - running[self.first + start]
 
+    def merged(self, names: Sequence[Hashable]) -> "PromptSet":
+        """The set in which the prompts that have one of the `names` are one, with the first's key and text."""
+        numbers, distinct = pd.factorize(pd.Series(names, dtype=object))
+        if len(distinct) == len(numbers):
+            return self
+        parts = pd.Series(numbers).groupby(numbers).indices
+        firsts = [int(parts[number][0]) for number in range(len(parts))]
+        table = self.prompts.iloc[firsts].reset_index(drop=True)
+        table["pooled"] = self.prompts.pooled.groupby(numbers).any()
+        joined = {name: how for name, how in _JOINED.items() if name in self.visits}
+        visits = self.visits.assign(prompt=numbers[self.visits.prompt].astype(np.int32))
+        visits = visits.groupby(["prompt", "step"], as_index=False).agg(joined)
+
+        def find_response(prompt: int, start: int, end: int, right: bool) -> Response | None:
+            assert self.find_response is not None
+            found = filter(None, (self.find_response(part, start, end, right) for part in parts[prompt]))
+            return max(found, key=lambda response: (response.right == right, response.step), default=None)
+
+        return PromptSet(
+            self.name,
+            table,
+            visits,
+            lambda prompt: self.text_of(firsts[prompt]),
+            find_response if self.find_response else None,
+            lambda prompt: self.gold_of(firsts[prompt]),
+            self.doubt,
+        )
+
 
 class Log(Protocol):
     """A trainer's own record of its rollouts, read into `prompts`. It knows them by their text, and not by our keys."""
@@ -87,12 +120,13 @@ def prompt_table(keys: Iterable[str], sources: Iterable[str]) -> pd.DataFrame:
 
     `unanchored` marks a protected prompt that has no kept response, and `slip` is that of a prompt's latest anchor.
     `pooled` marks a dumped text that may stand for several prompts. A dumped prompt's `key` becomes that of its row in
-    the data, or in a history, where one is found. `own_key` stays as it is. A held-out prompt that the run protects has
-    its key in the history under `protected_as`.
+    the data, or in a history, where one is found. `own_key` stays as it is. `copies` has the keys of the other rows in
+    the data that the prompt stands for. A held-out prompt that the run protects has its key in the history under
+    `protected_as`.
     """
     defaults = {"trained": True, "protected": False, "unanchored": False, "slip": np.nan, "pooled": False}
     table = pd.DataFrame({"key": keys, "source": sources, **defaults})
-    return table.assign(own_key=table.key, protected_as=None)
+    return table.assign(own_key=table.key, copies=[()] * len(table), protected_as=None)
 
 
 def gold_text(truth: object) -> str | None:
