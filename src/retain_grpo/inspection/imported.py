@@ -58,7 +58,7 @@ def import_memory(prompts: PromptSet, data: DataFiles) -> Imported:
     table = prompts.prompts[prompts.length > 0]
     in_data = table.key.isin(data.texts)
     matched = table[in_data & ~table.pooled]
-    pooled = set(table.key[table.pooled])
+    pooled = {other for key in table.key[in_data & table.pooled] for other in data.alike[key]}
     if matched.empty:
         raise RetainError(
             f"None of the run's {len(table):,} prompts is in --data. A prompt matches by its text and ground truth, "
@@ -81,15 +81,19 @@ def import_memory(prompts: PromptSet, data: DataFiles) -> Imported:
     same_text = "share their text with others that differ in an image, so the dumps cannot tell them apart"
     unsampled = "were never sampled, or are spelt otherwise in the run's files"
     lacking = (key for key in data.texts if key not in bank)
-    data_left_out = Counter(same_text if data.first_copies.get(key, key) in pooled else unsampled for key in lacking)
-    run_left_out = Counter({"are in none of the --data files": int((~in_data).sum())})
+    data_left_out = Counter(same_text if key in pooled else unsampled for key in lacking)
+    run_left_out = Counter({"are in none of the --data files, or in doubt": int((~in_data).sum())})
     return Imported(bank, schedule, data_left_out, +run_left_out)
 
 
 def _with_copies(visits: pd.DataFrame, data: DataFiles) -> pd.DataFrame:
-    """The `visits`, and the same again for each row that repeats a prompt under another index and has none itself."""
-    copies = pd.DataFrame(data.first_copies.items(), columns=["copy", "key"])
-    copies = copies[~copies["copy"].isin(visits.key) & ~copies.key.isin(data.pooled)]
+    """The `visits`, and the same for each row with none that repeats a prompt under another index or source."""
+    visited = set(visits.key)
+    pairs = []
+    for first, alike in data.alike.items():
+        if first == alike[0] and first not in data.pooled and (seen := [key for key in alike if key in visited]):
+            pairs += [(key, seen[0]) for key in alike if key not in visited]
+    copies = pd.DataFrame(pairs, columns=["copy", "key"])
     repeated = visits.merge(copies, on="key").drop(columns="key").rename(columns={"copy": "key"})
     return pd.concat([visits, repeated], ignore_index=True) if len(repeated) else visits
 
@@ -97,7 +101,8 @@ def _with_copies(visits: pd.DataFrame, data: DataFiles) -> pd.DataFrame:
 def right_transcripts(prompts: PromptSet, data: DataFiles, prompt_key: str) -> tuple[list[Row], Counter[str]]:
     """A chat for each prompt in `data` that has a right response in the dumps, with its latest that is not overlong.
 
-    Also returns how many such prompts were left out, by the reason.
+    A prompt that stands in several sources has a chat in each. Also returns how many prompts were left out, by
+    the reason.
     """
     assert prompts.find_response is not None, "the caller checks that there are dumps"
     table = prompts.prompts
@@ -122,7 +127,8 @@ def right_transcripts(prompts: PromptSet, data: DataFiles, prompt_key: str) -> t
             left_out["are not chats of text alone"] += 1
         else:
             messages = [*row[prompt_key], {"role": "assistant", "content": response.text}]
-            chats.append({"data_source": data.sources[key], "messages": messages})
+            sources = dict.fromkeys(data.sources[each] for each in (key, *table.copies[prompt]))
+            chats += [{"data_source": source, "messages": messages} for source in sources]
     return chats, left_out
 
 

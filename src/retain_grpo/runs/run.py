@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import chain, combinations, permutations
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,11 @@ from retain_grpo.data.keys import PREVIEW_CHARACTERS, is_transcript
 from retain_grpo.runs.data_files import DataFiles
 from retain_grpo.runs.dumps import Judging
 from retain_grpo.runs.evaluations import read_evaluations
-from retain_grpo.runs.prompt_set import TRAINING, Log, PromptSet
+from retain_grpo.runs.logged import identify_prompts
+from retain_grpo.runs.prompt_set import TRAINING, VALIDATION, PromptSet
 from retain_grpo.runs.recorded import Recorded, read_recorded
 from retain_grpo.runs.run_files import RunFiles
-from retain_grpo.runs.twins import borrow_keys, borrow_responses, mark_protected
+from retain_grpo.runs.twins import borrow_keys, borrow_keys_of_questions, borrow_responses, mark_protected
 from retain_grpo.util.errors import RetainError
 
 
@@ -33,10 +34,8 @@ class Run:
 def read_runs(runs: Sequence[RunFiles], judging: Judging | None = None, data: DataFiles | None = None) -> list[Run]:
     """Read each run's files. `judging` tells right from wrong in dumps, and `data` is the runs' training data."""
     names = _names([run.folder for run in runs])
-    read = [
-        _read_run(files, name, judging or Judging(), data or DataFiles([]))
-        for files, name in zip(runs, names, strict=True)
-    ]
+    data = data or DataFiles([])
+    read = [_read_run(files, name, judging or Judging(), data) for files, name in zip(runs, names, strict=True)]
     named = {run.folder.resolve() for run in runs}
     for run in read:
         if unnamed := [str(folder) for folder in run.files.inner_runs() if folder.resolve() not in named]:
@@ -46,6 +45,10 @@ def read_runs(runs: Sequence[RunFiles], judging: Judging | None = None, data: Da
     for plain, other in permutations(read, 2):
         if plain.dumped and other.recorded and not plain.recorded:
             borrow_keys(plain.dumped, other.recorded.prompts)
+    for run in read:
+        if run.recorded:  # only now, since matching needs a history's own texts and not those of its dumps
+            _complete_history(run, data)
+    _join_strangers(read, data)
     return read
 
 
@@ -65,49 +68,66 @@ def _read_run(files: RunFiles, name: str, judging: Judging, data: DataFiles) -> 
     sets = {TRAINING: recorded.prompts} if recorded else {}
     if recorded and judging != Judging():
         notes.append("The history holds the run's own verdicts. The flags for success apply only to verl's dumps.")
-    dumped = None
+    logs = {}
     for kind in sorted(files.dumps):
         try:
-            dumps = files.read_log(kind, judging)
+            logs[kind] = files.read_log(kind, judging)
         except RetainError as error:
             if not recorded:
                 raise
             notes.append(f"The {kind} dumps are left out: {error}")
-            continue
-        if kind == TRAINING:
-            dumped = dumps.prompts
-        if kind in sets:  # the history counts, since it has also seen pre-init and the groups that verl dropped
-            borrow_responses(sets[kind], dumps.prompts)
-            continue
-        notes += dumps.notes()
-        if data.texts:
-            _identify(dumps, data)
-        sets[kind] = dumps.prompts
-    if data.texts:
-        for kind, each in sets.items():
-            keys = [key for key in each.prompts.key if not is_transcript(key)]
-            if missing := sum(key not in data.texts for key in keys):
-                notes.append(f"{missing:,} of {len(keys):,} {kind} prompts are in none of the --data files.")
-    if recorded:
-        texts = map(recorded.prompts.text_of, recorded.prompts.prompts.index)
-        if cut := sum(len(text) == PREVIEW_CHARACTERS for text in texts):
-            notes.append(
-                f"The history keeps only the last {PREVIEW_CHARACTERS} characters of {cut:,} prompts. "
-                "Give --data for their whole text."
-            )
+    logged = identify_prompts(logs, data)
+    for kind, each in logged.items():
+        if kind not in sets:  # the history counts, since it has also seen pre-init and the groups that verl dropped
+            notes += [*logs[kind].notes(), *each.notes]
+            sets[kind] = each.prompts
+    dumped = logged[TRAINING].prompts if TRAINING in logged else None
     evaluations, evaluated = read_evaluations(files.folder, notes)
     if not (sets or evaluated):
         raise RetainError(" ".join([f"{files.folder} has no history, no dumps and no step_<N>.json of eval.", *notes]))
     all_sets = [*sets.values(), *evaluated]
     if recorded:
         for held_out in all_sets[1:]:
-            mark_protected(held_out, recorded.prompts)
+            mark_protected(held_out, recorded.prompts, data)
     return Run(name, files, all_sets, recorded, dumped, evaluations, notes)
 
 
-def _identify(dumps: Log, data: DataFiles) -> None:
-    """Give dumped prompts the keys and sources of their rows in the data."""
-    table = dumps.prompts.prompts
-    table["key"] = [data.match(dumps.row_of(prompt)) or key for prompt, key in table.key.items()]
-    table["source"] = table.key.map(data.sources).fillna(table.source)
-    table["pooled"] |= table.key.isin(data.pooled)
+def _complete_history(run: Run, data: DataFiles) -> None:
+    """Give a history's prompts what the run's dumps show of them, and say what they still lack."""
+    assert run.recorded is not None
+    prompts = run.recorded.prompts
+    if run.dumped:
+        borrow_responses(prompts, run.dumped, data)
+    keys = [key for key in prompts.prompts.key if not is_transcript(key)]
+    if data.texts and (missing := sum(key not in data.texts for key in keys)):
+        run.notes.append(f"{missing:,} of {len(keys):,} training prompts are in none of the --data files.")
+    if cut := sum(len(prompts.text_of(prompt)) == PREVIEW_CHARACTERS for prompt in prompts.prompts.index):
+        run.notes.append(
+            f"The history keeps only the last {PREVIEW_CHARACTERS} characters of {cut:,} prompts. "
+            "Give --data for their whole text."
+        )
+
+
+def _join_strangers(runs: list[Run], data: DataFiles) -> None:
+    """Where a run shares no prompt with another, match those that the data shows to ask the same, or else say so."""
+    for earlier, run in combinations(runs, 2):
+        if _keys(run).isdisjoint(_keys(earlier)):
+            pairs = [(own, theirs) for own in run.sets for theirs in earlier.sets if own.name == theirs.name]
+            if count := sum(borrow_keys_of_questions(own, theirs, data) for own, theirs in pairs):
+                run.notes.append(
+                    f"{count:,} prompts are questions of {earlier.name} under another system prompt, and are compared "
+                    "with those. An export has the rows of both."
+                )
+    for run in runs if len(runs) > 1 else ():
+        keys = _keys(run)
+        if not keys <= data.texts.keys() and all(keys.isdisjoint(_keys(other)) for other in runs if other is not run):
+            run.notes.append(
+                "None of this run's prompts matched one of another run, so no prompt is compared. If the runs differ "
+                "only in a system prompt or a chat template, give the files of each in --data."
+            )
+
+
+def _keys(run: Run) -> set[str]:
+    """Those of the prompts that the trainer sampled."""
+    sampled = [each.prompts.key for each in run.sets if each.name in (TRAINING, VALIDATION)]
+    return {key for key in chain(*sampled) if not is_transcript(key)}

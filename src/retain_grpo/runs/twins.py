@@ -1,16 +1,29 @@
-"""Joins dumps to a history, which know the same prompts under different keys, by the prompts' texts."""
+"""Joins sets of prompts that know the same prompts under different keys: a log to a history, and a run to another."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from typing import TypeVar
 
-from retain_grpo.data.keys import PREVIEW_CHARACTERS
-from retain_grpo.runs.matching import TextIndex
+from retain_grpo.data.keys import PREVIEW_CHARACTERS, is_transcript, question_digest
+from retain_grpo.runs.data_files import DataFiles
+from retain_grpo.runs.matching import Chat, Matcher
 from retain_grpo.runs.prompt_set import UNKNOWN_SOURCE, PromptSet, Response
 
+Mark = TypeVar("Mark")
+Owner = TypeVar("Owner")
 
-def borrow_responses(recorded: PromptSet, dumped: PromptSet) -> None:
+
+def borrow_responses(recorded: PromptSet, dumped: PromptSet, data: DataFiles) -> None:
     """Let a history's prompts show the whole texts, gold answers and responses of the same run's dumps."""
-    twins = _twins(recorded, recorded.prompts.index, dumped, dumped.prompts.index)
+    by_key = {}
+    for twin, key in dumped.prompts.key[~dumped.prompts.pooled].items():
+        by_key.update(dict.fromkeys(data.alike.get(key, ()), twin))
+    twins = {prompt: by_key[key] for prompt, key in recorded.prompts.key.items() if key in by_key}
+    if not dumped.prompts.key.isin(data.texts).all():
+        for prompt, twin in _twins(recorded, recorded.prompts.index, dumped).items():
+            # What the data could not match for sure, a history's shorter text cannot.
+            if recorded.prompts.key[prompt] not in data.texts and dumped.prompts.key[twin] not in data.texts:
+                twins[prompt] = twin
     own_text = recorded.text_of
     own_gold = recorded.gold_of
 
@@ -27,45 +40,93 @@ def borrow_responses(recorded: PromptSet, dumped: PromptSet) -> None:
 def borrow_keys(dumped: PromptSet, recorded: PromptSet) -> None:
     """Give dumped prompts that have no key from the data those of another run's history, so that the runs compare."""
     table = dumped.prompts
-    unnamed = table.index[table.key == table.own_key]
-    if unnamed.empty:
+    unnamed = set(table.index[table.key == table.own_key])
+    if not unnamed:
         return
-    twins = _twins(recorded, recorded.prompts.index, dumped, unnamed)
+    free = set(recorded.prompts.index[~recorded.prompts.key.isin(table.key)])
+    twins = _twins(recorded, recorded.prompts.index, dumped)
+    twins = {prompt: twin for prompt, twin in twins.items() if twin in unnamed and prompt in free}
     for column in ("key", "source"):
         table.loc[list(twins.values()), column] = recorded.prompts.loc[list(twins), column].to_numpy()
 
 
-def mark_protected(held_out: PromptSet, recorded: PromptSet) -> None:
-    """Mark the prompts of validation or `eval` that the run protects: by their keys from the data, or else by text."""
+def borrow_keys_of_questions(prompts: PromptSet, other: PromptSet, data: DataFiles) -> int:
+    """Give prompts the keys of another run's that ask the same under another system prompt. Returns how many."""
+    table = prompts.prompts
+    own = _sole((data.questions.get(key), key) for key in table.key[~table.protected])
+    theirs = _sole((data.questions.get(key), key) for key in other.prompts.key)
+    keys = {}
+    for question in own.keys() & theirs.keys():
+        if data.texts[own[question]] != data.texts[theirs[question]]:
+            keys[own[question]] = theirs[question]
+    table["copies"] = [
+        (key, *copies) if key in keys else copies for key, copies in zip(table.key, table.copies, strict=True)
+    ]
+    table["key"] = [keys.get(key, key) for key in table.key]
+    return len(keys)
+
+
+def mark_protected(held_out: PromptSet, recorded: PromptSet, data: DataFiles) -> None:
+    """Mark the prompts of validation or `eval` that the run protects: by their keys, their questions or their texts."""
     protected = recorded.prompts[recorded.prompts.protected]
     if protected.empty:
         return
     table = held_out.prompts
     table["protected_as"] = table.key.astype(object).where(table.key.isin(protected.key), None)
-    unnamed = table.index[~table.key.isin(recorded.prompts.key)]
-    for prompt, twin in _twins(recorded, protected.index, held_out, unnamed).items():
-        # A held-out prompt may merely hold a protected one, as 13+4= holds 3+4=.
-        if _same_lines(recorded.text_of(prompt), held_out.text_of(twin)):
+    unnamed = set(table.index[~table.key.isin(recorded.prompts.key)])
+    twins = _same_questions(recorded, protected.index, held_out, data)
+    twins |= {twin: prompt for prompt, twin in _twins(recorded, protected.index, held_out).items()}
+    for twin, prompt in twins.items():
+        if twin in unnamed:
             table.at[twin, "protected_as"] = protected.key[prompt]
             if table.source[twin] == UNKNOWN_SOURCE:
                 table.at[twin, "source"] = protected.source[prompt]
     table["protected"] = table.protected_as.notna()
 
 
-def _twins(recorded: PromptSet, among: Iterable[int], dumped: PromptSet, sought: Iterable[int]) -> dict[int, int]:
-    """From each recorded prompt `among` these to the `sought` dumped prompt that holds its text, if just one does."""
-    copies = Counter(map(recorded.text_of, recorded.prompts.index))
-    prompt_of = {recorded.text_of(prompt): prompt for prompt in among}
-    index = TextIndex(prompt_of)
-    twins: dict[int, int | None] = {}
-    for twin in sought:
-        if (found := index.find(dumped.text_of(twin))) and copies[found[0]] == 1:
-            prompt = prompt_of[found[0]]
-            twins[prompt] = None if prompt in twins else twin
-    return {prompt: twin for prompt, twin in twins.items() if twin is not None}
+def _twins(recorded: PromptSet, among: Iterable[int], logged: PromptSet) -> dict[int, int]:
+    """From each recorded prompt `among` these to the logged one with its text, where neither could be another."""
+    chats = {}
+    for prompt, key in recorded.prompts.key.items():
+        if not is_transcript(key):
+            text = recorded.text_of(prompt)
+            chats[prompt] = Chat((text,), joined=True, cut=len(text) == PREVIEW_CHARACTERS)
+    matcher = Matcher(list(dict.fromkeys(chats[prompt] for prompt in among if prompt in chats)))
+    for twin in logged.prompts.index:
+        matcher.add(logged.text_of(twin))
+    twin_of = _sole((match and match.chat, twin) for twin, match in enumerate(matcher.matches()))
+    prompt_of = _sole((chat, prompt) for prompt, chat in chats.items())
+    return {prompt_of[chat]: twin for chat, twin in twin_of.items() if chat in prompt_of}
 
 
-def _same_lines(text: str, rendered: str) -> bool:
-    """Whether each line of a history's text is a whole line of `rendered`. One that is long enough to be cut passes."""
-    lines = set(map(str.strip, rendered.splitlines()))
-    return len(text) == PREVIEW_CHARACTERS or all(line.strip() in lines for line in text.splitlines() if line.strip())
+def _same_questions(recorded: PromptSet, among: Iterable[int], held_out: PromptSet, data: DataFiles) -> dict[int, int]:
+    """From each held-out row of the data to the recorded prompt `among` these that asks the same, as the launch does.
+
+    A history does not show where a system prompt ends, so a question that the data lacks may begin at any line.
+    """
+    signs: list[tuple[object, int]] = []
+    for prompt in among:
+        key = recorded.prompts.key[prompt]
+        if key in data.questions:
+            signs.append((data.questions[key], prompt))
+        elif not is_transcript(key):
+            lines = recorded.text_of(prompt).split("\n")
+            signs += [(question_digest("\n".join(lines[first:])), prompt) for first in range(len(lines))]
+    owners = _sole(signs)
+    questions = {twin: data.questions[key] for twin, key in held_out.prompts.key.items() if key in data.questions}
+    uses = Counter(question.asked for question in questions.values())
+    twins = {}
+    for twin, question in questions.items():
+        owner = owners.get(question, owners.get(question.asked))
+        if owner is not None and uses[question.asked] == 1:  # or else it is an instruction, and not the question
+            twins[twin] = owner
+    return twins
+
+
+def _sole(pairs: Iterable[tuple[Mark | None, Owner]]) -> dict[Mark, Owner]:
+    """From each mark to its owner, where it has just one."""
+    owners = defaultdict(set)
+    for mark, owner in pairs:
+        if mark is not None:
+            owners[mark].add(owner)
+    return {mark: found.pop() for mark, found in owners.items() if len(found) == 1}
