@@ -134,6 +134,7 @@ def _settle_pooling(prompts: PromptSet, data: DataFiles) -> list[str]:
     if repeated := int((table.pooled & ~is_known).sum()):
         notes.append(
             f"{repeated:,} training prompts had several groups in one step, which are pooled. They are copies of one "
-            "row, or differ in something that the log lacks, such as an image. Their rows in --data would show which."
+            "row, or differ in something that the log lacks, such as an image. Their rows in --data would show which, "
+            "and a run with +preset=watch tells them apart."
         )
     return notes
