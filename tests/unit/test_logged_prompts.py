@@ -284,3 +284,33 @@ def test_a_transcript_is_no_prompts_twin(tmp_path):
     (tmp_path / "with_chat" / listing).replace(tmp_path / listing)
     log(tmp_path / "val", {chat.preview: STAYS})
     assert protected_in_validation(tmp_path) == [False]
+
+
+def test_an_export_has_every_training_row_of_a_question_and_no_row_of_validation(data, exported, tmp_path):
+    log(tmp_path / "run" / "rollouts", {"shared": STAYS, "a": [0] * 4, "b": [0] * 4})
+    log(tmp_path / "run" / "val", {"shared": STAYS})
+    files = [data(["shared"], "val", source="test"), *(data(["shared", name], name, source=name) for name in "ab")]
+    assert [each["data_source"] for each in exported(tmp_path / "run", *files)] == ["a", "b"]
+
+
+def test_copies_lift_no_doubt_about_the_scores(report, data, tmp_path):
+    said = {"input": chatml("again"), "gts": "4"}
+    write_dump(tmp_path / "run", 1, [said | {"score": 0.9, "uid": f"g{group}_0_0"} for group in range(2)])
+    assert "--success_threshold" in report(tmp_path / "run", "--data", data(["again"] * 2))[0]["no_verdict"]
+
+
+def test_a_number_in_a_table_is_the_row_with_that_index(report, data, tmp_path):
+    counts = [{"prompt": index, "step": 1, "successes": 8, "count": 8} for index in range(3)]
+    files = [data(["zero", "one"]), data(["nought"], "more")]
+    (run,) = report(write_rows(tmp_path / "run.parquet", counts), "--data", *files)
+    shown = sorted((each["text"], each.get("gold")) for each in listed(tmp_path))
+    assert shown == [("0", None), ("2", None), ("one", "4")]
+    assert "1 of 3 training prompts are in none" in run["notes"][0]
+    assert "1 of 3 training prompts have a number that is the extra_info.index of several" in run["notes"][1]
+
+
+def test_a_table_that_names_the_sources_counts_a_question_in_each(report, data, tmp_path):
+    counts = [{"prompt": "shared", "data_source": name, "step": 1, "successes": 8, "count": 8} for name in "ab"]
+    files = [data(["shared"], name, source=name) for name in "ab"]
+    (run,) = report(write_rows(tmp_path / "run.parquet", counts), "--data", *files)
+    assert ([each["source"] for each in run["sources"]], run["notes"]) == (["a", "b"], [])

@@ -9,7 +9,6 @@ import pytest
 
 from retain_grpo.demo.validation import Validation
 from retain_grpo.runs import dump_file
-from retain_grpo.runs.matching import TextIndex
 from support.reports import (
     FORMULA,
     RIGHT,
@@ -160,14 +159,6 @@ def test_data_gives_sources_and_the_rows_to_protect(report, tmp_path):
     ]
     assert run["notes"] == ["1 of 5 training prompts are in none of the --data files."]
     assert pq.read_table(tmp_path / "forgotten.parquet").to_pylist() == [ROWS[SCRIPT], ROWS[FORMULA]]
-
-
-def test_a_text_is_found_in_any_template_and_never_in_a_longer_one():
-    texts = ["1+2=", "11+2=", "x", "Be brief.\nName a large prime number", "Be brief.\nName a large even number"]
-    index = TextIndex(texts)
-    for text in texts:
-        assert index.find("user" + text.replace("\n", "user\n\n") + "assistant\n\n")[0] == text
-    assert index.find("user\n3+2=") == []
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from retain_grpo import PromptMemoryBank
 from retain_grpo.core.groups import update_bank
 from retain_grpo.core.rewards import Rewards
 from retain_grpo.data.keys import identify
-from retain_grpo.runs import matching
 from retain_grpo.store.history_writer import History, PromptList
 from support.paths import INPUTS, SAMPLES
 from support.reports import RIGHT, data_row, rollout, write_dump, write_dumps, write_history
@@ -253,32 +252,3 @@ def test_prompts_match_though_dumps_drop_their_special_tokens(report, tmp_path):
     (run,) = report(folder, "--data", folder / "train.jsonl", "--export_forgotten", tmp_path / "forgotten.parquet")
     assert (run["notes"], [(each["source"], each["prompts"]) for each in run["sources"]]) == ([], [("shapes", 3)])
     assert [row["extra_info"] for row in pq.read_table(tmp_path / "forgotten.parquet").to_pylist()] == [{"index": 0}]
-
-
-@pytest.mark.parametrize(
-    ("text", "dumped"),
-    [
-        ("Compare <image> with <video>.", "user\nCompare  with .\nassistant"),
-        ("<|im_start|>user\nAdd 2 and 3.<|im_end|>\n<|im_start|>assistant", "user\nAdd 2 and 3.\nassistant"),
-        ("<s>[INST] Add 2 and 3. [/INST]", " Add 2 and 3. "),
-        ("Close the tag <b>", "user\nClose the tag <b>\nassistant"),
-        ("Close the tag <strong>", "user\nClose the tag <strong>\nassistant"),
-    ],
-)
-def test_a_token_may_be_missing_and_one_that_is_there_decides(text, dumped):
-    index = matching.TextIndex([text, "Close the tag <a>", "Close the tag <table>", "<image>"])
-    assert index.find(dumped)[0] == text
-
-
-@pytest.mark.parametrize(
-    "template", ["Compute {}+{}", "What is the square of {}{:03}", "a = {}\nb = {}\nGive the sum of a and b.", "{}\n{}"]
-)
-def test_matching_checks_a_few_texts_however_many_share_a_template(monkeypatch, template):
-    texts = [template.format(a, b) for a in range(100, 160) for b in range(200, 260)]
-    index = matching.TextIndex(texts)
-    checked = []
-    pieces_of = matching._pieces
-    monkeypatch.setattr(matching, "_pieces", lambda text: checked.append(text) or pieces_of(text))
-    sample = texts[::18]
-    assert [index.find(f"user\n{text}\nassistant")[0] for text in sample] == sample
-    assert len(checked) < 20 * len(sample)

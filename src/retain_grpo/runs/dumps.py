@@ -161,7 +161,7 @@ class Dumps:
         visits = self.prompts.visits
         pooled = visits.pooled if self._names_groups else visits["count"] >= 2 * visits["count"].mode()[0]
         self.prompts.prompts.loc[visits.prompt[pooled].unique(), "pooled"] = True
-        if pooled.mean() > 0.5:
+        if pooled.mean() > 0.5 and not self.prompts.doubt:  # --data may lift this doubt, and must lift no other
             self.prompts.doubt = (
                 "several groups share a text and a ground truth in most steps, as prompts that differ only in an image "
                 "do. Dumps cannot tell them apart, so they were pooled. Train with +preset=watch, which can"

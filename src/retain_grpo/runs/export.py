@@ -59,13 +59,13 @@ def export(runs: Sequence[list[Findings]], choice: Choice, data: DataFiles, path
         table = table[table.key.isin(choice.keys) | table.own_key.isin(choice.keys)]
     if choice.pass_rate:
         candidates = data.texts.keys() if choice.keys is None else set(table.key)
-        if unknown := len(candidates - set(table.key[table.recent_pass_rate.notna()])):
+        if unknown := len(candidates - _row_keys(table[table.recent_pass_rate.notna()])):
             left_out.append(f"Left out {unknown:,} prompts of --data that have no pass rate in training.")
         table = table[table.recent_pass_rate.between(*choice.pass_rate)]
     if choice.forgotten:
         table = table[table.forgotten]
 
-    keys = set(table.key)
+    keys = _row_keys(table)
     rows = data.rows(keys)
     if not rows:
         none = "no training prompt was forgotten" if choice.forgotten else "no training prompt was chosen"
@@ -73,3 +73,8 @@ def export(runs: Sequence[list[Findings]], choice: Choice, data: DataFiles, path
         raise RetainError(" ".join([f"{path} was not written: {cause}.", *left_out]))
     write_rows(path, rows.values())
     return [f"Wrote {len(rows):,} of {len(keys):,} chosen prompts to {path}", *left_out]
+
+
+def _row_keys(table: pd.DataFrame) -> set[str]:
+    """The keys of all the rows that some prompts stand for."""
+    return set(table.key).union(*table.copies)
