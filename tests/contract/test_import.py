@@ -48,7 +48,7 @@ def imported(cli, tmp_path):
 
 
 def means_in(folder):
-    bank = PromptMemoryBank.load(folder / "prompt_memory_bank.json")
+    bank = PromptMemoryBank.load(folder)
     return {text: bank.mean(key) for text, key in KEYS.items() if key in bank}
 
 
@@ -86,6 +86,31 @@ def test_the_mastered_rest_from_step_1_and_pre_init_samples_only_the_unmatched(
     assert len(orders) > 1
     run = launch(ROWS, overrides=f"{start} algorithm.pre_init_memory_bank=true", name="pre_init").begin()
     assert [each["raw_prompt"][0]["content"] for each in run.pre_initialised] == ["unseen"]
+
+
+def test_import_and_bank_count_the_same_prompts_as_mastered(imported, cli, tmp_path):
+    # After one failure, `fell` does not rest. But its mean is still above 3/4.
+    dump(tmp_path / "stock", scores_of({"always": [4, 4, 4], "fell": [4, 4, 3], "never": [0, 0, 0]}))
+    assert "and 2 are mastered" in imported()
+    summary = cli("bank", tmp_path / "memory")[1].splitlines()
+    header, cells = (line.replace(" ", "").split("|") for line in (summary[-3], summary[-1]))
+    assert cells[header.index("Mastered")] == "2"
+
+
+def test_the_flags_that_it_prints_start_retain_grpo_with_the_runs_record(imported, launch, tmp_path, caplog):
+    dump(tmp_path / "stock", scores_of(RIGHT))
+    said = imported()
+    assert "review" not in said
+    run = launch(ROWS, overrides=said.splitlines()[-1]).begin()
+    oracle = RetainOracle()
+    for step in range(3):
+        oracle.step([(text, score) for text, groups in scores_of(RIGHT).items() for score in groups[step]])
+    oracle.b = None  # the overall mean starts again in a new run
+    rollouts = [(text, score) for text in RIGHT for score in (1, 0)]
+    advantage = oracle.step(rollouts)
+    run.observe(ROWS[:5], [score for _, score in rollouts])
+    assert run.advantages == pytest.approx([advantage(*rollout) for rollout in rollouts])
+    assert "does not read" not in caplog.text and "rest at the start" not in caplog.text
 
 
 def test_a_history_gives_the_bank_of_its_own_run(imported, launch, tmp_path):
@@ -145,8 +170,10 @@ def test_a_run_that_cannot_use_the_import_says_so(imported, launch, tmp_path, ca
     dump(tmp_path / "stock", scores_of(RIGHT))
     imported()
     start = f"algorithm.memory_bank_init_path={tmp_path}/memory"
-    launch(ROWS, overrides=start)
-    assert "rests, since algorithm.review_max_interval is below 2" in caplog.text
+    launch(ROWS, overrides=f"{start} algorithm.adv_estimator=ema_grpo", name="ema")
+    assert "does not read" not in caplog.text
+    launch(ROWS, overrides=f"{GRPO} {start}")
+    assert "This run's estimator does not read" in caplog.text and "review_max_interval" not in caplog.text
     with pytest.raises(RetainError, match="holds none of the training prompts"):
         launch([row("other", "4"), row("more", "4")], overrides=start, name="other")
 

@@ -51,7 +51,7 @@ def test_a_watched_run_has_the_stock_runs_batches_order_metrics_and_weights(stoc
 
 
 @pytest.mark.slow
-def test_a_run_from_an_import_spends_its_first_sweep_on_what_was_not_mastered(stock, cli, tmp_path):
+def test_review_from_an_import_spends_its_first_sweep_on_what_was_not_mastered(stock, cli, tmp_path):
     memory = tmp_path / "memory"
     status, _, said = cli("import", stock.folder, "--data", stock.data, "--output", memory, "--success_threshold", 1)
     assert status == 0 and "8 of the 8 prompts" in said
@@ -64,7 +64,8 @@ def test_a_run_from_an_import_spends_its_first_sweep_on_what_was_not_mastered(st
     mastered = {prompt for prompt, rewards in latest.items() if min(rewards) == 1 and oracle.mastered(prompt)}
     assert {"p00:", "p01:"} <= mastered
 
-    flags = [*said.splitlines()[-1].split(), "algorithm.reward_range=[0,1]"]
+    flags = ["algorithm.prompt_memory=true", f"algorithm.memory_bank_init_path={memory}"]
+    flags += ["algorithm.review_max_interval=8", "algorithm.reward_range=[0,1]"]
     due = 8 - len(mastered)
     sizes = [f"data.train_batch_size={due}", f"actor_rollout_ref.actor.ppo_mini_batch_size={due}"]
     run = stock.sibling("imported").train(*flags, *sizes, "trainer.total_training_steps=1")

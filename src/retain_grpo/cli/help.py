@@ -20,7 +20,7 @@ _DESCRIPTIONS = {
     "than sampling noise explains.",
     "report": "Write one HTML page of what runs learned and forgot, from verl's dumps, the memory's history, "
     "or a table of rollouts, such as TRL's and ms-swift's logs of completions.",
-    "import": "Make a memory from a finished run, even one that had none, so that the next run rests what it mastered.",
+    "import": "Make a memory from a finished run, even one that had none, so that the next run knows its prompts.",
     "transcripts": "Show what algorithm.protect_transcripts would protect of some chats, under a model's chat "
     "template. It needs no GPU, and exits with 2 where a launch would refuse.",
     "kept": "Count, read, edit or export the right responses that a run has kept.",

@@ -41,7 +41,7 @@ def add_to(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    from retain_grpo.inspection.imported import LONGEST_REST, import_memory, right_transcripts, training_set
+    from retain_grpo.inspection.imported import import_memory, right_transcripts, training_set
     from retain_grpo.runs.data_files import DataFiles, write_rows
     from retain_grpo.runs.dumps import Judging
     from retain_grpo.runs.prompt_set import TRAINING
@@ -69,13 +69,16 @@ def _run(args: argparse.Namespace) -> None:
         _tell_counts("solved prompts", unwritten)
         raise RetainError("No prompt has a right response that can be written as a chat. Leave out --transcripts.")
     imported.write(args.output)
-    resting = len(imported.schedule.resting())
-    tell(f"{len(imported.bank):,} of the {len(data.texts):,} prompts in --data matched, and {resting:,} are mastered.")
+    bank = imported.bank
+    mastered = bank.are_mastered(bank.all_entries()).sum()
+    tell(f"{len(bank):,} of the {len(data.texts):,} prompts in --data matched, and {mastered:,} are mastered.")
     _tell_counts("prompts in --data", imported.data_left_out)
     _tell_counts("prompts of the run", imported.run_left_out)
-    flags = ["algorithm.prompt_memory=true", f"algorithm.memory_bank_init_path={args.output}"]
-    flags.append(f"algorithm.review_max_interval={LONGEST_REST}")
-    tell(f"To rest those from step 1, start from that run's last weights, with:\n  {shlex.join(flags)}")
+    flags = ["algorithm.adv_estimator=retain_grpo", f"algorithm.memory_bank_init_path={args.output}"]
+    tell(
+        "This memory can start any run that has one, and `retain_grpo` predicts rewards from it at step 1. "
+        f"Start from that run's last weights, with:\n  {shlex.join(flags)}"
+    )
     if args.transcripts:
         write_rows(args.transcripts, chats)
         caution = _WHAT_TABLES_LOSE if files.table else _WHAT_DUMPS_LOSE

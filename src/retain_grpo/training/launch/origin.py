@@ -92,6 +92,8 @@ def restore(
     state, covered = _restore_checkpoint(memory, path, data, tokenizer, is_own=False)
     if state.sampler is not None and not state.history_segments:  # only `retain-grpo import` writes such a state
         schedule = _imported_schedule(memory, state.sampler, path, covered)
+        if not (options.uses_ema or memory.bank.pools_visits or memory.settings.review_max_interval > 1):
+            logger.warning("This run's estimator does not read %s. algorithm.adv_estimator=retain_grpo would.", path)
         return Origin(Kind.IMPORT, resumed, state=checkpoint.State(sampler=schedule))
     # That run's history, schedule and random state stay its own.
     carried = checkpoint.State(sampled=state.sampled, scorer=state.scorer)
@@ -104,8 +106,6 @@ def _imported_schedule(memory: PromptMemory, sampler: dict[str, Any], path: Path
         raise RetainError(
             f"{path} holds none of the training prompts. Import it again, with this run's files as --data."
         )
-    if memory.settings.review_max_interval < 2 and not memory.bank.pools_visits:  # `retain_grpo` reads it anyway
-        logger.warning("No prompt of %s rests, since algorithm.review_max_interval is below 2. Set it to 8.", path)
     return sampler | {"scheduler": sampler["scheduler"] | {"rng": memory.scheduler.rng.bit_generator.state}}
 
 
