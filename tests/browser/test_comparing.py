@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from retain_grpo.cli.main import main
-from support.pages import clear_filters, column, export, legend, opened
+from support.pages import clear_filters, close_prompt, column, export, legend, opened
 from support.reports import data_row, write_dumps
 from support.scripted import write_rows
 
@@ -62,7 +62,7 @@ def test_what_one_run_forgot_is_there_in_the_other_with_its_responses(page):
         "After: a wrong response at step 3, with a score of 0",
         "After: a right response at step 3, with a score of 1",
     ]
-    page.keyboard.press("Escape")
+    close_prompt(page)
 
 
 def test_switching_runs_keeps_the_filters_and_the_order(page):

@@ -4,9 +4,10 @@ import csv
 import re
 
 import pytest
+from playwright.sync_api import Page
 
 from retain_grpo.cli.main import main
-from support.pages import clear_filters, column, export, legend, opened
+from support.pages import clear_filters, close_prompt, column, export, legend, opened
 from support.reports import (
     FORMULA,
     HOSTILE_SOURCE,
@@ -85,7 +86,7 @@ def test_a_prompt_opens_to_its_history_and_responses(page):
     assert page.text_content("#prompt-title").startswith("40 of 40 right at steps 1 to 5, then 0 of 8 right at step 6")
     assert page.locator("#prompt pre").all_text_contents() == [rendered(SCRIPT), "7", "<b>right at 5", "-wrong at 6"]
     assert page.eval_on_selector("#prompt .plot", "plot => plot.data[0].y") == [1, 1, 1, 1, 1, 0]
-    page.keyboard.press("Escape")
+    close_prompt(page)
     assert page.is_hidden("#prompt")
 
 
@@ -137,4 +138,36 @@ def test_a_protected_prompt_that_was_not_sampled_again_shows_no_later_rate(page)
     page.click("#prompts td button")
     assert page.text_content("#prompt-title").startswith("8 of 8 right at step 1, then not sampled again")
     assert "These files hold no responses" in page.text_content("#prompt-runs")
-    page.keyboard.press("Escape")
+    close_prompt(page)
+
+
+def test_back_closes_a_prompt_and_stays_on_the_page(page):
+    address = page.url
+    page.fill("#search", "dips")
+    page.click("#prompts td button")
+    page.go_back()
+    assert page.url == address and page.is_hidden("#prompt") and column(page, 1) == ["dips"]
+    page.go_forward()
+    assert page.is_visible("#prompt")
+    close_prompt(page)
+
+
+@pytest.mark.parametrize("leave", [lambda page: page.click("#prompt button:text-is('Close')"), Page.reload])
+def test_a_prompt_that_was_left_leaves_no_step_for_back(page, leave):
+    page.click("#prompts td button")
+    leave(page)
+    page.wait_for_function("() => !history.state")
+    page.go_back()
+    assert page.url == "about:blank"
+    page.go_forward()
+    page.wait_for_selector("body.drawn")
+
+
+def test_an_open_prompts_chart_follows_the_theme(page):
+    paper = "document.querySelector('#prompt .plot').layout.paper_bgcolor"
+    page.click("#prompts td button")
+    assert page.evaluate(paper) == "white"
+    page.emulate_media(color_scheme="dark")
+    page.wait_for_function(f"() => {paper} !== 'white'")
+    page.emulate_media(color_scheme="light")
+    close_prompt(page)

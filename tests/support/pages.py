@@ -27,6 +27,11 @@ def clear_filters(page):
         page.select_option(f"#{name}", "")
 
 
+def close_prompt(page):
+    page.keyboard.press("Escape")
+    page.wait_for_function("() => !history.state")
+
+
 def column(page, number):
     return page.locator(f"#prompts td:nth-child({number})").all_text_contents()
 

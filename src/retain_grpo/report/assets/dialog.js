@@ -1,5 +1,8 @@
 // The dialog of one prompt, with what each run made of it.
 
+const dialog = byId("prompt");
+let drawDialog = null; // draws the chart of the prompt that was opened last
+
 function describeWindows(row) {
   const windows = [row.high, row.low].filter(([start, stop]) => stop > start);
   const described = windows.map(([start, stop]) => {
@@ -42,6 +45,23 @@ function openPrompt(runs, ownRun, row) {
     return element("section", "", ...heading, ...responsesOf(twin.row));
   });
   byId("prompt-runs").replaceChildren(...sections);
-  byId("prompt").showModal();
-  drawPrompt(byId("prompt").querySelector(".plot"), row, twins);
+  drawDialog = () => drawPrompt(dialog.querySelector(".plot"), row, twins);
+  history.pushState("prompt", "");
+  followHistory();
 }
+
+/** An open prompt is an entry in the browser's history, so that Back closes it, and Forward opens it again. */
+function followHistory() {
+  if (!history.state) {
+    dialog.close();
+  } else if (drawDialog) {
+    dialog.showModal();
+    drawDialog();
+  } else {
+    history.back(); // the page was reloaded, and no longer knows the prompt
+  }
+}
+
+addEventListener("popstate", followHistory);
+dialog.addEventListener("close", () => history.state && !dialog.open && history.back());
+followHistory();

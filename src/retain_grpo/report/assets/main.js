@@ -18,6 +18,7 @@ byId("axis").disabled = !runs.some(trainingOf);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
   showOverlays();
   drawDetails(runs[byId("run").value]);
+  if (dialog.open) drawDialog();
 });
 
 // A phone draws no scroll bar, so a table that is wider than the screen says so.
