@@ -73,9 +73,9 @@ def test_search_filter_sort_and_turn(page):
     page.select_option("#set", "training")
     page.select_option("#source", "sums")
     page.click("#prompts th:has-text('After')")
-    assert column(page, 6) == ["0%", "0%", "0%", "75%"]
+    assert column(page, 6) == ["0%", "0%", "75%", "100%"]
     page.click("#prompts th:has-text('After')")
-    assert column(page, 1)[0] == "noisy"
+    assert column(page, 1)[:2] == ["dips", "noisy"]
     page.select_option("#tag", "recovered")
     assert column(page, 1) == ["dips"]
 
@@ -90,10 +90,27 @@ def test_a_prompt_opens_to_its_history_and_responses(page):
     assert page.is_hidden("#prompt")
 
 
+def exported_rows(page, folder):
+    with export(page, folder / "prompts.csv").open(encoding="utf-8-sig", newline="") as stream:
+        return list(csv.DictReader(stream))
+
+
+def test_a_recovered_prompt_shows_that_it_came_back(page, tmp_path):
+    page.fill("#search", "dips")
+    assert [column(page, number) for number in (4, 5, 6)] == [["recovered from 0%"], ["100%"], ["100%"]]
+    (row,) = exported_rows(page, tmp_path)
+    assert [row[name] for name in ("before", "dip", "after")] == ["1", "0", "1"]
+    assert (row["response_in_dip"], row["response_after"]) == ("'-wrong at 4", "<b>right at 6")
+    page.click("#prompts td button")
+    title = page.text_content("#prompt-title")
+    assert "then 0 of 16 right at steps 3 to 4, then back to 16 of 16 right at steps 5 to 6" in title
+    assert page.locator("#prompt-runs pre").all_text_contents() == ["<b>right at 2", "-wrong at 4", "<b>right at 6"]
+    close_prompt(page)
+
+
 def test_exports(page, tmp_path):
     page.select_option("#tag", "forgotten")
-    with export(page, tmp_path / "prompts.csv").open(encoding="utf-8-sig", newline="") as stream:
-        rows = list(csv.DictReader(stream))
+    rows = exported_rows(page, tmp_path)
     assert [row["prompt"] for row in rows] == [rendered(FORMULA), rendered(SCRIPT)]
     assert [row["response_after"] for row in rows] == ["'-wrong at 6"] * 2
     assert (rows[0]["before"], rows[0]["after"], rows[0]["verdict"]) == ("1", "0", "forgotten; sudden")

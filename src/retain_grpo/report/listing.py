@@ -149,22 +149,31 @@ def _in_turn(sets: list[Findings]) -> pd.DataFrame:
 
 
 def _row(findings: Findings, prompt: Any) -> Row:
-    """What the page knows of one prompt, which is given as a named tuple of its findings."""
+    """What the page knows of one prompt, which is given as a named tuple of its findings.
+
+    `windows` has the visits `before` and `after`, and between them the `dip` of a prompt that recovered. The row has
+    the pass rate of each under the same name.
+    """
     prompts = findings.prompts
     fall = ["forgotten", prompt.shape] if prompt.forgotten else []
+    windows = {"before": (prompt.high_start, prompt.high_stop)}
+    if prompt.recovered:
+        windows |= {"dip": (prompt.low_start, prompt.low_stop), "after": (prompt.low_stop, prompt.visits)}
+    else:
+        windows["after"] = (prompt.low_start, prompt.low_stop)
     row = {
         "set": prompts.name,
         "key": prompt.key,
         "source": prompt.source,
         "text": _shortened(prompts.text_of(prompt.Index), MAX_PROMPT_CHARACTERS),
         "tags": fall + [tag.replace("_", " ") for tag in _TAGS if getattr(prompt, tag)],
-        "before": _number(prompt.before),
-        "after": _number(prompt.after),
         "p": _number(prompt.p_value),
-        "high": [prompt.high_start, prompt.high_stop],
-        "low": [prompt.low_start, prompt.low_stop],
+        "windows": windows,
         **{name: prompts.of_prompt(prompt.Index, name).tolist() for name in ("step", "count", "successes")},
     }
+    for name in windows:
+        right, rollouts = _sample(row, name)
+        row[name] = _number(right / rollouts) if rollouts else None
     if (gold := prompts.gold_of(prompt.Index)) is not None:
         row["gold"] = gold
     if prompts.find_response:
@@ -176,17 +185,23 @@ def _row(findings: Findings, prompt: Any) -> Row:
     return row
 
 
-def _responses(entry: _Entry, limit: int) -> dict[str, Any]:
-    """A row's `responses`: a right one from the high window, and from the low one a wrong one if the prompt fell.
+def _sample(row: Row, window: str) -> tuple[int, int]:
+    """How many rollouts were right in one of a row's windows, and how many there were."""
+    visits = slice(*row["windows"][window])
+    return sum(row["successes"][visits]), sum(row["count"][visits])
 
-    If it did not, the second is of the kind that most were, so that a stray wrong one does not suggest a fall.
+
+def _responses(entry: _Entry, limit: int) -> dict[str, Any]:
+    """A row's `responses`, one from each of its windows: a right one before a fall, and a wrong one in it.
+
+    Without a fall, the last is of the kind that most were, so that a stray wrong one does not suggest one.
     """
     assert entry.prompts.find_response is not None
     row = entry.row
-    fell = not {"forgotten", "recovered", "cut off"}.isdisjoint(row["tags"])
-    ends_right = not fell and (row["after"] or 0) >= 0.5
+    ends_right = "recovered" in row["tags"] or (not _ends_low(row) and (row["after"] or 0) >= 0.5)
     found = {}
-    for name, window, right in (("Before", row["high"], True), ("After", row["low"], ends_right)):
+    for name, window in row["windows"].items():
+        right = {"before": True, "dip": False, "after": ends_right}[name]
         steps = row["step"][slice(*window)]
         if steps and (response := entry.prompts.find_response(entry.prompt, steps[0], steps[-1], right)):
             found[name] = response._asdict() | {
@@ -194,6 +209,10 @@ def _responses(entry: _Entry, limit: int) -> dict[str, Any]:
                 "text": _shortened(response.text, limit),
             }
     return found
+
+
+def _ends_low(row: Row) -> bool:
+    return "forgotten" in row["tags"] or "cut off" in row["tags"]
 
 
 def _size(value: Any) -> int:

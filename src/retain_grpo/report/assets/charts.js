@@ -182,6 +182,9 @@ function drawPrompt(box, row, twins) {
     type: "rect", x0: row.step[start] - margin, x1: row.step[stop - 1] + margin, yref: "paper", y0: 0, y1: 1,
     fillcolor, opacity: 0.13, line: { width: 0 }, layer: "below",
   });
-  const fell = ["forgotten", "recovered", "cut off"].some((tag) => row.tags.includes(tag));
-  return plot(box, traces, { shapes: fell ? [shade(row.high, colour(2)), shade(row.low, colour(1))] : [] });
+  const { before, dip, after } = row.windows;
+  const [high, low] = [colour(2), colour(1)];
+  if (dip) return plot(box, traces, { shapes: [shade(before, high), shade(dip, low), shade(after, high)] });
+  const fell = row.tags.includes("forgotten") || row.tags.includes("cut off");
+  return plot(box, traces, { shapes: fell ? [shade(before, high), shade(after, low)] : [] });
 }

@@ -1,14 +1,17 @@
 // The dialog of one prompt, with what each run made of it.
 
+const WINDOWS = { before: "Before", dip: "In the dip", after: "After" };
+
 const dialog = byId("prompt");
 let drawDialog = null; // draws the chart of the prompt that was opened last
 
 function describeWindows(row) {
-  const windows = [row.high, row.low].filter(([start, stop]) => stop > start);
-  const described = windows.map(([start, stop]) => {
+  const windows = Object.entries(row.windows).filter(([, [start, stop]]) => stop > start);
+  const described = windows.map(([name, [start, stop]]) => {
     const sum = (values) => values.slice(start, stop).reduce((total, value) => total + value, 0);
     const steps = stop - start > 1 ? `steps ${row.step[start]} to ${row.step[stop - 1]}` : `step ${row.step[start]}`;
-    return `${sum(row.successes)} of ${sum(row.count)} right at ${steps}`;
+    const back = name === "after" && row.windows.dip ? "back to " : "";
+    return `${back}${sum(row.successes)} of ${sum(row.count)} right at ${steps}`;
   });
   if (row.before !== null && row.after === null) described.push("not sampled again");
   return described.join(", then ") || "Not sampled in this run";
@@ -22,7 +25,7 @@ function whyNoResponses(row) {
 
 function responsesOf(row) {
   const shown = Object.entries(row.responses ?? {}).flatMap(([when, { step, right, score, text }]) => [
-    element("h4", "", `${when}: a ${right ? "right" : "wrong"} response at step ${step}, with a score of ${score}`),
+    element("h4", "", `${WINDOWS[when]}: a ${right ? "right" : "wrong"} response at step ${step}, with a score of ${score}`),
     element("pre", "", text),
   ]);
   return shown.length ? shown : [element("p", "fine", whyNoResponses(row))];

@@ -7,13 +7,15 @@ const CSV_COLUMNS = {
   source: (row) => row.source,
   verdict: (row) => row.tags.join("; "),
   before: (row) => row.before,
+  dip: (row) => row.dip,
   after: (row) => row.after,
   p_value: (row) => row.p,
   slip: (row) => row.slip?.at(-1),
   history: (row) => row.step.map((step, visit) => `step ${step}: ${row.successes[visit]} of ${row.count[visit]}`).join("; "),
   prompt: (row) => row.text,
-  response_before: (row) => row.responses?.Before?.text,
-  response_after: (row) => row.responses?.After?.text,
+  response_before: (row) => row.responses?.before?.text,
+  response_in_dip: (row) => row.responses?.dip?.text,
+  response_after: (row) => row.responses?.after?.text,
 };
 
 /** A spreadsheet runs a cell that begins like a formula, even in quotes. An apostrophe makes it text. */

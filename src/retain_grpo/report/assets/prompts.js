@@ -43,7 +43,8 @@ function twinIn(run, row) {
 
 function tagsOf(row) {
   const implied = row.tags.includes("unanchored") ? ["protected", "never solved"] : [];
-  return row.tags.filter((tag) => !implied.includes(tag)).map((tag) => element("span", `tag ${tag}`, TAGS[tag]));
+  const text = (tag) => (tag === "recovered" ? `recovered from ${percent(row.dip)}` : TAGS[tag]);
+  return row.tags.filter((tag) => !implied.includes(tag)).map((tag) => element("span", `tag ${tag}`, text(tag)));
 }
 
 /** The lines that over half of some rows share: a chat template, a system message or an instruction. */
