@@ -122,7 +122,6 @@ def test_protected_prompts_on_a_phone(page):
     page.set_viewport_size({"width": 375, "height": 700})
     page.select_option("#run", "1")
     assert legend(page, "slip") == ["sums (protected)"] and page.is_visible("[data-chart=saved]")
-    assert SCRIPT in page.text_content(".unanchored")
     page.select_option("#tag", "unanchored")
     assert column(page, 1) == [SCRIPT]
     page.wait_for_function("() => document.documentElement.scrollWidth <= 375")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from retain_grpo.data.keys import is_transcript
 from retain_grpo.runs.evaluations import encodable
 from retain_grpo.runs.findings import Findings
 from retain_grpo.runs.prompt_set import PromptSet
@@ -75,8 +76,12 @@ def list_prompts(runs: Sequence[list[Findings]], size: int) -> list[Listing]:
 
 
 def listable(table: pd.DataFrame) -> pd.DataFrame:
-    """The rows of a table of findings that have something to show."""
-    return table[(table.visits > 0) | table.protected]
+    """The rows of a table of findings that have something to show.
+
+    The page is made to be shared, and a protected transcript may be anyone's chat. So those are only ever counted.
+    """
+    is_prompt = ~table.key.map(is_transcript).astype(bool)
+    return table[((table.visits > 0) | table.protected) & is_prompt]
 
 
 class _Table:
