@@ -109,17 +109,27 @@ def stage_starts(prompts: PromptSet) -> list[int]:
     return sorted(map(int, starts))
 
 
+def mapped_visits(prompts: PromptSet) -> int:
+    """The length of the heat map's axis: the most visits of any prompt, but for a few that had far more than the rest.
+
+    A prompt that stands in the data three times is visited three times an epoch.
+    """
+    length = prompts.length
+    usual = np.quantile(length.repeat(length), 0.75)  # of the visits, so that many prompts with one do not decide it
+    return int(length[length < 1.5 * usual].max())
+
+
 def heat_map(prompts: PromptSet) -> list[Curve]:
-    """Pass rates as (bands of prompts, bands of visits), hardest first."""
+    """Pass rates as (bands of prompts, bands of visits), hardest first. More than `mapped_visits` are squeezed in."""
     visits = prompts.visits
     prompt = visits.prompt.to_numpy()
     rate = (visits.successes / visits["count"]).to_numpy()
     visited = int((prompts.length > 0).sum())
     rank = _ratio(np.bincount(prompt, rate, len(prompts.length)), prompts.length).argsort(kind="stable").argsort()
-    longest = int(prompts.length.max())
+    longest = mapped_visits(prompts)
     bands = min(_MAP_BANDS, visited)
     columns = min(_MAP_VISITS, longest)
-    cell = (np.arange(len(prompt)) - prompts.first[prompt]) * columns // longest
+    cell = (np.arange(len(prompt)) - prompts.first[prompt]) * columns // prompts.length.clip(min=longest)[prompt]
     cell += (rank * bands // visited * columns)[prompt]
     means = _ratio(np.bincount(cell, rate, bands * columns), np.bincount(cell, minlength=bands * columns))
     return [_curve(band, digits=2) for band in means.reshape(bands, columns)]

@@ -74,7 +74,7 @@ def _drawn(run: Run, figures: Figures) -> dict[str, Any]:
         "sets": [{"name": each["set"], **each["curves"]} for each in (figures, *figures["held_out"])],
         "stage_starts": figures.get("stage_starts", []),
         "heat_map": curves.heat_map(run.sets[0]),
-        "most_visits": int(run.sets[0].length.max()),
+        "mapped_visits": curves.mapped_visits(run.sets[0]),
     }
 
 

@@ -136,7 +136,7 @@ function heldOutLines(run) {
 }
 
 function heatMap(run) {
-  const width = run.most_visits / run.heat_map[0].length;
+  const width = run.mapped_visits / run.heat_map[0].length;
   const trace = {
     type: "heatmap", z: run.heat_map, x0: 0.5 + width / 2, dx: width, zmin: 0, zmax: 1, colorscale: "Viridis",
     colorbar: { thickness: 8, tickformat: ".0%", outlinewidth: 0, xpad: 4 },
