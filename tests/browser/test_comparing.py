@@ -45,7 +45,7 @@ def page(tab):
 
 def test_what_one_run_forgot_is_there_in_the_other_with_its_responses(page):
     assert "hold 10,000 of 12,000 prompts" in page.text_content("[data-run='0'] .note")
-    page.select_option("#versus", label="Forgotten here, not in anchored (30)")
+    page.select_option("#versus", label="Forgotten here, kept in anchored (30)")
     assert page.text_content("#shown") == "1 to 20 of 30"
     page.fill("#search", "lost 17")
     page.click("#prompts td button")
@@ -76,12 +76,12 @@ def test_switching_runs_keeps_the_filters_and_the_order(page):
     page.select_option("#run", "1")
     assert column(page, 1) == BOTH[::-1]
     page.fill("#search", "")
-    page.select_option("#versus", label="Forgotten here, not in plain (1)")
+    page.select_option("#versus", label="Forgotten here, kept in plain (1)")
     assert column(page, 1) == ONLY_ANCHORED
     page.select_option("#run", "0")
     assert page.text_content("#shown") == "1 to 20 of 30"
     page.select_option("#tag", "")
-    page.select_option("#versus", label="Forgotten in anchored, not here (1)")
+    page.select_option("#versus", label="Forgotten in anchored, kept here (1)")
     assert column(page, 1) == ONLY_ANCHORED
 
 

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import Page
 
 from retain_grpo.cli.main import main
-from support.pages import clear_filters, close_prompt, column, export, legend, opened
+from support.pages import choices, clear_filters, close_prompt, column, export, legend, opened
 from support.reports import (
     FORMULA,
     HOSTILE_SOURCE,
@@ -78,6 +78,16 @@ def test_search_filter_sort_and_turn(page):
     assert column(page, 1)[:2] == ["dips", "noisy"]
     page.select_option("#tag", "recovered")
     assert column(page, 1) == ["dips"]
+
+
+def test_a_filter_counts_what_the_others_and_the_search_leave(page):
+    assert choices(page, "set") == ["training (5)", "validation (30)"]
+    page.select_option("#tag", "forgotten")
+    assert choices(page, "set") == ["training (2)", "validation (0)"]
+    assert "recovered (1)" in choices(page, "tag"), "its own choice does not narrow a filter"
+    page.fill("#search", "hyperlink")
+    assert choices(page, "set") == ["training (1)", "validation (0)"]
+    assert {"forgotten (1)", "recovered (0)"} < set(choices(page, "tag"))
 
 
 def test_a_prompt_opens_to_its_history_and_responses(page):

@@ -24,7 +24,13 @@ def opened(path):
 def clear_filters(page):
     page.fill("#search", "")
     for name in ("tag", "source", "set", "versus"):
-        page.select_option(f"#{name}", "")
+        if page.is_visible(f"#{name}"):
+            page.select_option(f"#{name}", "")
+
+
+def choices(page, name):
+    """What a filter offers, beside no choice."""
+    return page.locator(f"#{name} option").all_text_contents()[1:]
 
 
 def close_prompt(page):

@@ -5,11 +5,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
+from retain_grpo.core.mixture import FALL
 from retain_grpo.data.keys import is_transcript
 from retain_grpo.runs.evaluations import encodable
 from retain_grpo.runs.findings import Findings
@@ -23,6 +26,7 @@ MAX_SLIPS = 100
 _SHORTER_RESPONSES = (4_000, 2_000, 1_000, 500, 250)
 # Each part of the table leaves this share of the room that it finds to the parts that follow.
 _RESERVED = 0.3
+_P_OF_KEPT = 0.05
 # The columns of the findings that become tags, beside those of a fall.
 _TAGS = ("recovered", "cut_off", "protected", "unanchored", "pooled", "never_solved", "too_few_samples")
 
@@ -90,6 +94,7 @@ class _Table:
     def __init__(self, runs: Sequence[list[Findings]], size: int) -> None:
         self.listings = [Listing() for _ in runs]
         self.sets = [(findings, listing) for run, listing in zip(runs, self.listings, strict=True) for findings in run]
+        self._run_of_set = [number for number, run in enumerate(runs) for _ in run]
         self._room = size
         self._rows_left = MAX_PROMPTS
 
@@ -100,6 +105,8 @@ class _Table:
         entries = []
         for group in groups:
             rows = [_row(self.sets[prompt.set_number][0], prompt) for prompt in group]
+            if len(rows) > 1:
+                self._compare(group, rows)
             size = sum(map(_size, rows))
             if len(rows) > self._rows_left or self._room - size < reserved:
                 break
@@ -111,6 +118,17 @@ class _Table:
                 if findings.prompts.find_response:
                     entries.append(_Entry(findings.prompts, prompt.Index, row))
         return entries
+
+    def _compare(self, group: list[Any], rows: list[Row]) -> None:
+        """Give the rows in which one prompt was forgotten `kept_in`: the numbers of the runs that are shown to keep it."""
+        for row in rows:
+            if "forgotten" not in row["tags"]:
+                continue
+            row["kept_in"] = []
+            for prompt, twin in zip(group, rows, strict=True):
+                findings, _ = self.sets[prompt.set_number]
+                if findings.prompts.doubt is None and _is_kept(twin, row):
+                    row["kept_in"].append(self._run_of_set[prompt.set_number])
 
     def add_responses(self, entries: list[_Entry], limits: Sequence[int], reserved_share: float) -> int:
         """Add the rows' responses, cut to the first of `limits` at which all fit, or else the last. Returns that."""
@@ -194,6 +212,27 @@ def _sample(row: Row, window: str) -> tuple[int, int]:
     """How many rollouts were right in one of a row's windows, and how many there were."""
     visits = slice(*row["windows"][window])
     return sum(row["successes"][visits]), sum(row["count"][visits])
+
+
+def _is_kept(row: Row, forgotten: Row) -> bool:
+    """Whether a run is shown to have kept a prompt that another forgot. That it cannot be named as forgotten is not enough.
+
+    It must have ended near its own earlier level, and its latest rollouts must be significantly above those with which
+    the other run ended. At least as many are taken, where it has them.
+    """
+    if _ends_low(row) or row["before"] is None or row["after"] is None or row["before"] - row["after"] >= FALL:
+        return False
+    low_right, low_rollouts = _sample(forgotten, "after")
+    start = row["windows"]["after"][0]
+    while start > 0 and "dip" not in row and sum(row["count"][start:]) < low_rollouts:
+        start -= 1
+    return _is_above(sum(row["successes"][start:]), sum(row["count"][start:]), low_right, low_rollouts)
+
+
+@lru_cache(maxsize=4096)
+def _is_above(right: int, rollouts: int, low_right: int, low_rollouts: int) -> bool:
+    """Fisher's exact test, one-sided. The same counts come again and again, and scipy takes a while for each."""
+    return bool(stats.hypergeom.sf(right - 1, rollouts + low_rollouts, right + low_right, rollouts) <= _P_OF_KEPT)
 
 
 def _responses(entry: _Entry, limit: int) -> dict[str, Any]:

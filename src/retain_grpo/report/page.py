@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
+from itertools import permutations, product
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +43,15 @@ def write_page(runs: Sequence[Run], findings: Sequence[list[Findings]], output: 
     """Write the page of some runs, given the findings of each. Returns each run's figures."""
     figures = list(map(summarise, runs, findings))
     drawn = list(map(_drawn, runs, figures))
+    unmatched = _unmatched(runs)
     scripts = [library_script(), "\n".join((_ASSETS / name).read_text(encoding="utf-8") for name in _OWN_SCRIPTS)]
     script_hashes = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts]
 
     def render(listings: list[Listing]) -> str:
-        data = [each | {"rows": table.rows} for each, table in zip(drawn, listings, strict=True)]
+        data = [
+            each | {"unmatched": others, "rows": table.rows}
+            for each, others, table in zip(drawn, unmatched, listings, strict=True)
+        ]
         page = _template().render(
             runs=figures,
             notes=[[_without_folders(note, run.files) for note in run.notes] for run in runs],
@@ -76,6 +81,16 @@ def _drawn(run: Run, figures: Figures) -> dict[str, Any]:
         "heat_map": curves.heat_map(run.sets[0]),
         "mapped_visits": curves.mapped_visits(run.sets[0]),
     }
+
+
+def _unmatched(runs: Sequence[Run]) -> list[list[int]]:
+    """For each run, the numbers of the runs with which it has no prompt in common."""
+    unmatched: list[list[int]] = [[] for _ in runs]
+    for one, other in permutations(range(len(runs)), 2):
+        alike = [(own, theirs) for own, theirs in product(runs[one].sets, runs[other].sets) if own.name == theirs.name]
+        if not any(own.prompts.key.isin(theirs.prompts.key).any() for own, theirs in alike):
+            unmatched[one].append(other)
+    return unmatched
 
 
 @cache

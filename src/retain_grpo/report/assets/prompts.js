@@ -32,8 +32,6 @@ function tally(values) {
   return counts;
 }
 
-const isForgotten = (row) => row.tags.includes("forgotten");
-
 /** A run's row of the same prompt as `row`. The page holds it in every run if any run forgot it. */
 function twinIn(run, row) {
   const idOf = (each) => `${each.set}\n${each.key}`;
@@ -77,7 +75,14 @@ const COLUMNS = [
 class PromptTable {
   constructor(runs) {
     this.runs = runs;
-    for (const id of ["search", "tag", "source", "set", "versus"]) byId(id).addEventListener("input", () => this.select());
+    this.chosen = { tag: "", source: "", set: "", versus: "" };
+    for (const id in this.chosen) {
+      byId(id).addEventListener("input", () => {
+        this.chosen[id] = byId(id).value;
+        this.select();
+      });
+    }
+    byId("search").addEventListener("input", () => this.select());
     byId("previous").addEventListener("click", () => this.turnBy(-1));
     byId("next").addEventListener("click", () => this.turnBy(1));
     byId("csv").addEventListener("click", () => exportCsv(this.run, this.selection));
@@ -92,10 +97,15 @@ class PromptTable {
     this.columns = COLUMNS.filter((column) => column.name !== "Slip" || hasSlip);
     if (!this.columns.includes(this.order?.column)) this.order = null;
     byId("prompts").tHead.rows[0].replaceChildren(...this.columns.map((column) => this.heading(column)));
-    this.offer("tag", "Any verdict", (row) => row.tags, (tag) => TAGS[tag]);
-    this.offer("source", "Any source", (row) => [row.source]);
-    this.offer("set", "Sampled anywhere", (row) => [row.set]);
-    this.offerComparisons(previous);
+    const unmatched = run.unmatched.map((number) => this.runs[number].name);
+    byId("unmatched").hidden = !unmatched.length;
+    byId("unmatched").querySelector("span").textContent = unmatched.join(" or ");
+    this.filters = this.filtersOf(run);
+    byId("versus").hidden = !this.filters.versus.choices.size;
+    // Having switched to the run that was compared with, the reader is shown the comparison from its side.
+    const [side, other] = this.chosen.versus.split(" ");
+    const versus = `${side} ${this.runs[other] === run ? this.runs.indexOf(previous) : other}`;
+    this.chosen.versus = this.filters.versus.choices.has(versus) ? versus : "";
     this.select();
   }
 
@@ -112,54 +122,58 @@ class PromptTable {
     return cell;
   }
 
-  /** Fills a filter with the values that the rows have, and how many have each. Its choice stays, even at none. */
-  offer(id, any, valuesOf, nameOf = (value) => value) {
-    const counts = tally(this.run.rows.flatMap(valuesOf));
-    const chosen = byId(id).value;
-    if (chosen && !counts.has(chosen)) counts.set(chosen, 0);
-    const options = [...counts].map(([value, rows]) => new Option(`${nameOf(value)} (${count(rows)})`, value));
+  /** Each filter's text for no choice, its `choices` as a map of value to text, and the values that a row has. */
+  filtersOf(run) {
+    const filter = (any, valuesOf, nameOf = (value) => value) => {
+      const choices = new Map(run.rows.flatMap(valuesOf).map((value) => [value, nameOf(value)]));
+      return { any, valuesOf, nameOf, choices };
+    };
+    return {
+      tag: filter("Any verdict", (row) => row.tags, (tag) => TAGS[tag]),
+      source: filter("Any source", (row) => [row.source]),
+      set: filter("Sampled anywhere", (row) => [row.set]),
+      versus: this.comparisonsOf(run),
+    };
+  }
+
+  /** The filter of where a prompt was forgotten: "here N" or "there N", where N is the number of another run. */
+  comparisonsOf(run) {
+    const own = this.runs.indexOf(run);
+    const others = [...this.runs.keys()].filter((number) => number !== own && !run.unmatched.includes(number));
+    const choices = others.flatMap((number) => [
+      [`here ${number}`, `Forgotten here, kept in ${this.runs[number].name}`],
+      [`there ${number}`, `Forgotten in ${this.runs[number].name}, kept here`],
+    ]);
+    const valuesOf = (row) => [
+      ...(row.kept_in ?? []).map((number) => `here ${number}`),
+      ...others.filter((number) => twinIn(this.runs[number], row)?.kept_in?.includes(own)).map((number) => `there ${number}`),
+    ];
+    return { any: "Whatever other runs did", valuesOf, choices: new Map(choices) };
+  }
+
+  /** Those of `rows` that pass every filter, or every one `but` that. */
+  passing(rows, but) {
+    const active = Object.entries(this.chosen).filter(([id, value]) => value && id !== but);
+    return rows.filter((row) => active.every(([id, value]) => this.filters[id].valuesOf(row).includes(value)));
+  }
+
+  /** Fills a filter with its choices, and how many of `rows` each would show. A choice made in another run stays. */
+  offer(id, rows) {
+    const { any, valuesOf, nameOf, choices } = this.filters[id];
+    const chosen = this.chosen[id];
+    const counts = tally(this.passing(rows, id).flatMap(valuesOf));
+    const offered = !chosen || choices.has(chosen) ? [...choices] : [...choices, [chosen, nameOf(chosen)]];
+    const options = offered.map(([value, text]) => new Option(`${text} (${count(counts.get(value) ?? 0)})`, value));
     byId(id).replaceChildren(new Option(any, ""), ...options);
     byId(id).value = chosen;
   }
 
-  /** Fills the filter whose values are "here N" and "there N", where N is the number of another run. */
-  offerComparisons(previous) {
-    const own = this.runs.indexOf(this.run);
-    // Having switched to the run that was compared with, the reader is shown the comparison from its side.
-    const [side, other] = byId("versus").value.split(" ");
-    const chosen = side ? `${side} ${Number(other) === own ? this.runs.indexOf(previous) : other}` : "";
-    const options = this.runs.flatMap(({ name }, number) => {
-      if (number === own) return [];
-      const texts = { here: `Forgotten here, not in ${name}`, there: `Forgotten in ${name}, not here` };
-      return Object.entries(texts).map(([where, text]) => {
-        const value = `${where} ${number}`;
-        return new Option(`${text} (${count(this.run.rows.filter((row) => this.differs(row, value)).length)})`, value);
-      });
-    });
-    byId("versus").replaceChildren(new Option("Whatever other runs did", ""), ...options);
-    byId("versus").value = chosen;
-  }
-
-  /** Whether both runs sampled the prompt, and only the one that `versus` names forgot it. */
-  differs(row, versus) {
-    const [side, other] = versus.split(" ");
-    const twin = twinIn(this.runs[other], row);
-    if (!twin) return false;
-    return side === "here" ? isForgotten(row) && !isForgotten(twin) : isForgotten(twin) && !isForgotten(row);
-  }
-
   select() {
     const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
-    const [tag, source, set, versus] = ["tag", "source", "set", "versus"].map((id) => byId(id).value);
     const holds = (row, word) => (row.searched ??= `${row.text}\n${row.source}`.toLowerCase()).includes(word);
-    this.selection = this.run.rows.filter(
-      (row) =>
-        (!tag || row.tags.includes(tag)) &&
-        (!source || row.source === source) &&
-        (!set || row.set === set) &&
-        (!versus || this.differs(row, versus)) &&
-        words.every((word) => holds(row, word) || row.key.toLowerCase() === word),
-    );
+    const found = this.run.rows.filter((row) => words.every((word) => holds(row, word) || row.key.toLowerCase() === word));
+    for (const id in this.filters) this.offer(id, found);
+    this.selection = this.passing(found);
     if (this.order) {
       const { column, sign } = this.order;
       this.selection.sort((one, other) => {
