@@ -43,7 +43,7 @@ def column(page, number):
 
 
 def legend(page, chart):
-    return page.locator(f"[data-chart={chart}] .legendtext").all_text_contents()
+    return page.locator(f"[data-chart={chart}] .legend button").all_text_contents()
 
 
 def export(page, path):

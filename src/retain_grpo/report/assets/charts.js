@@ -6,14 +6,21 @@ const COLOURS = [
   "#8f6bd2", "#858585", "#a8705f", "#a3a314", "#17becf", "#e0457b",
 ];
 const DASHES = ["solid", "dash", "dot"];
+const BORDERS = { dash: "dashed", dot: "dotted" };
 const PERCENT = { tickformat: ".0%", hoverformat: ".1%", range: [-0.03, 1.03] };
 // On a touch screen, dragging must scroll the page.
 const ZOOMS = !matchMedia("(pointer: coarse)").matches;
+// A picture cannot hold the page's legend, so it gets Plotly's.
+const SAVE = {
+  name: "Save as a picture",
+  icon: Plotly.Icons.camera,
+  click: ({ data, layout }) => Plotly.downloadImage({ data, layout: { ...layout, showlegend: true } }, { width: 900, height: 520 }),
+};
 const CONFIG = {
   responsive: true,
   displaylogo: false,
   displayModeBar: ZOOMS && "hover",
-  modeBarButtons: [["resetScale2d", "toImage"]],
+  modeBarButtons: [["resetScale2d", SAVE]],
 };
 
 const colour = (number) => COLOURS[number % COLOURS.length];
@@ -21,7 +28,7 @@ const themed = (name) => getComputedStyle(document.documentElement).getPropertyV
 const trainingOf = (run) => run.sets.find((set) => set.name === "training");
 const heldOutOf = (run) => run.sets.filter((set) => set.name !== "training");
 
-/** Plotly reads tags in a name, so a user's text is escaped. A long one would push the chart out of its box. */
+/** Plotly reads tags in a name, so a user's text is escaped. A long one would push its label out of the chart. */
 function label(text) {
   const short = text.length > 40 ? `${text.slice(0, 19)}…${text.slice(-20)}` : text;
   return short.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
@@ -30,10 +37,26 @@ function label(text) {
 function line(name, x, y, style, more = {}) {
   const few = y.filter((value) => value !== null).length <= 15;
   const mode = few ? "lines+markers" : "lines";
-  return { name: label(name), x, y, mode, connectgaps: true, line: { width: 2, ...style }, marker: { size: 5 }, ...more };
+  const look = { mode, connectgaps: true, line: { width: 2, ...style }, marker: { size: 5 } };
+  return { name: label(name), meta: name, x, y, ...look, ...more };
 }
 
-function plot(box, traces, { x = "step", yaxis = PERCENT, shapes = [] } = {}) {
+/** An entry of a chart's legend, which hides or shows its lines at a click. Plotly's own legend scrolls when long. */
+function legendEntry(box, traces, trace) {
+  const sample = element("i", "");
+  sample.style.borderTop = `3px ${BORDERS[trace.line.dash] ?? "solid"} ${trace.line.color}`;
+  const entry = element("button", "", sample, trace.meta);
+  const isOwn = (each) => each === trace || (trace.legendgroup && each.legendgroup === trace.legendgroup);
+  entry.ariaPressed = true;
+  entry.addEventListener("click", () => {
+    const visible = entry.ariaPressed === "false";
+    entry.ariaPressed = visible;
+    Plotly.restyle(box, { visible }, [...traces.keys()].filter((number) => isOwn(traces[number])));
+  });
+  return entry;
+}
+
+function plot(figure, traces, { x = "step", yaxis = PERCENT, shapes = [] } = {}) {
   const grid = { gridcolor: themed("line"), zeroline: false, automargin: true };
   const layout = {
     margin: { l: 40, r: 8, t: 12, b: 30 },
@@ -42,12 +65,14 @@ function plot(box, traces, { x = "step", yaxis = PERCENT, shapes = [] } = {}) {
     plot_bgcolor: themed("paper"),
     xaxis: { ...grid, title: { text: x, standoff: 4 } },
     yaxis: { ...grid, ...yaxis },
-    showlegend: true,
-    legend: { orientation: "h", x: 0, y: 0, yref: "container", yanchor: "bottom", maxheight: 0.3 },
+    showlegend: false,
     hoverlabel: { namelength: -1 },
     dragmode: ZOOMS && "zoom",
     shapes,
   };
+  const box = figure.querySelector(".plot");
+  const named = traces.filter((trace) => trace.line && trace.showlegend !== false);
+  figure.querySelector(".legend").replaceChildren(...named.map((trace) => legendEntry(box, traces, trace)));
   return Plotly.react(box, traces, layout, CONFIG);
 }
 
@@ -57,7 +82,7 @@ function drawAll(charts) {
   // All first, since a figure's width depends on how many are shown.
   for (const [figure, [traces]] of entries) figure.hidden = !traces.length;
   const shown = entries.filter(([figure]) => !figure.hidden);
-  return Promise.all(shown.map(([figure, chart]) => plot(figure.querySelector(".plot"), ...chart)));
+  return Promise.all(shown.map(([figure, chart]) => plot(figure, ...chart)));
 }
 
 /** The rollouts that training had spent by each of `steps`. A run with no record of training has none. */
@@ -169,7 +194,7 @@ function drawDetails(run) {
 }
 
 /** One prompt's visits in each run that has it. In `row`, the one that was opened, the compared windows are shaded. */
-function drawPrompt(box, row, twins) {
+function drawPrompt(figure, row, twins) {
   const traces = twins.map(({ number, run, row: twin }) => {
     const rates = twin.successes.map((right, visit) => right / twin.count[visit]);
     const text = twin.successes.map((right, visit) => `${right} of ${twin.count[visit]}`);
@@ -184,7 +209,7 @@ function drawPrompt(box, row, twins) {
   });
   const { before, dip, after } = row.windows;
   const [high, low] = [colour(2), colour(1)];
-  if (dip) return plot(box, traces, { shapes: [shade(before, high), shade(dip, low), shade(after, high)] });
+  if (dip) return plot(figure, traces, { shapes: [shade(before, high), shade(dip, low), shade(after, high)] });
   const fell = row.tags.includes("forgotten") || row.tags.includes("cut off");
-  return plot(box, traces, { shapes: fell ? [shade(before, high), shade(after, low)] : [] });
+  return plot(figure, traces, { shapes: fell ? [shade(before, high), shade(after, low)] : [] });
 }

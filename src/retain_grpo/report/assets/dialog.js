@@ -48,7 +48,7 @@ function openPrompt(runs, ownRun, row) {
     return element("section", "", ...heading, ...responsesOf(twin.row));
   });
   byId("prompt-runs").replaceChildren(...sections);
-  drawDialog = () => drawPrompt(dialog.querySelector(".plot"), row, twins);
+  drawDialog = () => drawPrompt(dialog.querySelector("figure"), row, twins);
   history.pushState("prompt", "");
   followHistory();
 }
