@@ -114,7 +114,7 @@ def test_after_back_the_controls_and_the_page_name_the_same_run(page):
     page.goto("about:blank")
     page.go_back()
     page.wait_for_selector("body.drawn")
-    assert page.get_attribute("[data-run]:visible", "data-run") == page.input_value("#run")
+    assert page.get_attribute("section[data-run]:visible", "data-run") == page.input_value("#run")
     drawn_against = page.eval_on_selector("[data-chart=training] .plot", "plot => plot.layout.xaxis.title.text")
     assert ("rollouts" in drawn_against) == (page.input_value("#axis") == "rollouts")
     assert legend(page, "training") == ["plain", "anchored"]

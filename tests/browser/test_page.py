@@ -138,6 +138,24 @@ def test_protected_prompts_on_a_phone(page):
     page.set_viewport_size({"width": 1280, "height": 800})
 
 
+def test_on_a_phone_a_row_shows_its_set(page):
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.fill("#search", "held out 17")
+    assert page.is_visible("#prompts td:text-is('validation')")
+    page.set_viewport_size({"width": 1280, "height": 800})
+
+
+def test_the_table_has_a_selector_of_runs_beside_it_that_stays_in_place(page):
+    page.eval_on_selector("#run", "selector => selector.scrollIntoView({block: 'end'})")
+    before = page.locator("#run").bounding_box()["y"]
+    assert 0 < page.locator("#prompts").bounding_box()["y"] - before < 200
+    page.select_option("#run", "1")
+    assert page.locator("#run").bounding_box()["y"] == pytest.approx(before, abs=1)
+    assert page.input_value("#detailed-run") == "1" and len(column(page, 1)) == 3
+    page.select_option("#detailed-run", "0")
+    assert page.input_value("#run") == "0" and "dips" in column(page, 1)
+
+
 def test_a_table_that_is_wider_than_the_screen_says_so(page):
     hint = "() => getComputedStyle(document.querySelector('#overview').parentElement, '::before').content"
     page.set_viewport_size({"width": 375, "height": 700})

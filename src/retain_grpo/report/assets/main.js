@@ -2,9 +2,11 @@
 
 const runs = JSON.parse(byId("data").textContent);
 const table = new PromptTable(runs);
+const selectors = document.querySelectorAll("select.run");
 
-function showRun() {
-  const number = byId("run").value;
+/** Shows a run in the details and in the table of prompts, each of which has a selector. */
+function showRun(number) {
+  for (const selector of selectors) selector.value = number;
   for (const section of document.querySelectorAll("[data-run]")) section.hidden = section.dataset.run !== number;
   table.show(runs[number]);
   return drawDetails(runs[number]);
@@ -12,7 +14,14 @@ function showRun() {
 
 const showOverlays = () => drawOverlays(runs, byId("axis").value);
 
-byId("run").addEventListener("input", showRun);
+for (const selector of selectors) {
+  selector.addEventListener("input", () => {
+    // What stands above a selector differs in height from run to run, and the selector must stay under the hand.
+    const top = selector.getBoundingClientRect().top;
+    showRun(selector.value);
+    scrollBy(0, selector.getBoundingClientRect().top - top);
+  });
+}
 byId("axis").addEventListener("input", showOverlays);
 byId("axis").disabled = !runs.some(trainingOf);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
@@ -31,4 +40,4 @@ const widths = new ResizeObserver((entries) => {
 });
 for (const box of document.querySelectorAll(".scroll")) widths.observe(box);
 
-Promise.all([showOverlays(), showRun()]).then(() => document.body.classList.add("drawn"));
+Promise.all([showOverlays(), showRun("0")]).then(() => document.body.classList.add("drawn"));

@@ -63,7 +63,7 @@ function preview(text, shared) {
 const COLUMNS = [
   { name: "Prompt", style: "text", value: (row) => row.text, show: (row, shared) => [element("button", "", preview(row.text, shared))] },
   { name: "Source", style: "text wide", value: (row) => row.source, show: (row) => [row.source.slice(0, 80)] },
-  { name: "Sampled in", style: "text wide", value: (row) => row.set },
+  { name: "Sampled in", style: "text", value: (row) => row.set },
   { name: "Verdict", style: "text", value: (row) => row.tags.join() || null, show: tagsOf },
   { name: "Before", style: "", value: (row) => row.before, show: (row) => [percent(row.before)] },
   { name: "After", style: "", value: (row) => row.after, show: (row) => [percent(row.after)] },
