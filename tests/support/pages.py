@@ -15,7 +15,8 @@ def opened(path):
         page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
         page.on("pageerror", faults.append)
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda request: request.url.startswith(("data:", path.as_uri())) or faults.append(request))
+        own = ("data:", "blob:", path.as_uri())
+        page.on("request", lambda request: request.url.startswith(own) or faults.append(request))
         page.goto(path.as_uri())
         page.wait_for_selector("body.drawn")
         yield page, faults

@@ -120,7 +120,7 @@ class _Table:
         return entries
 
     def _compare(self, group: list[Any], rows: list[Row]) -> None:
-        """Give the rows in which one prompt was forgotten `kept_in`: the numbers of the runs that are shown to keep it."""
+        """Give each forgotten row of one prompt `kept_in`: the numbers of the runs that are shown to have kept it."""
         for row in rows:
             if "forgotten" not in row["tags"]:
                 continue
@@ -215,7 +215,7 @@ def _sample(row: Row, window: str) -> tuple[int, int]:
 
 
 def _is_kept(row: Row, forgotten: Row) -> bool:
-    """Whether a run is shown to have kept a prompt that another forgot. That it cannot be named as forgotten is not enough.
+    """Whether a run is shown to have kept a prompt that another forgot. To have escaped being named is not enough.
 
     It must have ended near its own earlier level, and its latest rollouts must be significantly above those with which
     the other run ended. At least as many are taken, where it has them.
