@@ -12,15 +12,16 @@ from retain_grpo.report.page import write_report
 DEMO = Path("runs/demo")
 IMAGES = Path("docs/images")
 WIDTH = 1200
+MARGIN = 16
 
 
 def photograph(page: Path, picture: Path) -> None:
-    """From the page's top to the end of the first row of charts."""
+    """From the page's top to the end of the verdict's picture and the advice."""
     with chromium() as browser:
         tab = browser.new_page(viewport={"width": WIDTH, "height": 800})
         tab.goto(page.as_uri())
         tab.wait_for_selector("body.drawn")
-        bottom = tab.eval_on_selector("[data-chart=training]", "chart => chart.getBoundingClientRect().bottom")
+        bottom = tab.eval_on_selector("#top", "top => top.getBoundingClientRect().bottom") + MARGIN
         tab.screenshot(path=picture, full_page=True, clip={"x": 0, "y": 0, "width": WIDTH, "height": bottom})
 
 

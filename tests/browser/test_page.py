@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import Page
 
 from retain_grpo.cli.main import main
-from support.pages import choices, clear_filters, close_prompt, column, export, legend, opened
+from support.pages import choices, clear_filters, close_prompt, column, curves, export, legend, opened
 from support.reports import (
     FORMULA,
     HOSTILE_SOURCE,
@@ -52,13 +52,13 @@ def page(tab):
 
 
 def test_the_verdict_comes_first_and_the_charts_follow(page):
-    assert page.text_content("h1 + .verdict p").startswith(f"{HOSTILE_NAME} Forgot at least 2 of 5 training prompts")
+    assert page.text_content("h1 + .verdict").startswith(f"{HOSTILE_NAME} At least 2 of 5 training prompts")
+    assert legend(page, "verdict")[0] == f"{HOSTILE_NAME}, these prompts: 100% → 0%"
     assert legend(page, "training") == [HOSTILE_NAME, "anchored"]
     assert legend(page, "sources") == ["sums", HOSTILE_SOURCE]
     assert page.is_hidden("[data-chart=slip]")
     page.select_option("#axis", "rollouts")
-    drawn = "plot => plot.data.map(trace => [trace.x, trace.y])"
-    assert page.eval_on_selector("[data-chart=validation] .plot", drawn) == [[[40, 120], [0.5, 0.75]]]
+    assert curves(page, "validation") == [[[40, 120], [0.5, 0.75]]]
 
 
 def test_search_filter_sort_and_turn(page):
@@ -131,7 +131,7 @@ def test_exports(page, tmp_path):
 def test_protected_prompts_on_a_phone(page):
     page.set_viewport_size({"width": 375, "height": 700})
     page.select_option("#run", "1")
-    assert legend(page, "slip") == ["sums (protected)"] and page.is_visible("[data-chart=saved]")
+    assert legend(page, "slip") == ["sums (protected)"] and page.is_visible(".rests")
     page.select_option("#tag", "unanchored")
     assert column(page, 1) == [SCRIPT]
     page.wait_for_function("() => document.documentElement.scrollWidth <= 375")
@@ -176,7 +176,7 @@ def test_the_dark_theme_reaches_the_page_and_its_charts(page):
 def test_a_protected_prompt_that_was_not_sampled_again_shows_no_later_rate(page):
     assert "were not sampled again" in page.locator(".protection").first.text_content()
     page.select_option("#run", "1")
-    assert "100.0%not sampled again" in page.text_content("[data-run='1'] .sources")
+    assert "?100.0%not sampled again" in page.text_content("[data-run='1'] .sources")
     page.fill("#search", "kept")
     assert (column(page, 5), column(page, 6)) == (["100%"], [""])
     page.click("#prompts td button")

@@ -47,6 +47,11 @@ def legend(page, chart):
     return page.locator(f"[data-chart={chart}] .legend button").all_text_contents()
 
 
+def curves(page, chart):
+    """The steps and the rates of each line of a chart."""
+    return page.eval_on_selector(f"[data-chart={chart}] .plot", "plot => plot.data.map(trace => [trace.x, trace.y])")
+
+
 def export(page, path):
     """Click the export button, and save its file at `path`."""
     with page.expect_download() as started:

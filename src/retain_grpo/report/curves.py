@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from retain_grpo.runs.findings import Findings
 from retain_grpo.runs.prompt_set import PromptSet
 from retain_grpo.runs.recorded import Recorded
 from retain_grpo.util.types import Bools, Floats, Ints
@@ -76,6 +77,21 @@ def curves_of(prompts: PromptSet, recorded: Recorded | None) -> dict[str, Any]:
         **{name: _curve(values) for name, values in curves.items()},
         "sources": list(_source_curves(prompts, recorded, axis)),
     }
+
+
+def first_to_latest(findings: Findings, members: Bools) -> tuple[list[int], Curve]:
+    """The steps at which some prompts were visited, and their mean pass rate, from their first visits to their latest.
+
+    Until its second visit a prompt counts with its first, even before that. So the curve is always of the same prompts,
+    and runs between the two rates that a verdict gives. Small visits have the rate of the stretch that joins them.
+    """
+    visits = _of_prompts(findings.prompts.visits, members)
+    stretches = _of_prompts(findings.stretches.visits, members)
+    rate = (stretches.successes / stretches["count"]).to_numpy().repeat(stretches.visits)
+    is_first = _is_first(visits)
+    change = np.where(is_first, 0, np.diff(rate, prepend=0))
+    axis = _Axis.of(visits.step)
+    return axis.steps.tolist(), _curve(rate[is_first].mean() + axis.sums(visits.step, change).cumsum() / is_first.sum())
 
 
 def groups_of(visits: pd.DataFrame) -> pd.Series:

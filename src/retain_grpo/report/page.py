@@ -16,9 +16,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from retain_grpo.core.mixture import FALL
 from retain_grpo.report import curves, listing
 from retain_grpo.report.listing import Listing
+from retain_grpo.report.picture import picture_of
 from retain_grpo.report.protection import HIGH_SLIP
 from retain_grpo.report.summary import LISTED_SOURCES, summarise
-from retain_grpo.report.verdict import Figures
+from retain_grpo.report.verdict import Figures, forgotten_count
 from retain_grpo.runs.data_files import DataFiles
 from retain_grpo.runs.evaluations import encodable
 from retain_grpo.runs.findings import Findings, judge
@@ -44,6 +45,8 @@ def write_page(runs: Sequence[Run], findings: Sequence[list[Findings]], output: 
     figures = list(map(summarise, runs, findings))
     drawn = list(map(_drawn, runs, figures))
     unmatched = _unmatched(runs)
+    worst_first = sorted(range(len(runs)), key=lambda number: -figures[number]["finding"]["severity"])
+    picture = picture_of(figures, findings, worst_first)
     scripts = [library_script(), "\n".join((_ASSETS / name).read_text(encoding="utf-8") for name in _OWN_SCRIPTS)]
     script_hashes = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts]
 
@@ -54,6 +57,9 @@ def write_page(runs: Sequence[Run], findings: Sequence[list[Findings]], output: 
         ]
         page = _template().render(
             runs=figures,
+            worst_first=worst_first,
+            picture=picture,
+            picture_data=listing.script_json([line._asdict() for line in picture.lines]),
             notes=[[_without_folders(note, run.files) for note in run.notes] for run in runs],
             left_out=list(map(_left_out, findings, figures, listings)),
             data=listing.script_json(data),
@@ -76,6 +82,8 @@ def _drawn(run: Run, figures: Figures) -> dict[str, Any]:
     """What the page's charts need of one run."""
     return {
         "name": run.name,
+        "alarming": figures["alarming"],
+        "ties_are_idle": figures.get("no_signal_share") is not None,
         "sets": [{"name": each["set"], **each["curves"]} for each in (figures, *figures["held_out"])],
         "stage_starts": figures.get("stage_starts", []),
         "heat_map": curves.heat_map(run.sets[0]),
@@ -99,6 +107,7 @@ def _template() -> Template:
     templates = Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=StrictUndefined)
     templates.filters["count"] = lambda value: "" if value is None else f"{value:,.0f}"
     templates.filters["percent"] = lambda value: "" if value is None else f"{value:.1%}"
+    templates.filters["forgotten"] = forgotten_count
     templates.globals.update(false_discovery_rate=FALSE_DISCOVERY_RATE, unknown_source=UNKNOWN_SOURCE)
     templates.globals.update(fall=FALL, high_slip=HIGH_SLIP)
     return templates.get_template("report.html.j2", globals={"listed_sources": LISTED_SOURCES})
@@ -118,14 +127,13 @@ def _left_out(findings: list[Findings], figures: Figures, table: Listing) -> dic
     said: dict[str, list[str]] = {"table": [], "charts": []}
     prompts = sum(len(listing.listable(each.table)) for each in findings)
     if len(table.rows) < prompts:
-        shown = ", ".join(
-            f"{sum(tag in row['tags'] for row in table.rows):,} of {sum(each[tag] for each in sets):,} {tag}"
-            for tag in ("forgotten", "recovered")
-        )
+        named = sum(each["forgotten"] for each in sets)
+        listed = sum("forgotten" in row["tags"] for row in table.rows)
+        forgotten = "all" if listed == named else f"{listed:,} of the {named:,}"
         said["table"].append(
             f"To keep the page small, the table, its search and its CSV hold {len(table.rows):,} of {prompts:,} "
-            f"prompts: {shown}, any that another run forgot, then those nearest to a fall. Every figure above "
-            "counts them all, and --json lists every forgotten one."
+            f"prompts: {forgotten} that can be named as forgotten, any that another run forgot, and then those nearest "
+            "to a fall. The figures above count every prompt, and --json lists all that can be named."
         )
     if without := sum(row.get("responses", {}) is None for row in table.rows):
         said["table"].append(f"The page is full, so the responses of {without:,} of these prompts are left out.")

@@ -28,6 +28,13 @@ const themed = (name) => getComputedStyle(document.documentElement).getPropertyV
 const trainingOf = (run) => run.sets.find((set) => set.name === "training");
 const heldOutOf = (run) => run.sets.filter((set) => set.name !== "training");
 
+/** Gives each run its `colour`. The red one goes to the worst run, if that forgot. */
+function colourRuns(runs, worst) {
+  const numbers = runs.map((run, number) => number);
+  if (runs[worst].alarming) [numbers[1], numbers[worst]] = [worst, 1];
+  runs.forEach((run, number) => (run.colour = colour(numbers[number])));
+}
+
 /** Plotly reads tags in a name, so a user's text is escaped. A long one would push its label out of the chart. */
 function label(text) {
   const short = text.length > 40 ? `${text.slice(0, 19)}…${text.slice(-20)}` : text;
@@ -98,11 +105,22 @@ function rolloutsAt(run, steps) {
   });
 }
 
+/** The picture of the worst run's verdict, from the lines that picture.py chose. */
+function drawVerdict(runs, lines) {
+  const traces = lines.map(({ run, name, steps, rates, minor }) =>
+    line(name, steps, rates, { color: runs[run].colour, ...(minor ? { dash: "dot" } : { width: 3 }) }),
+  );
+  return drawAll({ verdict: [traces] });
+}
+
+/** Whether the chart of all runs has a line for each source of a set. It tells them apart by their dashes. */
+const fitsOverlay = (run, set) => set.sources.length < 2 || set.sources.length * heldOutOf(run).length <= DASHES.length;
+
 function drawOverlays(runs, axis) {
   const traces = { training: [], validation: [], memory: [] };
   const kinds = [];
   runs.forEach((run, number) => {
-    const color = colour(number);
+    const color = run.colour;
     const along = (set) => (axis === "steps" ? set.steps : rolloutsAt(run, set.steps));
     const minor = { showlegend: false, legendgroup: `${number}`, mode: "lines" };
     const major = { legendgroup: `${number}` };
@@ -121,8 +139,8 @@ function drawOverlays(runs, axis) {
       }
     }
     for (const set of heldOutOf(run)) {
-      // A mean would hide that one source fell as another rose. More lines than there are dashes could not be told apart.
-      const bySource = set.sources.length > 1 && set.sources.length * heldOutOf(run).length <= DASHES.length;
+      // A mean would hide that one source fell as another rose.
+      const bySource = set.sources.length > 1 && fitsOverlay(run, set);
       const where = heldOutOf(run).length > 1 ? `${set.name}, ` : "";
       const parts = bySource ? set.sources.map((each) => [where + each.source, each.pass_rate]) : [[set.name, set.batch_pass_rate]];
       for (const [name, rates] of parts) {
@@ -148,8 +166,7 @@ function sourceLines(set, curve) {
 
 function heldOutLines(run) {
   const sets = heldOutOf(run);
-  // With one source, the overlay has shown the same curve.
-  if (sets.every((set) => set.sources.length < 2)) return [];
+  if (sets.every((set) => fitsOverlay(run, set))) return [];
   const names = [...new Set(sets.flatMap((set) => set.sources.map((source) => source.source)))];
   return sets.flatMap((set, place) =>
     set.sources.map(({ source, protected: isProtected, pass_rate }) => {
@@ -177,29 +194,25 @@ function drawDetails(run) {
   }));
   const area = (name, curve, color) =>
     line(name, training.steps, curve, { color, width: 1 }, { mode: "lines", stackgroup: "all", stackgaps: "interpolate" });
-  const saved = training?.rollouts_saved?.at(-1) ? [training.rollouts_saved] : [];
-  const hasGroups = training?.all_right.some((share) => share !== null);
+  const sources = training?.sources.length > 1 || shapes.length ? sourceLines(training, "pass_rate") : [];
+  const signal = run.ties_are_idle ? [area("all right", training.all_right, colour(2)), area("all wrong", training.all_wrong, colour(7))] : [];
   const fromZero = { shapes, yaxis: { rangemode: "tozero" } };
   return drawAll({
-    sources: [training ? sourceLines(training, "pass_rate") : [], { shapes }],
+    sources: [sources, { shapes }],
     "held-out": [heldOutLines(run), { shapes }],
     slip: [training ? sourceLines(training, "slip") : [], fromZero],
-    signal: [
-      hasGroups ? [area("all right", training.all_right, colour(2)), area("all wrong", training.all_wrong, colour(7))] : [],
-      { shapes },
-    ],
-    saved: [saved.map((curve) => line("saved so far", training.steps, curve, { color: colour(0) })), fromZero],
+    signal: [signal, { shapes }],
     map: heatMap(run),
   });
 }
 
 /** One prompt's visits in each run that has it. In `row`, the one that was opened, the compared windows are shaded. */
 function drawPrompt(figure, row, twins) {
-  const traces = twins.map(({ number, run, row: twin }) => {
+  const traces = twins.map(({ run, row: twin }) => {
     const rates = twin.successes.map((right, visit) => right / twin.count[visit]);
     const text = twin.successes.map((right, visit) => `${right} of ${twin.count[visit]}`);
     const more = { text, hovertemplate: "step %{x}: %{text}<extra></extra>", mode: "lines+markers" };
-    return line(twins.length > 1 ? run.name : "pass rate", twin.step, rates, { color: colour(number) }, more);
+    return line(twins.length > 1 ? run.name : "pass rate", twin.step, rates, { color: run.colour }, more);
   });
   if (row.slip) traces.push(line("slip", row.slip_step, row.slip, { color: colour(7), dash: "dot" }));
   const margin = (row.step.at(-1) - row.step[0]) / Math.max(1, row.step.length - 1) / 3;

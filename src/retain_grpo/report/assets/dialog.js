@@ -32,7 +32,7 @@ function responsesOf(row) {
 }
 
 function openPrompt(runs, ownRun, row) {
-  const inAll = runs.map((run, number) => ({ number, run, row: run === ownRun ? row : twinIn(run, row) }));
+  const inAll = runs.map((run) => ({ run, row: run === ownRun ? row : twinIn(run, row) }));
   const twins = inAll.filter((twin) => twin.row).sort((one, other) => (other.row === row) - (one.row === row));
   byId("prompt-title").replaceChildren(`${describeWindows(row)} `, ...tagsOf(row));
   byId("prompt-facts").textContent = `${row.source} · ${row.set} · ${row.key}`;

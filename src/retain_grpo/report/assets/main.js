@@ -1,6 +1,8 @@
 // Ties the controls to the charts and the table.
 
 const runs = JSON.parse(byId("data").textContent);
+const worst = byId("run").querySelector("[selected]").value;
+colourRuns(runs, Number(worst));
 const table = new PromptTable(runs);
 const selectors = document.querySelectorAll("select.run");
 
@@ -12,6 +14,7 @@ function showRun(number) {
   return drawDetails(runs[number]);
 }
 
+const showVerdict = () => drawVerdict(runs, JSON.parse(byId("picture").textContent));
 const showOverlays = () => drawOverlays(runs, byId("axis").value);
 
 for (const selector of selectors) {
@@ -25,6 +28,7 @@ for (const selector of selectors) {
 byId("axis").addEventListener("input", showOverlays);
 byId("axis").disabled = !runs.some(trainingOf);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
+  showVerdict();
   showOverlays();
   drawDetails(runs[byId("run").value]);
   if (dialog.open) drawDialog();
@@ -40,4 +44,4 @@ const widths = new ResizeObserver((entries) => {
 });
 for (const box of document.querySelectorAll(".scroll")) widths.observe(box);
 
-Promise.all([showOverlays(), showRun("0")]).then(() => document.body.classList.add("drawn"));
+Promise.all([showVerdict(), showOverlays(), showRun(worst)]).then(() => document.body.classList.add("drawn"));
