@@ -7,6 +7,7 @@ import pytest
 
 from retain_grpo.report.page import write_report
 from support.pages import curves, export, legend, opened
+from support.paths import INPUTS
 from support.reports import data_row, write_dumps, write_history
 from support.scripted import write_rows
 
@@ -124,13 +125,15 @@ def test_the_picture_of_a_run_in_pairs_runs_between_the_rates_of_its_sentence(pa
     assert "from 38% to 88%" in page.text_content(".verdict")
     ((steps, rates),) = curves(page, "verdict")
     assert (steps[0], steps[-1], rates[0], rates[-1]) == (1, 16, 3 / 8, 7 / 8)
+    assert len(set(rates)) > 10, "joined visits are not drawn as a plateau and a jump"
     assert "no signal" not in page.inner_text("body"), "tied pairs are not waste"
 
 
 def test_a_protected_source_that_fell_is_drawn_from_the_samples_that_its_sentence_rests_on(page_of, tmp_path):
     right = varied(WORDS, [2, 4, 6]) | {text: [8, None, number % 3] for number, text in enumerate(SUMS[:30])}
-    write_history(tmp_path / "run", right, ROWS, protected=SUMS[:30])
-    page = page_of(tmp_path / "run")
+    write_history(tmp_path / "run", right, protected=SUMS[:30])  # all of one source
+    page = page_of(tmp_path / "run", write_dumps(tmp_path / "<other>", {"a": [8]}))
+    assert page.text_content("[data-chart=verdict] figcaption").endswith(" <other> has no samples to compare.")
     assert "'sums' fell from 100% to 12%" in page.text_content(".verdict")
     assert curves(page, "verdict") == [[[1, 3], [1, 1 / 8]]]
     assert page.is_visible("[data-chart=signal]") and page.is_visible(".waste")
@@ -140,3 +143,8 @@ def test_a_run_that_saw_each_prompt_once_shows_each_steps_pass_rate(page_of, tmp
     page = page_of(write_dumps(tmp_path / "run", {"a": [2, None], "b": [None, 6]}))
     assert curves(page, "verdict") == [[[1, 2], [0.25, 0.75]]]
     assert page.text_content("#overview td:nth-child(4)") == "?" and page.is_hidden("#run")
+
+
+def test_rates_that_support_no_verdict_are_not_drawn_as_a_fall(page_of):
+    page = page_of(INPUTS / "partial_credit_dump")
+    assert "No verdict" in page.text_content(".verdict") and page.is_hidden("[data-chart=verdict]")

@@ -10,6 +10,7 @@ from retain_grpo.report import curves
 from retain_grpo.report.means import mean_rates
 from retain_grpo.report.verdict import Figures, source_name
 from retain_grpo.runs.findings import Findings
+from retain_grpo.runs.prompt_set import UNKNOWN_SOURCE
 
 # For a kind of finding, the column that marks its prompts, and what a caption calls them.
 _MARKED = {"prompts_fell": ("forgotten", "forgotten"), "cut_off": ("cut_off", "cut off")}
@@ -50,11 +51,13 @@ def picture_of(figures: Sequence[Figures], findings: Sequence[list[Findings]], w
     sampled = {}
     for number in worst_first:
         for each in findings[number]:
-            if each.prompts.name == kind:
+            if each.prompts.name == kind and each.prompts.doubt is None:
                 sampled[number] = _Sampled(number, figures[number], each)
+    if worst not in sampled:  # rates that can support no verdict may well look like a fall
+        return Picture("", "", [])
     table = sampled[worst].findings.table
     # Another run may know the sources that this one's dumps do not name.
-    source = finding["source"] if table.source.nunique() > 1 else None
+    source = None if (table.source == UNKNOWN_SOURCE).all() else finding["source"]
 
     if not _compared(sampled[worst], source).any():
         lines = [_batch_line(each) for each in sampled.values()]

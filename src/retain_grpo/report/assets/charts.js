@@ -65,12 +65,14 @@ function legendEntry(box, traces, trace) {
 
 function plot(figure, traces, { x = "step", yaxis = PERCENT, shapes = [] } = {}) {
   const grid = { gridcolor: themed("line"), zeroline: false, automargin: true };
+  const along = traces.flatMap((trace) => trace.x ?? []);
+  const wholeTicks = along.length && Math.max(...along) - Math.min(...along) < 8 ? { dtick: 1 } : {};
   const layout = {
     margin: { l: 40, r: 8, t: 12, b: 30 },
     font: { family: "system-ui, sans-serif", size: 11, color: themed("faint") },
     paper_bgcolor: themed("paper"),
     plot_bgcolor: themed("paper"),
-    xaxis: { ...grid, title: { text: x, standoff: 4 } },
+    xaxis: { ...grid, ...wholeTicks, title: { text: x, standoff: 4 } },
     yaxis: { ...grid, ...yaxis },
     showlegend: false,
     hoverlabel: { namelength: -1 },
