@@ -56,7 +56,8 @@ def test_protected_prompts_stand_apart_from_training(report, tmp_path):
     checkpoint.save(tmp_path / "run" / "global_step_2", PromptMemoryBank(8), checkpoint.State(), kept)
     (run,) = report(tmp_path / "run")
     assert [each["key"] for each in run["protected_never_solved"]] == [keys["unsolved"], keys["too long"]]
-    assert "Be brief.\ntoo long</li>" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    unanchored = [row["text"] for row in data_in(tmp_path / "report.html")[0]["rows"] if "unanchored" in row["tags"]]
+    assert sorted(unanchored) == ["Be brief.\ntoo long", "Be brief.\nunsolved"]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +127,7 @@ def test_a_full_page_keeps_the_forgotten_and_says_what_it_left_out(tmp_path, mon
     rows = data_in(tmp_path / "report.html")[0]["rows"]
     assert (tmp_path / "report.html").stat().st_size <= limit
     assert rows[0]["text"] == rendered(SCRIPT) and "characters left out" in rows[1]["text"]
-    assert f"hold {len(rows)} of 101 prompts: 1 of 1 forgotten" in (tmp_path / "report.html").read_text(
+    assert f"hold {len(rows)} of 101 prompts: all that can be named" in (tmp_path / "report.html").read_text(
         encoding="utf-8"
     )
 

@@ -64,7 +64,7 @@ def test_a_format_penalty_is_not_forgetting(report, tmp_path):
     assert (run["forgotten"], run["forgotten_prompts"]) == (0, [])
     assert run["verdict"].startswith("No verdict") and "0.1, 0.9, 1" in run["verdict"]
     assert "--success_threshold" in run["verdict"]
-    assert "<td>3</td><td></td><td>?</td>" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "<td>3</td><td>?</td>" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
     (run,) = report(INPUTS / "partial_credit_dump", "--success_threshold", 0.5)
     assert run["no_verdict"] is None and run["last_pass_rate"] == 20 / 24
