@@ -183,7 +183,7 @@ def test_a_history_borrows_the_responses_of_every_day(report, tmp_path, has_data
     write_history(tmp_path / "run", right, rows)
     log(tmp_path / "run" / "rollouts", right, dated)
     report(tmp_path / "run", *(["--data", write_rows(tmp_path / "train.parquet", rows.values())] if has_data else []))
-    shown = {each["key"]: each["responses"]["After"]["text"] for each in listed(tmp_path)}
+    shown = {each["key"]: each["responses"]["after"]["text"] for each in listed(tmp_path)}
     assert shown == {identify(rows[text]).key: f"{text} at 4" for text in right}
 
 

@@ -40,7 +40,7 @@ def test_partial_falls_that_no_prompt_shows_are_estimated_by_source(report, tmp_
     by_source = {source["source"]: source["estimated_fallen"] for source in run["sources"]}
     assert by_source == pytest.approx({"old": 300, "new": 0}, abs=30)
     assert run["verdict"].startswith("'old' fell from ")
-    count = f"{run['estimated_fallen']} of 600 prompts were forgotten (95% interval: {low} to {high})"
+    count = f"{run['estimated_fallen']} of 600 training prompts were forgotten (95% interval: {low} to {high})"
     assert any(count in sentence for sentence in run["details"])
 
 

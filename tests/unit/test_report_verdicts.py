@@ -178,6 +178,19 @@ def test_protected_prompts_change_no_advice_on_waste(report, tmp_path):
     assert protecting["visited_once"] == 0
 
 
+def test_a_few_forgotten_prompts_do_not_hide_that_protection_held(report, tmp_path):
+    right = alike("old", 20, [8, None, None, None]) | alike("new", 20, [4, 4, 4, 4])
+    held_out = alike("old held out", 60, [8, 8, 8]) | alike("new lost", 3, [8, 8, 0])
+    rows = {text: data_row(text, text[:3]) for text in right | held_out}
+    write_history(tmp_path / "run", right, rows, list(right)[:20], first_step=0)
+    write_dumps(tmp_path / "run" / "validation", held_out, validation=True)
+    (run,) = report(tmp_path / "run", "--data", write_rows(tmp_path / "data.parquet", rows.values()))
+    said = (
+        "About 3 of 63 validation prompts were forgotten, but 'old' was kept on the whole: it went from 100% to 100%."
+    )
+    assert run["verdict"] == said
+
+
 def test_no_more_than_three_pieces_of_advice_are_given(report, tmp_path):
     right = alike("kep", 20, [8, None, None]) | alike("doubt", 20, [8, None, None]) | alike("new", 20, [8, 8, 0])
     held_out = alike("old held out", 20, [8, 4]) | alike("kep held out", 20, [8, 2])

@@ -37,10 +37,12 @@ def verdict_of(sets: list[Figures]) -> Figures:
     if sets[0]["no_verdict"] is None:
         found.append(_without_falls(sets))
     worst, *lesser = sorted(found, key=lambda finding: -finding.severity)
-    # That nothing else was found is no finding, and a protected source has a sentence of its own.
-    details = [finding.sentence for finding in lesser if finding.severity >= _WITHHELD][:_DETAILED_FINDINGS]
+    # The remarks give each set's count, and a protected source has a sentence of its own.
+    lesser = [finding for finding in lesser if finding.severity >= _WITHHELD and finding.kind != "prompts_fell"]
+    details = [finding.sentence for finding in lesser[:_DETAILED_FINDINGS]]
     details += [_no_verdict(each) for each in sets[1:] if each["no_verdict"]]
     details += [remark for each in sets for remark in _remarks(each)]
+    details = [sentence for sentence in details if sentence != worst.sentence]
     finding = worst._asdict()
     return {
         "verdict": finding.pop("sentence"),
@@ -92,12 +94,20 @@ def _falls(sets: list[Figures]) -> Iterator[Finding]:
         # A prompt that fell cost at least FALL of its pass rate, so a mean that fell through them ranks first.
         share = forgotten_count(each) / _judged(each)
         if _surely_forgotten(each) and share >= FEW_PROMPTS:
-            rise = f", though the pass rate rose {_span(each)}" if each["pass_rate_rose"] else ""
-            sentence = f"{_count(each).capitalize()} of {_prompts(each)} {_were(each)} forgotten{rise}."
+            count = f"{_count(each).capitalize()} of {_prompts(each)}"
+            sentence = f"{count} {_were(each)} forgotten{_on_the_whole(each, sets[0])}."
             yield Finding("prompts_fell", each["set"], None, _FELL + FALL * share, sentence)
         if (cut_off := fallen_by_cuts(each)) >= FEW_PROMPTS * _judged(each):
             sentence = f"{cut_off:,} of {_prompts(each)} fell as responses were cut off, and may not be forgotten."
             yield Finding("cut_off", each["set"], None, _FELL + FALL * cut_off / _judged(each), sentence)
+
+
+def _on_the_whole(figures: Figures, main: Figures) -> str:
+    """A clause on what held or rose in a set that forgot some prompts, or nothing."""
+    for source in main.get("protected", []):
+        if source["outcome"] == "kept" and not is_in_doubt(source) and source["check"]["sampled_in"] == figures["set"]:
+            return f", but {source_name(source)} was kept on the whole: it went {_span(source['check'])}"
+    return f", though the pass rate rose {_span(figures)}" if figures["pass_rate_rose"] else ""
 
 
 def _mean_falls(figures: Figures, apart_from: set[str]) -> Iterator[Finding]:
@@ -179,18 +189,19 @@ def _rules_out_falls(figures: Figures) -> bool:
 def _remarks(figures: Figures) -> Iterator[str]:
     """The statistics of a set, and what it could not show."""
     kind = figures["set"]
+    count = f"{_count(figures).capitalize()} of {_prompts(figures)} {_were(figures)} forgotten"
     if figures["estimated_fallen_interval"] and figures["never_solved"] < figures["prompts"]:
         low, high = figures["estimated_fallen_interval"]
         interval = f"(95% interval: {low:,} to {high:,})"
         if low:
-            yield f"In {kind}, {_count(figures)} of {_judged(figures):,} prompts {_were(figures)} forgotten {interval}."
+            yield f"{count} {interval}."
         elif figures["estimated_fallen"] is not None:
             estimate = f"The estimate is {figures['estimated_fallen']:,} of {_judged(figures):,}"
             yield f"In {kind}, no prompt is shown to have been forgotten. {estimate} {interval}."
         else:
             yield f"In {kind}, a visit has too few rollouts to count the forgotten prompts."
-    elif figures["forgotten"] and figures["forgotten"] < FEW_PROMPTS * _judged(figures):
-        yield f"In {kind}, {_count(figures)} of {_judged(figures):,} prompts {_were(figures)} forgotten."
+    elif figures["forgotten"]:
+        yield f"{count}."
     if figures["recovered"]:
         yield f"In {kind}, at least {figures['recovered']:,} fell and recovered."
     if 0 < figures["cut_off"] <= fallen_by_cuts(figures) < FEW_PROMPTS * _judged(figures):
