@@ -105,18 +105,20 @@ def add_table_flags(parser: argparse.ArgumentParser) -> None:
 def table_columns(args: argparse.Namespace) -> "TableColumns":
     from retain_grpo.runs.table_columns import TableColumns
 
-    return TableColumns(**{field.name: getattr(args, field.name) for field in fields(TableColumns)})
+    named = {field.name: getattr(args, field.name) for field in fields(TableColumns) if field.name.endswith("_column")}
+    return TableColumns(**named, names_reward=args.success_key is not None)
 
 
 def add_success_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--success_key", default="acc", metavar="NAME", help="the verdict's key or column (default acc), or null")
+    add("--success_key", metavar="NAME", help="the verdict's key or column (default acc), or null")
     add("--success_threshold", type=float, metavar="SCORE", help="the least score that is right, where no verdict is")
     add("--reward_range", nargs=2, type=float, metavar=("LO", "HI"), help="the scores of a wrong and a right answer")
 
 
 def success_rule(args: argparse.Namespace) -> SuccessRule:
-    success_key = None if args.success_key in ("null", "none", "None") else args.success_key
+    given = SuccessRule().success_key if args.success_key is None else args.success_key
+    success_key = None if given in ("null", "none", "None") else given
     values = {"success_key": success_key, "success_threshold": args.success_threshold}
     return validated(SuccessRule, values, as_typed="--{}".format)
 

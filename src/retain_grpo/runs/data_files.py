@@ -1,5 +1,6 @@
 """The run's own data files, which know what dumps and histories do not: sources, whole texts and whole rows."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ from retain_grpo.util.files import atomic_writer
 _ONLY_ALIKE = "hold a row's text, but have more around it than the run's chat template, or could be another row"
 _ANOTHER_TRUTH = "have a row's text, but another ground truth"
 _SEVERAL_TRUTHS = "have the text of several rows, and no ground truth that tells which"
+_NUMBERS_AS_TEXTS = "are numbers, which may be the extra_info.index of one row or the text of another"
 _SEVERAL_INDICES = "have a number that is the extra_info.index of several different rows"
 
 
@@ -37,7 +39,9 @@ class _Truth(NamedTuple):
 
     @classmethod
     def of(cls, truth: object) -> "_Truth":
-        return cls(hash(str(truth)), isinstance(truth, str | int | float))
+        # One blank cell makes pandas write a column of whole numbers as 3.0.
+        spelt = re.sub(r"^(-?\d+)\.0$", r"\1", str(truth))
+        return cls(hash(spelt), isinstance(truth, str | int | float))
 
 
 class Found(NamedTuple):
@@ -53,7 +57,7 @@ class DataFiles:
     def __init__(self, paths: Sequence[Path], prompt_key: str = "prompt", like_verl: bool = False) -> None:
         """`like_verl` makes sure of the keys that training would use, and is slower."""
         self._paths = paths
-        self._prompt_key = prompt_key
+        self.prompt_key = prompt_key
         self._like_verl = like_verl
         self.sources: dict[str, str] = {}
         self.texts: dict[str, str] = {}
@@ -75,11 +79,11 @@ class DataFiles:
         if key not in self.texts:
             truth = (row.get("reward_model") or {}).get("ground_truth")
             self.sources[key] = prompt.data_source or UNKNOWN_SOURCE
-            self.texts[key] = text_of(row[self._prompt_key])
+            self.texts[key] = text_of(row[self.prompt_key])
             self.golds[key] = gold_text(truth)
             self.files[key] = path
             self.questions[key] = question
-            chat = _chat_of(row[self._prompt_key], row.get("agent_name"))
+            chat = _chat_of(row[self.prompt_key], row.get("agent_name"))
             self.alike[key] = self._by_chat[chat].setdefault(_Truth.of(truth), [])
             self.alike[key].append(key)
             if prompt.index is not None:
@@ -91,18 +95,29 @@ class DataFiles:
     def match(self, logs: Sequence[Log]) -> list[list[Found]]:
         """The rows of each prompt of each of one run's logs. They are matched together, as they share a template."""
         matcher = Matcher(list(self._by_chat))
+        whole = self._by_bare_question()
+        has_bare_numbers = any(chat.messages[-1].strip().isdecimal() for chat in self._by_chat if chat.messages)
         clues: list[list[Found | _Truth]] = []
         for log in logs:
             clues.append([])
             for prompt in log.prompts.prompts.index:
                 row = log.row_of(prompt)
                 if row.get("index") is None:
-                    matcher.add(row["input"])
+                    text: str = row["input"]
+                    matcher.add(whole.get(text.strip(), text))
                     clues[-1].append(_Truth.of(row.get("gts")))
                 else:
-                    clues[-1].append(self._numbered(row))
+                    clues[-1].append(Found(doubt=_NUMBERS_AS_TEXTS) if has_bare_numbers else self._numbered(row))
         matches = iter(matcher.matches())
         return [self._settle(of_log, matches) for of_log in clues]
+
+    def _by_bare_question(self) -> dict[str, str]:
+        """From each question that only one chat asks to all its messages, for a table that logs the question alone."""
+        chats = defaultdict(list)
+        for chat in self._by_chat:
+            if chat.messages:
+                chats[chat.messages[-1].strip()].append(chat)
+        return {text: "\n".join(found[0].messages) for text, found in chats.items() if len(found) == 1}
 
     def _settle(self, clues: list[Found | _Truth], matches: Iterator[Match | None]) -> list[Found]:
         """One log's rows, from each prompt's ground truth and the next of the `matches`, unless it has them already."""
@@ -139,7 +154,7 @@ class DataFiles:
 
     def rows(self, keys: Collection[str]) -> dict[str, Row]:
         """The whole rows of some prompts, by key. The files are read again, so that no others are ever held."""
-        rows = training_rows(self._paths, self._prompt_key, like_verl=self._like_verl) if keys else ()
+        rows = training_rows(self._paths, self.prompt_key, like_verl=self._like_verl) if keys else ()
         return {prompt.key: row for _, row, prompt in rows if prompt.key in keys}
 
 

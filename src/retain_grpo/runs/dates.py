@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ _DATE = (
 )
 _ANY_DATE = re.compile(_DATE)
 _LABELLED_DATE = re.compile(rf"(?P<label>(?:[Dd]ate|day|日期)[^\n\d]{{1,12}}?)(?P<date>{_DATE})")
+_USERS_TURN = re.compile(r"user[\n<]|User: ")
 _SAMPLE = 16
 
 
@@ -27,13 +29,14 @@ def undated(text: str) -> str:
 def without_days_date(prompts: PromptSet) -> list[int] | None:
     """For each logged prompt, a hash of what it is without the day's date. None if the template writes no date.
 
-    A date is the day's, and not the question's, if most prompts have it under one label, and a step mostly has one.
+    A date is the day's, and not the question's, if most prompts have it under one label before the user's turn, and a
+    step mostly has one.
     """
     count = len(prompts.prompts)
     sample = np.unique(np.linspace(0, count - 1, _SAMPLE, dtype=int)).tolist()
     labels: Counter[str] = Counter()
     for prompt in sample:
-        labels.update({found["label"] for found in _LABELLED_DATE.finditer(prompts.text_of(prompt))})
+        labels.update({found["label"] for found in _labelled_dates(prompts.text_of(prompt))})
     common = {label for label, uses in labels.items() if uses > len(sample) / 2}
     if not common:
         return None
@@ -57,10 +60,15 @@ def without_days_date(prompts: PromptSet) -> list[int] | None:
     return hashes
 
 
+def _labelled_dates(text: str) -> Iterator[re.Match[str]]:
+    users_turn = _USERS_TURN.search(text)
+    return _LABELLED_DATE.finditer(text, 0, users_turn.start() if users_turn else len(text))
+
+
 def _first_dates(text: str, labels: set[str]) -> dict[str, re.Match[str]]:
     """The first date under each of the labels, in the text's order. A later one is the question's."""
     first: dict[str, re.Match[str]] = {}
-    for found in _LABELLED_DATE.finditer(text):
+    for found in _labelled_dates(text):
         if found["label"] in labels:
             first.setdefault(found["label"], found)
     return first

@@ -63,6 +63,8 @@ def _names(folders: list[Path]) -> list[str]:
 
 
 def _read_run(files: RunFiles, name: str, judging: Judging, data: DataFiles) -> Run:
+    if files.table and data.prompt_key != "prompt" and not data.texts:
+        raise RetainError("--prompt_key names the prompts' column in --data. For the table's, give --prompt_column.")
     notes = list(files.doubts)
     recorded = read_recorded(files.history, data, notes) if files.history else None
     sets = {TRAINING: recorded.prompts} if recorded else {}

@@ -25,11 +25,12 @@ USUAL_NAMES = {
     "source": ("data_source", "source"),
     "answer": ("ground_truth", "gts"),  # a column named `answer` may well hold the model's
 }
-_VERDICTS = ("acc", "success", "correct")
+_VERDICTS = ("acc", "accuracy", "success", "correct")
 _TOTALS = ("reward", "score")
 _ADVANTAGES = ("advantage", "advantages")
 _NEVER_REWARDS = (*_ADVANTAGES, "entropy")
 _UNLIKELY_REWARDS = (*_NEVER_REWARDS, "num_turns", "solution")  # the other numbers that TRL and ms-swift log
+_PARTITIONS = ("split", "run", "run_name", "run_id")
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none")
 _NUMBERS = (float, int, Decimal, np.number, np.bool_)
 _LARGEST = 999_999_999
@@ -46,11 +47,12 @@ class TableColumns:
     response_column: str | None = None
     source_column: str | None = None
     answer_column: str | None = None
+    names_reward: bool = False  # whether the user gave the success key, which must then be a column even if it is `acc`
 
     def named(self) -> dict[str, str]:
         """Each name that was given, by its flag."""
         names = {f"--{field.name}": getattr(self, field.name) for field in fields(self)}
-        return {flag: name for flag, name in names.items() if name is not None}
+        return {flag: name for flag, name in names.items() if isinstance(name, str)}
 
     def find(self, role: str, names: Iterable[str]) -> str | None:
         """Which of a table's column `names` plays a `role` of USUAL_NAMES, if any."""
@@ -72,6 +74,7 @@ class Layout:
     reward: str | None = None
     other_rewards: tuple[str, ...] = ()
     trained_on: str | None = None  # all rewards together, in some form, which tells whether a group was tied
+    partition: str | None = None  # a column that may part the rows into several runs, or into training and validation
     is_trainers: bool = False  # whether it is a log of completions, as TRL and ms-swift write one
 
 
@@ -85,10 +88,11 @@ def layout_of(head: Sequence[Row], columns: TableColumns, success_key: str | Non
             raise RetainError(f"--{role}_column names {given!r}, which is no column. {listing}")
         if name is None and (role == "prompt" or (role == "step" and needs_step)):
             raise RetainError(f"it has no column named `{role}`. {listing} Name one with --{role}_column.")
-    layout = Layout(**found)
+    unclaimed = [name for name in names if name not in found.values()]
+    layout = Layout(**found, partition=_first_of(_PARTITIONS, unclaimed))
 
     has_counts = layout.successes and layout.count
-    if success_key not in (None, SuccessRule().success_key):
+    if success_key and (columns.names_reward or success_key != SuccessRule().success_key):
         if reward := _first_of([str(success_key)], names):
             if columns.successes_column or columns.count_column:
                 raise RetainError(
@@ -107,7 +111,7 @@ def layout_of(head: Sequence[Row], columns: TableColumns, success_key: str | Non
             f"it has {layout.successes or layout.count!r} but no `{lacking}`. {listing} Name that with "
             f"--{lacking}_column. If each row is one rollout, name its reward with --success_key."
         )
-    unused = [name for name in names if name not in found.values() and column_name(name) not in _UNLIKELY_REWARDS]
+    unused = [name for name in unclaimed if column_name(name) not in _UNLIKELY_REWARDS]
     if not (rewards := _rewards_among(unused, head, _is_trainers(names), success_key)):
         raise RetainError(
             f"it has neither a reward for each rollout, nor `successes` and `count`. {listing} Name the first with "

@@ -76,6 +76,7 @@ class TableLog:
         self._scores: set[float] = set()  # rounded, so that they stay few
         self._first_file_of: dict[int, Path] = {}  # by step
         self._overlap: str | None = None
+        self._parts: set[str] = set()
         self._is_success = lru_cache(maxsize=4096)(self._judge)
 
         entries: Iterable[_Entry] = chain.from_iterable(map(self._entries_in, progress(table.files, "Reading", "file")))
@@ -147,6 +148,8 @@ class TableLog:
                     lacking = layout.reward or f"{layout.successes}' or '{layout.count}"
                     self._left_out.add(f"Rows left out because they have no number under '{lacking}'", place)
                     continue
+                if layout.partition:
+                    self._check_partition(layout.partition, row)
                 step = self._step_in(row, file) if named_step is None else named_step
                 if (cells := list(map(row.get, naming))) != latest:  # a group's rows mostly stand together
                     latest = cells
@@ -172,6 +175,13 @@ class TableLog:
         if successes > count:
             raise RetainError(f"{layout.successes!r} is {successes}, which is more than {layout.count!r}, {count}.")
         return (count, successes, 0, 0) if count else None
+
+    def _check_partition(self, name: str, row: Row) -> None:
+        """Rows of two runs, or of training and validation, would be pooled into one wrong pass rate."""
+        self._parts.add(str(row.get(name)))
+        if len(self._parts) > 1:
+            values = " and ".join(map(repr, sorted(self._parts)))
+            raise RetainError(f"{name!r} is both {values}, and a table is one run's training. Give each part apart.")
 
     def _step_in(self, row: Row, file: Path) -> int:
         if (step := whole_number_in(row, self._layout.step or "")) is None:
