@@ -120,12 +120,11 @@ def test_prompts_that_fell_under_a_rising_mean_are_drawn_apart_and_counted_once(
 def test_the_picture_of_a_run_in_pairs_runs_between_the_rates_of_its_sentence(page_of, tmp_path):
     # Half of the prompts are drawn at the odd steps, and are the easier. The first step alone would start at 50%.
     easier = [count for right in [1] * 4 + [2] * 4 for count in (right, None)]
-    harder = [count for right in [0, 1, 0, 1, 2, 1, 2, 1] for count in (None, right)]
+    harder = [count for right in [0, 0, 0, 1, 1, 1, 1, 1] for count in (None, right)]
     page = page_of(write_dumps(tmp_path / "run", dict.fromkeys(WORDS[:40], easier) | dict.fromkeys(SUMS, harder), n=2))
-    assert "from 38% to 88%" in page.text_content(".verdict")
+    assert "from 25% to 75%" in page.text_content(".verdict")
     ((steps, rates),) = curves(page, "verdict")
-    assert (steps[0], steps[-1], rates[0], rates[-1]) == (1, 16, 3 / 8, 7 / 8)
-    assert len(set(rates)) > 10, "joined visits are not drawn as a plateau and a jump"
+    assert (steps[0], steps[-1], rates[0], rates[-1]) == (1, 16, 1 / 4, 3 / 4)
     assert "no signal" not in page.inner_text("body"), "tied pairs are not waste"
 
 

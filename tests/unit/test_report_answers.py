@@ -54,7 +54,7 @@ def test_a_steady_run_needs_nothing(report, tmp_path):
     write_history(tmp_path / "run", drawn(alike("a", 2000, [0.5] * 3)))
     (run,) = report(tmp_path / "run")
     assert run["estimated_fallen"] < 20 and run["estimated_fallen_interval"][0] == 0 and not run["alarming"]
-    assert run["verdict"].startswith("Nothing was forgotten: the pass rate went from ") and run["advice"] == []
+    assert run["verdict"].startswith("Nothing was forgotten: the pass rate stayed at 50%") and run["advice"] == []
 
 
 def test_one_rollout_a_visit_gives_only_an_interval_and_no_all_clear(report, tmp_path):
@@ -146,7 +146,7 @@ def test_only_other_prompts_that_were_kept_need_no_further_check(report, tmp_pat
 
 def test_transcripts_with_a_low_slip_do_not_pass_for_kept():
     chats = {"source": "chat", "prompts": 9, "transcripts": 9, "slip": 0.01, "outcome": "not sampled again"}
-    (advice,) = _on_protection([chats | {"check": None, "unknown_held_out": 0}])
+    (advice,) = _on_protection([chats | {"check": None, "unknown_held_out": 0}], [])
     assert "whether 'chat' was kept" in advice.text and "a reward function can score" in advice.text
 
 
@@ -184,7 +184,7 @@ def test_a_prompt_that_eval_cut_off_is_not_forgotten(report, tmp_path):
         (tmp_path / "run" / f"step_{step}.json").write_text(json.dumps(evaluation))
     (run,) = report(tmp_path / "run")
     assert sorted(each["text"] for each in run["forgotten_prompts"]) == ["mostly wrong", "wrong"]
-    assert run["cut_off"] == 1 and "1 of 3 eval prompts fell as responses were cut off" in run["details"][0]
+    assert run["cut_off"] == 1 and "1 of 3 eval prompts fell, as responses were cut off" in run["details"][0]
     assert "--max_tokens" in flags_of(run)[0]
 
 

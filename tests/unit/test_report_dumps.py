@@ -44,9 +44,9 @@ def test_figures(report, tmp_path):
 @pytest.mark.parametrize(
     ("right", "n", "said"),
     [
-        ([[7, 8, 7]], 8, "The samples are too few to rule out forgetting, and the pass rate went from 88% to 88%."),
-        ([[1, 0]] * 2, 1, "too few to rule out forgetting, and the pass rate went from 100% to 0%."),
-        ([[8, None], [None, 4]], 8, "It is too early to tell: no prompt was sampled twice."),
+        ([[7, 8, 7]], 8, "The samples are too few to rule out forgetting, and the pass rate stayed at 88%."),
+        ([[1, 0]] * 2, 1, "went from 100% to 0% in training, which may be a fall or noise."),
+        ([[8, None], [None, 4]], 8, "sampled twice to tell, and the batches' pass rate went from 100% to 50%."),
         ([[0, 0, 0]], 8, "No rollout counts as right, so nothing can be told."),
     ],
 )
@@ -173,7 +173,10 @@ def test_data_gives_sources_and_the_rows_to_protect(report, tmp_path):
         (["runs/a", "--reward_range", 1, 0], "lo < hi"),
         (["runs/a", "--export_forgotten", "f.parquet"], "Name those in --data"),
         (["runs/a", "--data", "d.parquet", "--export_forgotten", "d.parquet"], "also an input"),
-        (["runs/a", "--data", "d.parquet", "--export_forgotten", "f.parquet"], "no training prompt was forgotten"),
+        (
+            ["runs/a", "--data", "d.parquet", "--export_forgotten", "f.parquet"],
+            "no training prompt can be named as forgotten",
+        ),
         (["runs/a", "--data", "d.parquet", "--export", "f.parquet"], "Give both parts"),
         (["runs/a", "--data", "d.parquet", "--pass_rate", 0, 1], "Give both parts"),
         (["runs/a", "--data", "d.parquet", "--export", "f.parquet", "--pass_rate", 10, 90], "from 0 to 1"),

@@ -100,7 +100,7 @@ def test_a_penalty_that_verl_records_apart_leaves_no_doubt(report, tmp_path, own
     for step, penalty in enumerate([0, -0.1, -0.2], start=1):
         more = {"acc": own_score, "overlong": penalty < 0, "overlong_reward": penalty}
         write_dump(tmp_path / "run", step, [rollout("sum", step, 1 + penalty, **more)] * 8)
-    assert report(tmp_path / "run")[0]["verdict"].endswith("the pass rate went from 100% to 100%.")
+    assert report(tmp_path / "run")[0]["verdict"].endswith("the pass rate stayed at 100%.")
 
 
 def test_doubtful_validation_scores_leave_the_verdict_on_training(report, tmp_path):

@@ -185,9 +185,7 @@ def test_a_few_forgotten_prompts_do_not_hide_that_protection_held(report, tmp_pa
     write_history(tmp_path / "run", right, rows, list(right)[:20], first_step=0)
     write_dumps(tmp_path / "run" / "validation", held_out, validation=True)
     (run,) = report(tmp_path / "run", "--data", write_rows(tmp_path / "data.parquet", rows.values()))
-    said = (
-        "About 3 of 63 validation prompts were forgotten, but 'old' was kept on the whole: it went from 100% to 100%."
-    )
+    said = "About 3 of 63 validation prompts were forgotten, but the pass rate of the protected 'old' stayed at 100%."
     assert run["verdict"] == said
 
 

@@ -42,8 +42,8 @@ def add_to(commands: Any) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     from retain_grpo.report.page import write_page
+    from retain_grpo.report.phrases import printed_lines
     from retain_grpo.report.summary import summarise
-    from retain_grpo.report.verdict import printed_lines
     from retain_grpo.runs.data_files import DataFiles
     from retain_grpo.runs.dumps import Judging
     from retain_grpo.runs.export import export

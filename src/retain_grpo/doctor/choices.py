@@ -5,8 +5,8 @@ from dataclasses import replace
 from retain_grpo.doctor.commands import Command
 from retain_grpo.doctor.costs import step_cost
 from retain_grpo.doctor.preview import Preview, preview
+from retain_grpo.report.figures import Figures
 from retain_grpo.report.summary import summarise
-from retain_grpo.report.verdict import Figures
 from retain_grpo.runs.dumps import Judging
 from retain_grpo.runs.findings import judge
 from retain_grpo.runs.run import read_runs

@@ -9,8 +9,8 @@ from retain_grpo.core.costs import FORWARD_COST, GENERATION_COST, UPDATE_COST
 from retain_grpo.core.predictor import retain_advantages
 from retain_grpo.core.thinning import Thinning
 from retain_grpo.doctor.forecast import most_replayed_rows
+from retain_grpo.report.figures import Figures
 from retain_grpo.report.summary import waste_of
-from retain_grpo.report.verdict import Figures
 from retain_grpo.runs.prompt_set import TRAINING, PromptSet
 from retain_grpo.runs.run import Run
 from retain_grpo.training.config.checks import filters_groups

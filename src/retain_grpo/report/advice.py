@@ -7,22 +7,27 @@ pieces say how to find out what the run's samples cannot tell.
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from retain_grpo.report.verdict import (
+from retain_grpo.report.figures import (
     FEW_POINTS,
     FEW_PROMPTS,
     Figures,
     fallen_by_cuts,
-    forgotten_count,
+    fallen_parts,
+    fell_by_cuts,
     is_in_doubt,
+    is_named,
+    judged,
     points_lost,
     source_name,
 )
-from retain_grpo.runs.prompt_set import TRAINING, UNKNOWN_SOURCE, VALIDATION
+from retain_grpo.runs.prompt_set import TRAINING, VALIDATION
 
 MOST_PIECES = 3
 _LITTLE_WASTE = 0.2
 _LOWER_RATE = "actor_rollout_ref.actor.optim.lr=HALF_OF_YOURS"
 _VALIDATE = "trainer.test_freq=20 trainer.validation_data_dir=DIR"
+_MORE_FILES = "data.val_files=[YOURS,HELD_OUT]"
+_ENOUGH_SAMPLES = 8
 _EIGHT_SAMPLES = " ".join(
     f"actor_rollout_ref.rollout.val_kwargs.{setting}" for setting in ("n=8", "do_sample=true", "temperature=1.0")
 )
@@ -47,7 +52,9 @@ def advice_for(sets: list[Figures], finding: Figures, settings: Mapping[str, Any
     main = sets[0]
     if all(each["never_solved"] == each["prompts"] for each in sets):
         return [Advice("Say which rollouts are right.", "retain-grpo report ... --success_threshold SCORE")]
-    pieces = [*_on_mean_falls(sets), *_on_cuts(sets), *_on_protection(main.get("protected", []))]
+    pieces = [*_on_mean_falls(sets), *_on_cuts(sets), *_on_protection(main.get("protected", []), sets)]
+    if finding["kind"] == "filtered":
+        pieces.append(Advice("To see every group, keep a history.", "+preset=watch"))
     if not pieces and not main["no_verdict"]:
         pieces += _on_evidence(sets, finding)
     pieces += _on_waste(main, settings)
@@ -61,12 +68,14 @@ def _on_mean_falls(sets: list[Figures]) -> list[Advice]:
     """A piece for each source or set whose mean pass rate fell, the deepest fall first."""
     main = sets[0]
     protected = main.get("protected", [])
-    falls = [(points_lost(each["check"]), _on_failed(each)) for each in protected if each["outcome"] == "fell"]
+    falls = []
     for figures in sets:
-        if fallen_by_cuts(figures) > forgotten_count(figures):
+        if fell_by_cuts(figures):
             continue
-        sources = [each for each in figures["sources"] if each["pass_rate_fell"] and not each["protected"]]
-        for part in sources or [figures] * figures["pass_rate_fell"]:
+        for source in protected:
+            if source["outcome"] == "fell" and source["check"]["sampled_in"] == figures["set"]:
+                falls.append((points_lost(source["check"]), _on_failed(source)))
+        for part in fallen_parts(figures):
             is_protected = any(part.get("source") == each["source"] for each in protected)
             if not is_protected and points_lost(part) >= FEW_POINTS:
                 falls.append((points_lost(part), _on_fall(part, figures["set"], main)))
@@ -82,49 +91,62 @@ def _on_failed(source: Figures) -> Advice:
 
 
 def _on_fall(part: Figures, sampled_in: str, main: Figures) -> Advice:
-    is_named = part.get("source", UNKNOWN_SOURCE) != UNKNOWN_SOURCE
-    trained = {each["source"] for each in main["sources"] if each["in_last_stage"]}
-    if sampled_in == TRAINING or (is_named and main["set"] == TRAINING and part["source"] in trained):
+    last_stage = max(main.get("stage_starts") or [1])
+    trained = {each["source"] for each in main["sources"] if each["last_step"] >= last_stage}
+    if sampled_in == TRAINING or (is_named(part) and main["set"] == TRAINING and part["source"] in trained):
         return Advice("Lower the learning rate, since the run got worse at what it trains on.", _LOWER_RATE)
-    kind = f"prompts of {source_name(part)}" if is_named else "prompts like those that fell"
+    kind = f"prompts of {source_name(part)}" if is_named(part) else "prompts like those that fell"
     text = f"If the run does not train on {kind}, protect some that you do not validate on."
     return Advice(text, "algorithm.protect_files=FILE")
 
 
 def _on_cuts(sets: list[Figures]) -> Iterator[Advice]:
     for each in sets:
-        if fallen_by_cuts(each) >= FEW_PROMPTS * max(1, each["revisited"]):
+        if fell_by_cuts(each) or fallen_by_cuts(each) >= FEW_PROMPTS * judged(each):
             is_eval = each["set"] not in (TRAINING, VALIDATION)
             flags = "retain-grpo eval ... --max_tokens MORE" if is_eval else "data.max_response_length=MORE"
             yield Advice(f"Give the responses in {each['set']} more room, to see whether they end right.", flags)
 
 
-def _on_protection(protected: list[Figures]) -> Iterator[Advice]:
+def _on_protection(protected: list[Figures], sets: list[Figures]) -> Iterator[Advice]:
     """How to find out whether protection held, for the largest source in doubt."""
     source = next(filter(is_in_doubt, protected), None)
     if source is None:
         return
     aim = f"To see whether {source_name(source)} was kept,"
-    if source["check"] and not source["check"]["same_prompts"]:
-        yield Advice(f"{aim} validate on more of its prompts, or on more samples of each.", _EIGHT_SAMPLES)
+    check = source["check"]
+    if check and check["begins_late"]:
+        yield Advice(f"{aim} measure it before the first step too.", "trainer.val_before_train=true")
+    elif check and not check["same_prompts"]:
+        yield _more_samples(aim, check["sampled_in"], sets)
     elif source["unknown_held_out"]:
         yield Advice(f"{aim} name the validation files, for their sources.", "retain-grpo report ... --data FILE")
     else:
         has_no_reward = source["transcripts"] == source["prompts"]
         kind = "prompts of the same skill that a reward function can score" if has_no_reward else "other prompts"
-        yield Advice(
-            f"{aim} validate on {kind}, under that data_source.", f"data.val_files=[YOURS,HELD_OUT] {_VALIDATE}"
-        )
+        yield Advice(f"{aim} validate on {kind}, under that data_source.", f"{_MORE_FILES} {_VALIDATE}")
 
 
 def _on_evidence(sets: list[Figures], finding: Figures) -> Iterator[Advice]:
     """Which samples would tell more. Our remedies for single prompts did not raise held-out accuracy."""
-    is_validated = any(each["revisited"] and each["set"] != TRAINING for each in sets)
-    if finding["kind"] == "too_few" and is_validated:
-        yield Advice("To see more, sample each validation prompt several times.", _EIGHT_SAMPLES)
-    elif finding["kind"] in ("too_few", "prompts_fell") and not is_validated:
+    held_out = [each["set"] for each in sets if each["revisited"] and each["set"] != TRAINING]
+    if not held_out and finding["kind"] != "kept":
         text = "To see whether the run loses held-out accuracy, dump its validation, with several samples a prompt."
         yield Advice(text, f"{_VALIDATE} {_EIGHT_SAMPLES}")
+    elif finding["kind"] == "too_few" and finding["set"] in held_out:
+        yield _more_samples("To see more,", finding["set"], sets)
+    elif finding["kind"] == "too_few" and sets[0].get("unseen_in_last_stage"):
+        yield Advice("Validate on held-out prompts of the earlier stage too.", _MORE_FILES)
+
+
+def _more_samples(aim: str, sampled_in: str, sets: list[Figures]) -> Advice:
+    """How a held-out set could tell more: by more samples of each prompt, or if it has enough, by more prompts."""
+    (figures,) = (each for each in sets if each["set"] == sampled_in)
+    if sampled_in != VALIDATION:
+        return Advice(f"{aim} evaluate more prompts, or more samples of each.", "retain-grpo eval ... --n MORE")
+    if figures["rollouts_a_visit"] >= _ENOUGH_SAMPLES:
+        return Advice(f"{aim} validate on more prompts.", _MORE_FILES)
+    return Advice(f"{aim} sample each validation prompt {_ENOUGH_SAMPLES} times.", _EIGHT_SAMPLES)
 
 
 def _on_waste(main: Figures, settings: Mapping[str, Any]) -> Iterator[Advice]:

@@ -83,16 +83,10 @@ def first_to_latest(findings: Findings, members: Bools) -> tuple[list[int], Curv
     """The steps at which some prompts were visited, and their mean pass rate, from their first visits to their latest.
 
     Until its second visit a prompt counts with its first, even before that. So the curve is always of the same prompts,
-    and runs between the two rates that a verdict gives. Small visits take theirs from the stretches around them.
+    and runs between the two rates that a verdict gives.
     """
     visits = _of_prompts(findings.prompts.visits, members)
-    stretches = _of_prompts(findings.stretches.visits, members)
-    # A stretch's rate stands at its middle visit, but the first at its beginning and the last at its end.
-    begins = _is_first(stretches)
-    place = np.select([begins, np.roll(begins, -1)], [0, 1], 0.5)
-    joined = stretches.visits.to_numpy(np.int64)
-    knots = joined.cumsum() - joined + place * (joined - 1)
-    rate = np.interp(np.arange(len(visits)), knots, stretches.successes / stretches["count"])
+    rate = (visits.successes / visits["count"]).to_numpy()
     is_first = _is_first(visits)
     change = np.where(is_first, 0, np.diff(rate, prepend=0))
     axis = _Axis.of(visits.step)

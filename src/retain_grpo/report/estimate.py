@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 
 from retain_grpo.core.mixture import FEWEST_PROMPTS, Counts, Mixture
 from retain_grpo.runs.fallen import fallen_interval
@@ -14,6 +15,7 @@ FIRST = "first"
 MIDDLE = "middle"
 NEXT_TO_LAST = "next to last"
 _MOSTLY_NAMED = 2 / 3
+_CLEAR_RISE = 3  # standard errors
 
 
 def earlier_visit(since: str, visits: Ints) -> Ints:
@@ -66,7 +68,7 @@ class Estimates:
             return FIRST
 
         def fallen(since: str) -> float:
-            return len(revisited) * Mixture.fit(self._counts(since, revisited, at_best=True)).fallen_share
+            return len(revisited) * Mixture.fit(self._counts(since, revisited, at_best=False)).fallen_share
 
         shown = {since: fallen(since) for since in (MIDDLE, NEXT_TO_LAST)}
         since = max(shown, key=shown.__getitem__)
@@ -85,8 +87,13 @@ class Estimates:
         return self._known[name]
 
     def _fit(self, since: str, revisited: Ints) -> dict[str, Any]:
-        counts = self._counts(since, revisited, at_best=True)
-        fitted = Mixture.fit(counts)
+        counts = self._counts(since, revisited, at_best=False)
+        fitted = as_scored = Mixture.fit(counts)
+        # Responses that were always cut off as often explain no fall.
+        if self._more_were_cut_off(since, revisited):
+            at_best = self._counts(since, revisited, at_best=True)
+            if (without_cuts := Mixture.fit(at_best)).fallen_share < as_scored.fallen_share:
+                counts, fitted = at_best, without_cuts
         figures = self.NONE | {
             "estimated_among": len(revisited),
             "estimated_since": since,
@@ -94,10 +101,9 @@ class Estimates:
         }
         if not counts.can_estimate:
             return figures
-        as_scored = Mixture.fit(self._counts(since, revisited, at_best=False))
         return figures | {
             "estimated_fallen": round(len(revisited) * fitted.fallen_share),
-            "estimated_cut_off": max(0, round(len(revisited) * (as_scored.fallen_share - fitted.fallen_share))),
+            "estimated_cut_off": round(len(revisited) * (as_scored.fallen_share - fitted.fallen_share)),
             "points_lost": round(as_scored.points_lost, 2),
             "points_gained": round(as_scored.points_gained, 2),
         }
@@ -105,13 +111,23 @@ class Estimates:
     def _revisited(self, members: Ints) -> Ints:
         return members[self._prompts.length[members] > 1]
 
-    def _counts(self, since: str, revisited: Ints, at_best: bool) -> Counts:
-        """The prompts' two visits. With `at_best`, the latest one's rollouts that were cut off count as right."""
+    def _compared(self, since: str, revisited: Ints) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The prompts' earlier visits, and their latest."""
         visits = self._prompts.visits
         first = self._prompts.first[revisited]
         length = self._prompts.length[revisited]
-        before = visits.iloc[first + earlier_visit(since, length)]
-        after = visits.iloc[first + length - 1]
-        right_after = after.successes + (after.get("cut_off", 0) if at_best else 0)
-        columns = (before["count"], before.successes, after["count"], right_after)
+        return visits.iloc[first + earlier_visit(since, length)], visits.iloc[first + length - 1]
+
+    def _more_were_cut_off(self, since: str, revisited: Ints) -> bool:
+        if "cut_off" not in self._prompts.visits:
+            return False
+        before, after = ((each.cut_off / each["count"]).to_numpy() for each in self._compared(since, revisited))
+        rise = pd.Series(after - before)
+        return bool(rise.mean() > _CLEAR_RISE * rise.sem())
+
+    def _counts(self, since: str, revisited: Ints, at_best: bool) -> Counts:
+        """The prompts' two visits. With `at_best`, the rollouts that were cut off count as right in both."""
+        columns = []
+        for visits in self._compared(since, revisited):
+            columns += [visits["count"], visits.successes + (visits.cut_off if at_best else 0)]
         return Counts.of(Counter(zip(*(column.tolist() for column in columns), strict=True)))

@@ -15,11 +15,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from retain_grpo.core.mixture import FALL
 from retain_grpo.report import curves, listing
+from retain_grpo.report.figures import Figures, forgotten_count
 from retain_grpo.report.listing import Listing
 from retain_grpo.report.picture import picture_of
 from retain_grpo.report.protection import HIGH_SLIP
 from retain_grpo.report.summary import LISTED_SOURCES, summarise
-from retain_grpo.report.verdict import Figures, forgotten_count
 from retain_grpo.runs.data_files import DataFiles
 from retain_grpo.runs.evaluations import encodable
 from retain_grpo.runs.findings import Findings, judge

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from retain_grpo.report import curves
+from retain_grpo.report.figures import Figures, source_name
 from retain_grpo.report.means import mean_rates
-from retain_grpo.report.verdict import Figures, source_name
 from retain_grpo.runs.findings import Findings
 from retain_grpo.runs.prompt_set import UNKNOWN_SOURCE
 
@@ -59,7 +59,7 @@ def picture_of(figures: Sequence[Figures], findings: Sequence[list[Findings]], w
     # Another run may know the sources that this one's dumps do not name.
     source = None if (table.source == UNKNOWN_SOURCE).all() else finding["source"]
 
-    if not _compared(sampled[worst], source).any():
+    if finding["kind"] == "not_revisited" or not _compared(sampled[worst], source).any():
         lines = [_batch_line(each) for each in sampled.values()]
         return Picture(f"The pass rate in {kind}.", "This is the share of each step's rollouts that were right.", lines)
 

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from retain_grpo.data.keys import is_transcript
-from retain_grpo.report.verdict import source_name
+from retain_grpo.report.figures import source_name
 from retain_grpo.runs.findings import Findings
 from retain_grpo.runs.prompt_set import TRAINING, UNKNOWN_SOURCE
 from retain_grpo.util.intervals import margin_of_error
@@ -28,6 +28,7 @@ class Check:
     first_pass_rate: float
     last_pass_rate: float
     margin: float | None  # of the change, at 95%
+    begins_late: bool  # whether training had gone on before the first visits
 
     @property
     def outcome(self) -> str:
@@ -36,7 +37,7 @@ class Check:
             return "unclear"
         if fall >= _LEAST_FALL and fall > self.margin:
             return "fell"
-        return "kept" if fall + self.margin < _MOST_WHEN_KEPT else "unclear"
+        return "kept" if fall + self.margin < _MOST_WHEN_KEPT and not self.begins_late else "unclear"
 
 
 def protection_of(findings: list[Findings]) -> list[dict[str, Any]]:
@@ -70,6 +71,8 @@ def _checks(source: str, protected: pd.DataFrame, findings: list[Findings]) -> I
     slipped most.
     """
     held_out = findings[1:]
+    steps = findings[0].prompts.visits.step
+    first_update = steps[steps > 0].min()
     candidates = [
         *((each, each.table[(each.table.source == source) & ~each.table.protected], False) for each in held_out),
         *((each, each.table[each.table.protected_as.isin(protected.key)], True) for each in held_out),
@@ -78,7 +81,9 @@ def _checks(source: str, protected: pd.DataFrame, findings: list[Findings]) -> I
     for each, prompts, same_prompts in candidates:
         if len(revisited := prompts[prompts.change.notna()]):
             rates = (float(revisited.first_pass_rate.mean()), float(revisited.last_pass_rate.mean()))
-            yield Check(each.prompts.name, same_prompts, len(revisited), *rates, margin_of_error(revisited.change))
+            begins_late = bool(each.prompts.visits.step.min() > first_update)
+            margin = margin_of_error(revisited.change)
+            yield Check(each.prompts.name, same_prompts, len(revisited), *rates, margin, begins_late)
 
 
 def _verdict(figures: dict[str, Any], check: Check | None) -> str:
@@ -88,7 +93,9 @@ def _verdict(figures: dict[str, Any], check: Check | None) -> str:
     elif check is None:
         sentence = f"{subject} were not sampled again, so nothing shows whether they were kept."
     else:
-        answer = {"kept": "were kept", "fell": "fell", "unclear": "may or may not have been kept"}[check.outcome]
+        answer = {"kept": "kept their first pass rate", "fell": "fell", "unclear": "may or may not have been kept"}[
+            check.outcome
+        ]
         if check.same_prompts:
             sample = f"{check.prompts:,} of the {figures['prompts']:,}"
         else:
@@ -98,6 +105,8 @@ def _verdict(figures: dict[str, Any], check: Check | None) -> str:
         margin = "" if check.margin is None else f" ± {100 * check.margin:.0f}"
         rates = f"from {check.first_pass_rate:.0%} to {check.last_pass_rate:.0%}"
         sentence = f"{subject} {answer}: {sample}, {where}, went {rates} ({change}{margin} points)."
+        if check.begins_late:
+            sentence += " Those samples begin after training did, so an early fall would not show."
         if check.same_prompts and check.outcome != "fell":
             sentence += " Anchors train on these very prompts, so others of that source may have fallen."
     if figures["unknown_held_out"] and (check is None or check.same_prompts):

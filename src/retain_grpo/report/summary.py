@@ -1,5 +1,7 @@
 """A run's figures, verdict and advice, as JSON values: what `--json` prints, and what the page shows."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -7,9 +9,10 @@ from retain_grpo.data.keys import is_transcript
 from retain_grpo.report import curves
 from retain_grpo.report.advice import advice_for
 from retain_grpo.report.estimate import Estimates
+from retain_grpo.report.figures import FEW_POINTS, Figures
 from retain_grpo.report.means import mean_rates
 from retain_grpo.report.protection import protection_of
-from retain_grpo.report.verdict import Figures, verdict_of
+from retain_grpo.report.verdict import verdict_of
 from retain_grpo.runs.findings import Findings
 from retain_grpo.runs.forgetting import find_falls
 from retain_grpo.runs.prompt_set import TRAINING, PromptSet
@@ -60,30 +63,34 @@ def _set_figures(findings: Findings) -> Figures:
     seen.loc[~seen.trained, [*_PASS_RATES, "change"]] = np.nan
     (counts,) = _records(_counts(findings, seen, ["set"]))
     forgotten = table[table.forgotten].sort_values("p_value", kind="stable")
-    estimates = Estimates(findings)
-    stage_starts = curves.stage_starts(prompts) if prompts.name == TRAINING else []
+    # After a fall within the prompts' last stretches, those would say that none was forgotten.
+    of_stretches = table.last_pass_rate[table.change.notna() & table.trained].mean()
+    is_blurred = counts["pass_rate_fell"] and 100 * (of_stretches - counts["last_pass_rate"]) >= FEW_POINTS
+    estimates = Estimates(replace(findings, stretches=prompts) if is_blurred else findings)
     figures = {
         **counts,
         **estimates.of_set,
         "no_verdict": prompts.doubt,
         "steps": int(prompts.visits.step.max()),
         "rollouts": int(prompts.visits["count"].sum()),
+        "points_cut_off": _points_cut_off(prompts),
+        "rollouts_a_visit": float(prompts.visits["count"].median()),
         "forgotten_by_shape": table["shape"].value_counts(sort=False).to_dict(),
         "too_few_samples_for_a_late_fall": int(seen.too_few_if_late.sum()),
         "visited_once": int(((table.visits == 1) & table.trained).sum()),
         **_raw_falls(findings.stretches),
-        "sources": _sources(findings, estimates, stage_starts),
+        "sources": _sources(findings, estimates),
         "forgotten_prompts": _quoted(prompts, forgotten[["key", "source", "shape", "before", "after", "p_value"]]),
         "curves": curves.curves_of(prompts, findings.recorded),
     }
     if prompts.name == TRAINING:
-        figures |= _training_figures(findings, stage_starts)
+        figures |= _training_figures(findings)
     if findings.recorded is not None:
         figures |= _memory_figures(findings.recorded)
     return figures
 
 
-def _sources(findings: Findings, estimates: Estimates, stage_starts: list[int]) -> list[Figures]:
+def _sources(findings: Findings, estimates: Estimates) -> list[Figures]:
     """The figures of each source, with the protected first and then the largest."""
     members = curves.source_groups(findings.prompts)
     by = ["source", "protected"]
@@ -91,11 +98,13 @@ def _sources(findings: Findings, estimates: Estimates, stage_starts: list[int]) 
     # A latest rate of only some of a source's prompts would not compare with the first rate of all.
     counts.loc[findings.table.groupby(by).not_sampled_again.any(), "last_pass_rate"] = np.nan
     sources = _records(counts.loc[list(members)])
-    visits = findings.prompts.visits
-    in_last_stage = np.zeros(len(findings.table), dtype=bool)
-    in_last_stage[visits.prompt[visits.step >= max(stage_starts, default=1)]] = True
+    steps = findings.prompts.visits.step.to_numpy()
+    length = findings.prompts.length
     for place, (source, prompts) in enumerate(zip(sources, members.values(), strict=True)):
-        source["in_last_stage"] = bool(in_last_stage[prompts].any())
+        visited = prompts[length[prompts] > 0]
+        first = findings.prompts.first[visited]
+        first_step = steps[first].min() if len(visited) else 0
+        source |= {"first_step": int(first_step), "last_step": int(steps[first + length[visited] - 1].max(initial=0))}
         source |= estimates.of(prompts) if place < LISTED_SOURCES else estimates.NONE
     return sources
 
@@ -132,6 +141,16 @@ def _counts(findings: Findings, rows: pd.DataFrame, by: list[str]) -> pd.DataFra
     return counts.assign(prompts=groups.size()).join(mean_rates(findings, rows, by))
 
 
+def _points_cut_off(prompts: PromptSet) -> float:
+    """How much more of the rollouts was cut off at the prompts' latest visits than at their first, in points."""
+    revisited = prompts.length > 1
+    if "cut_off" not in prompts.visits or not revisited.any():
+        return 0.0
+    shares = (prompts.visits.cut_off / prompts.visits["count"]).to_numpy()
+    first = prompts.first[revisited]
+    return float(100 * (shares[first + prompts.length[revisited] - 1] - shares[first]).mean())
+
+
 def _raw_falls(prompts: PromptSet) -> Figures:
     """How many last visits were below the earlier ones. Many slight falls show here, though none does alone."""
     last = (prompts.length - 1).clip(min=0)
@@ -144,9 +163,10 @@ def _raw_falls(prompts: PromptSet) -> Figures:
     return {"raw_fell": raw.raw, "raw_fell_by_noise": round(raw.raw_by_noise, 1)}
 
 
-def _training_figures(findings: Findings, stage_starts: list[int]) -> Figures:
+def _training_figures(findings: Findings) -> Figures:
     prompts = findings.prompts
     visits = prompts.visits
+    stage_starts = curves.stage_starts(prompts)
     unseen = 0
     if stage_starts:
         spans = visits.groupby("prompt").step.agg(["first", "last"])
@@ -155,6 +175,7 @@ def _training_figures(findings: Findings, stage_starts: list[int]) -> Figures:
     groups = _is_trained_group(prompts)
     return {
         "pooled": int(findings.table.pooled.sum()),
+        "filtered": findings.recorded is None and prompts.seems_filtered(),
         "stage_starts": stage_starts,
         "unseen_in_last_stage": unseen,
         "group_size": float(visits["count"][groups].median()) if groups.any() else None,

@@ -34,7 +34,6 @@ from retain_grpo.util.progress import progress
 
 # What verl adds to a row itself. The other fields are the reward function's.
 _VERL_FIELDS = frozenset(("input", "output", "gts", "score", "step", "reward", "uid", "request_id"))
-_GROUPS_THAT_SHOW_FILTERING = 200
 _VISIT_TYPE = np.dtype(
     [
         *((name, np.int32) for name in ("prompt", "step", "count", "successes", "cut_off", "characters")),
@@ -148,8 +147,7 @@ class Dumps:
         if rule.success_key not in (None, SuccessRule().success_key) and not self._has_verdicts:
             notes.append(f"No row in {folder} has a number under {rule.success_key!r}, so scores decide success.")
         notes += self._judging.notes_on(self._scores, visits.successes.any(), folder)
-        mixed = (visits.successes > 0) & (visits.successes < visits["count"])
-        if self.prompts.name == TRAINING and len(visits) >= _GROUPS_THAT_SHOW_FILTERING and mixed.all():
+        if self.prompts.seems_filtered():
             notes.append(
                 f"Every group in {folder} has both right and wrong rollouts, as under filter_groups. verl dumps "
                 "no group that it drops, so a prompt that falls to 0 vanishes unseen. +preset=watch sees those."

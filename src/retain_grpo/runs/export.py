@@ -15,6 +15,11 @@ from retain_grpo.runs.prompt_set import TRAINING
 from retain_grpo.tables.rows import read_rows
 from retain_grpo.util.errors import RetainError
 
+_NONE_NAMED = (
+    "no training prompt can be named as forgotten, which takes more rollouts than to count them. "
+    "--pass_rate chooses by the recent visits, with no test"
+)
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -68,7 +73,7 @@ def export(runs: Sequence[list[Findings]], choice: Choice, data: DataFiles, path
     keys = _row_keys(table)
     rows = data.rows(keys)
     if not rows:
-        none = "no training prompt was forgotten" if choice.forgotten else "no training prompt was chosen"
+        none = _NONE_NAMED if choice.forgotten else "no training prompt was chosen"
         cause = "no chosen prompt is in the --data files" if keys else none
         raise RetainError(" ".join([f"{path} was not written: {cause}.", *left_out]))
     write_rows(path, rows.values())

@@ -14,6 +14,7 @@ TRAINING = "training"
 VALIDATION = "validation"
 UNKNOWN_SOURCE = "(unknown)"
 _GOLD_CHARACTERS = 300
+_GROUPS_THAT_SHOW_FILTERING = 200
 # How two visits of one step become one.
 _JOINED = {
     **dict.fromkeys(("count", "successes", "reward", "cut_off", "tokens", "characters"), "sum"),
@@ -65,6 +66,12 @@ class PromptSet:
         """Each prompt's sum of a column of `visits`, from its visit `start` up to its visit `stop`. (prompts,)."""
         running = np.pad(self._columns[column].cumsum(), (1, 0))
         return running[self.first + stop] - running[self.first + start]
+
+    def seems_filtered(self) -> bool:
+        """Whether these are training's many visits, each with a right and a wrong rollout, as under filter_groups."""
+        visits = self.visits
+        is_mixed = (visits.successes > 0) & (visits.successes < visits["count"])
+        return bool(self.name == TRAINING and len(visits) >= _GROUPS_THAT_SHOW_FILTERING and is_mixed.all())
 
     def merged(self, names: Sequence[Hashable]) -> "PromptSet":
         """The set in which the prompts that have one of the `names` are one, with the first's key and text."""
