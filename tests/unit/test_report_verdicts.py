@@ -162,6 +162,11 @@ def test_stretches_hold_every_rollout_in_order_and_two_visits_stay_two(seed):
         assert joined.visits[column].cumsum().tolist() == prompts.visits[column].cumsum()[ends].tolist()
 
 
+def test_the_middle_of_five_pairs_joins_neither_end():
+    joined = in_stretches(training_set(as_visits(np.array([[2, 2, 1, 0, 0]]), 2), 1))
+    assert joined.visits[["count", "successes"]].to_numpy().tolist() == [[4, 4], [2, 1], [4, 0]]
+
+
 def test_the_ties_of_dumps_in_pairs_are_no_waste(report, tmp_path):
     (run,) = report(write_dumps(tmp_path / "run", drawn(steady(100, 8), n=2), n=2))
     assert (run["waste"], run["no_signal_share"]) == (None, None) and SKIP not in flags_of(run)

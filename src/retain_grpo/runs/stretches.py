@@ -29,6 +29,9 @@ def in_stretches(prompts: PromptSet) -> PromptSet:
     of_earlier_prompts = total.cumsum() - total
     middle = count.cumsum() - count / 2 - of_earlier_prompts[prompt]
     stretch = (middle * stretches[prompt] / total[prompt]).astype(np.int64)
+    # Of only two stretches, one would take the visit at the very middle, and so lie nearer to the other.
+    is_between = (stretches[prompt] == 2) & (2 * middle == total[prompt])
+    stretch = 2 * stretch - is_between
     starts = np.flatnonzero((np.diff(stretch, prepend=-1) != 0) | (np.diff(prompt, prepend=-1) != 0))
 
     joined = visits.iloc[starts][["prompt", "step"]].reset_index(drop=True)
