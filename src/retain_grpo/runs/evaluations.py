@@ -10,13 +10,13 @@ import pandas as pd
 from retain_grpo.runs.evaluation_file import FORMAT, read_evaluation
 from retain_grpo.runs.prompt_set import PromptSet, by_prompt, prompt_table
 from retain_grpo.util.errors import RetainError
+from retain_grpo.util.files import in_numbered_order
 
 
 def evaluation_files(run_dir: Path) -> list[Path]:
     """The results in a folder, its direct subfolders and those of its `checkpoints`, in order of their numbers."""
     paths = {path for pattern in ("*.json", "*/*.json", "checkpoints/*/*.json") for path in run_dir.glob(pattern)}
-    in_order = sorted(paths, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(12), str(path)))
-    return [path for path in in_order if path.is_file() and _is_evaluation(path)]
+    return [path for path in in_numbered_order(paths) if path.is_file() and _is_evaluation(path)]
 
 
 def read_evaluations(run_dir: Path, notes: list[str]) -> tuple[list[dict[str, Any]], list[PromptSet]]:

@@ -15,6 +15,7 @@ from retain_grpo.tables.cells import Row
 from retain_grpo.tables.paths import with_paths
 from retain_grpo.tables.rows import SUFFIXES, read_rows
 from retain_grpo.util.errors import RetainError
+from retain_grpo.util.files import in_numbered_order
 
 FRAME = Path("<DataFrame>")  # stands for the path of a table that has none
 _ROWS_AT_ONCE = 4096
@@ -94,7 +95,7 @@ def _files_in(folder: Path) -> list[Path]:
         is_foreign = file.name.startswith(".") or file.name.endswith(_OF_EVAL)
         if file.suffix.lower() in SUFFIXES and file.is_file() and not is_foreign:
             files.append(file)
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(12), str(file)))
+    return in_numbered_order(files)
 
 
 def _step_in(file: Path, folder: Path) -> int | None:

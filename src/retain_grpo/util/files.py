@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -131,3 +132,8 @@ def check_format(document: Any, name: str, version: int, path: PathLike) -> None
         raise RetainError(f"{path} is damaged: it has no valid format version.")
     if found > version:
         raise RetainError(f"{path} has format version {found}, and this release reads {version}. Upgrade retain-grpo.")
+
+
+def in_numbered_order(paths: Iterable[Path]) -> list[Path]:
+    """The paths sorted with their digits read as numbers, so that step_9 comes before step_10."""
+    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(12), str(path)))
