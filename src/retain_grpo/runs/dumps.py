@@ -45,6 +45,10 @@ _VISIT_TYPE = np.dtype(
     ]
 )
 _LISTED_SCORES = 8
+MOSTLY_POOLED = (
+    "several groups share a text and a ground truth in most steps, as prompts that differ only in an image "
+    "do. Dumps cannot tell them apart, so they were pooled. Train with +preset=watch, which can"
+)
 
 
 @dataclass(frozen=True)
@@ -160,10 +164,7 @@ class Dumps:
         pooled = visits.pooled if self._names_groups else visits["count"] >= 2 * visits["count"].mode()[0]
         self.prompts.prompts.loc[visits.prompt[pooled].unique(), "pooled"] = True
         if pooled.mean() > 0.5 and not self.prompts.doubt:  # --data may lift this doubt, and must lift no other
-            self.prompts.doubt = (
-                "several groups share a text and a ground truth in most steps, as prompts that differ only in an image "
-                "do. Dumps cannot tell them apart, so they were pooled. Train with +preset=watch, which can"
-            )
+            self.prompts.doubt = MOSTLY_POOLED
 
     def _read_step(self, step: int) -> np.ndarray:
         """One dump's visits, as records of _VISIT_TYPE. A dump that gives none is named in the notes."""

@@ -10,6 +10,7 @@ import pandas as pd
 
 from retain_grpo.runs.data_files import DataFiles, Found
 from retain_grpo.runs.dates import without_days_date
+from retain_grpo.runs.dumps import MOSTLY_POOLED
 from retain_grpo.runs.prompt_set import TRAINING, VALIDATION, Log, PromptSet
 
 _NAMED_SOURCES = 3
@@ -121,7 +122,7 @@ def _settle_pooling(prompts: PromptSet, data: DataFiles) -> list[str]:
     """Lift the log's doubt about pooling where the data shows mere copies. Returns notes on what is still pooled."""
     table = prompts.prompts
     is_known = table.key.isin(data.texts)
-    if prompts.doubt and "pooled" in prompts.doubt:
+    if prompts.doubt == MOSTLY_POOLED:
         if not is_known.any() or table.pooled.to_numpy()[prompts.visits.prompt].mean() > 0.5:
             return []
         prompts.doubt = None
