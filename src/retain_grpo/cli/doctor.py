@@ -5,8 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from retain_grpo.cli.flags import add_success_flags, add_table_flags, success_rule, table_columns
-from retain_grpo.core.settings import parse_reward_range
+from retain_grpo.cli.flags import add_success_flags, add_table_flags, judging_of, table_columns
 from retain_grpo.util.console import printable
 from retain_grpo.util.table import Table
 
@@ -32,7 +31,7 @@ def _run(args: argparse.Namespace) -> int:
     from retain_grpo.doctor import examine
     from retain_grpo.runs.dumps import Judging
 
-    judging = Judging(success_rule(args), parse_reward_range(args.reward_range))
+    judging = judging_of(args)
     of_the_run = (args.earlier_run, table_columns(args), None if judging == Judging() else judging)
     report = examine(args.train_file, args.bank, args.prompt_key, args.command, *of_the_run)
     if args.json:

@@ -16,6 +16,7 @@ from retain_grpo.util.validation import validated
 if TYPE_CHECKING:
     from retain_grpo.evaluation.rollouts import GenerationSettings
     from retain_grpo.grading.workers import GradingPool
+    from retain_grpo.runs.dumps import Judging
     from retain_grpo.runs.table_columns import TableColumns
     from retain_grpo.tables.columns import ColumnSettings
 
@@ -121,6 +122,13 @@ def success_rule(args: argparse.Namespace) -> SuccessRule:
     success_key = None if given in ("null", "none", "None") else given
     values = {"success_key": success_key, "success_threshold": args.success_threshold}
     return validated(SuccessRule, values, as_typed="--{}".format)
+
+
+def judging_of(args: argparse.Namespace) -> "Judging":
+    """How the flags for success tell a logged rollout right from wrong."""
+    from retain_grpo.runs.dumps import Judging
+
+    return Judging(success_rule(args), parse_reward_range(args.reward_range))
 
 
 def generation_settings(args: argparse.Namespace) -> "GenerationSettings":

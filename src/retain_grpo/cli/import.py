@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from retain_grpo.cli.flags import add_success_flags, add_table_flags, success_rule, table_columns
-from retain_grpo.core.settings import parse_reward_range
+from retain_grpo.cli.flags import add_success_flags, add_table_flags, judging_of, table_columns
 from retain_grpo.util.console import tell
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_folder, check_writable
@@ -43,12 +42,11 @@ def add_to(commands: Any) -> None:
 def _run(args: argparse.Namespace) -> None:
     from retain_grpo.inspection.imported import import_memory, right_transcripts, training_set
     from retain_grpo.runs.data_files import DataFiles, write_rows
-    from retain_grpo.runs.dumps import Judging
     from retain_grpo.runs.prompt_set import TRAINING
     from retain_grpo.runs.run import read_runs
     from retain_grpo.runs.run_files import RunFiles
 
-    judging = Judging(success_rule(args), parse_reward_range(args.reward_range))
+    judging = judging_of(args)
     files = RunFiles.find(args.folder, args.rollout_data_dir, columns=table_columns(args))
     _check_outputs(args, has_dumps=TRAINING in files.dumps)
     if TRAINING in files.dumps or files.history:  # validation plays no part, and its notes would only confuse

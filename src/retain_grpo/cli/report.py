@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from retain_grpo.cli.flags import add_success_flags, add_table_flags, success_rule, table_columns
-from retain_grpo.core.settings import parse_reward_range
+from retain_grpo.cli.flags import add_success_flags, add_table_flags, judging_of, table_columns
 from retain_grpo.util.console import printable
 from retain_grpo.util.errors import RetainError
 from retain_grpo.util.files import check_writable
@@ -45,13 +44,12 @@ def _run(args: argparse.Namespace) -> None:
     from retain_grpo.report.phrases import printed_lines
     from retain_grpo.report.summary import summarise
     from retain_grpo.runs.data_files import DataFiles
-    from retain_grpo.runs.dumps import Judging
     from retain_grpo.runs.export import export
     from retain_grpo.runs.findings import judge
     from retain_grpo.runs.forgetting import FALSE_DISCOVERY_RATE
     from retain_grpo.runs.run import read_runs
 
-    judging = Judging(success_rule(args), parse_reward_range(args.reward_range))
+    judging = judging_of(args)
     found = _find_runs(args)
     inputs = [*args.data, args.selection, *(path for run in found for path in run.paths())]
     page = args.output or (None if args.export or args.export_forgotten else Path("report.html"))
