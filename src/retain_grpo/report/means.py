@@ -32,7 +32,8 @@ def mean_rates(findings: Findings, rows: pd.DataFrame, by: list[str]) -> pd.Data
         return untested
     # Single visits show a late collapse, which a stretch would blur. Stretches show a small source's lasting change.
     visits = _Changes(findings.prompts, compared)
-    stretches = _Changes(findings.stretches, compared)
+    were_joined = len(findings.stretches.visits) < len(findings.prompts.visits)
+    stretches = _Changes(findings.stretches, compared) if were_joined else visits
     from_first = visits.fall[0]
     fell = (visits.are_falls(_P_OF_A_CHANGE)[0] | stretches.are_falls(_P_OF_A_CHANGE)[0]) & (from_first >= _LEAST_FALL)
 
