@@ -15,7 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from retain_grpo.core.mixture import FALL
 from retain_grpo.report import curves, listing
-from retain_grpo.report.figures import Figures, forgotten_count
+from retain_grpo.report.figures import Figures, forgotten_count, surely_forgotten
 from retain_grpo.report.listing import Listing
 from retain_grpo.report.picture import picture_of
 from retain_grpo.report.protection import HIGH_SLIP
@@ -108,6 +108,7 @@ def _template() -> Template:
     templates.filters["count"] = lambda value: "" if value is None else f"{value:,.0f}"
     templates.filters["percent"] = lambda value: "" if value is None else f"{value:.1%}"
     templates.filters["forgotten"] = forgotten_count
+    templates.filters["surely_forgotten"] = surely_forgotten
     templates.globals.update(false_discovery_rate=FALSE_DISCOVERY_RATE, unknown_source=UNKNOWN_SOURCE)
     templates.globals.update(fall=FALL, high_slip=HIGH_SLIP)
     return templates.get_template("report.html.j2", globals={"listed_sources": LISTED_SOURCES})
